@@ -1,0 +1,58 @@
+"""Run Triton kernels without a GPU: interpreted, or compiled for a named card.
+
+Triton chooses between the two when it is first imported, so each has a process of its own.
+Pass module-level functions; what they return or raise comes back to the test.
+"""
+
+import functools
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+# The most that one block may ask for, from the CUDA programming guide's table.
+SHARED_MEMORY = {
+    75: 65536,
+    80: 166912,
+    86: 101376,
+    89: 101376,
+    90: 232448,
+    100: 232448,
+    120: 101376,
+}
+
+
+def interpreted(function, *args, **kwargs):
+    """`function(*args, **kwargs)`, with kernels run on CPU tensors. Its bf16 dot is wrong."""
+    return _worker("1").submit(function, *args, **kwargs).result()
+
+
+def shared_memory_used(sm, function, *args, **kwargs):
+    """(kernel name, bytes) of each `launch.launch` in the function, compiled for `sm`, not run."""
+    return _worker("0").submit(_compile_launches, sm, function, args, kwargs).result()
+
+
+@functools.cache
+def _worker(interpret):
+    context = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, context, _set_mode, (interpret,))
+
+
+def _set_mode(interpret):
+    os.environ["TRITON_INTERPRET"] = interpret
+
+
+def _compile_launches(sm, function, args, kwargs):
+    from triton.backends.compiler import GPUTarget
+
+    from attn_dispatch.backends.triton_common import launch
+
+    used = []
+
+    def compile_only(kernel, grid, device, variant, *kernel_args):
+        compiled = launch.compile_kernel(kernel, GPUTarget("cuda", sm, 32), variant, *kernel_args)
+        used.append((compiled.name, compiled.metadata.shared))
+
+    with mock.patch.object(launch, "launch", compile_only):
+        function(*args, **kwargs)
+    return used
