@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+from . import patterns
 
 MAX_DERIVED = 32
 
@@ -27,7 +29,7 @@ class BlockSparse:
     """
 
     def __init__(self, layout: Tensor, block: int) -> None:
-        self._block = checked_int("block", block, minimum=1)
+        self._block = patterns.checked_int("block", block, minimum=1)
         _check_layout(layout)
         self._density: float | None = None
         self._derived: dict[Hashable, Any] = {}
@@ -42,6 +44,90 @@ class BlockSparse:
         if _is_readable(self._layout):
             _check_values(layout)
             self._density = _live_share(self._layout)
+
+    @classmethod
+    def local(
+        cls, length: int, block: int, radius: int = 1, *, causal: bool = False
+    ) -> BlockSparse:
+        """Each block sees itself and `radius` blocks on either side.
+
+        In every pattern, `causal` drops the blocks above the diagonal. Those on it stay whole,
+        so pass `is_causal=True` to `attention` as well.
+        """
+        return cls._from_pattern(patterns.local(length, block, radius), block, causal)
+
+    @classmethod
+    def strided(
+        cls, length: int, block: int, stride: int = 4, *, causal: bool = False
+    ) -> BlockSparse:
+        """Each block sees those within `stride` of it, and every `stride`-th one beyond."""
+        return cls._from_pattern(patterns.strided(length, block, stride), block, causal)
+
+    @classmethod
+    def fixed(
+        cls,
+        length: int,
+        block: int,
+        span: int = 4,
+        summary: int = 1,
+        *,
+        global_rows: bool = False,
+        heads: int = 1,
+        variants: int = 1,
+        causal: bool = False,
+    ) -> BlockSparse:
+        """Each block sees its own run of `span` blocks, and the last `summary` of every run.
+
+        With `global_rows`, the summary blocks see everything too. With `variants`, head `h` takes
+        its summaries `h % variants` places earlier in the run.
+        """
+        grid = patterns.fixed(length, block, span, summary, global_rows, heads, variants)
+        return cls._from_pattern(grid, block, causal)
+
+    @classmethod
+    def longformer(
+        cls,
+        length: int,
+        block: int,
+        radius: int = 1,
+        global_blocks: int | Iterable[int] = 1,
+        *,
+        causal: bool = False,
+    ) -> BlockSparse:
+        """`local`, plus global blocks that see and are seen by all: the first few, or indices."""
+        grid = patterns.longformer(length, block, radius, global_blocks)
+        return cls._from_pattern(grid, block, causal)
+
+    @classmethod
+    def bigbird(
+        cls,
+        length: int,
+        block: int,
+        radius: int = 1,
+        global_blocks: int | Iterable[int] = 1,
+        random_blocks: int = 1,
+        *,
+        heads: int = 1,
+        seed: int = 0,
+        causal: bool = False,
+    ) -> BlockSparse:
+        """`longformer`, plus `random_blocks` more in each row, drawn for each head from `seed`."""
+        grid = patterns.longformer(length, block, radius, global_blocks)
+        grid = patterns.with_random_blocks(grid, random_blocks, heads, seed, causal)
+        return cls._from_pattern(grid, block, causal)
+
+    @classmethod
+    def from_mask(cls, mask: Tensor, block: int) -> BlockSparse:
+        """The fewest blocks that cover a dense bool mask.
+
+        A block is live if any of it is. To keep a mask that cuts through blocks, pass both to
+        `attention`: `attn_mask=(layout, mask)`.
+        """
+        return cls(patterns.cover(mask, block), block)
+
+    @classmethod
+    def _from_pattern(cls, grid: Tensor, block: int, causal: bool) -> BlockSparse:
+        return cls(grid.tril() if causal else grid, block)
 
     @property
     def layout(self) -> Tensor:
@@ -114,6 +200,11 @@ class BlockSparse:
         shape = tuple(self._layout.shape)
         return f"BlockSparse(layout={shape}, block={self._block}, density={self.density:.3g})"
 
+    def __str__(self) -> str:
+        if not (_is_readable(self._layout) and self._layout.numel()):
+            return repr(self)
+        return f"{self!r}\n{patterns.picture(self._layout)}"
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_derived": {}, "_captured": {}}
 
@@ -157,15 +248,6 @@ class BlockSparse:
         factor = self._block // block
         finer = self._layout.repeat_interleave(factor, -2).repeat_interleave(factor, -1)
         return finer[..., :rows, :columns]
-
-
-def checked_int(name: str, value: int, *, minimum: int) -> int:
-    """`value` as an int, or an error that names the argument."""
-    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {value}")
-    return int(value)
 
 
 def _check_layout(layout: Tensor) -> None:
