@@ -1,0 +1,85 @@
+"""Everything that needs torch's private API, but for the attention operators themselves."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+
+any_autocast = _C._is_any_autocast_enabled
+deterministic = _C._get_deterministic_algorithms
+functorch_active = _C._are_functorch_transforms_active
+graph_task = _C._current_graph_task_id  # -1 outside a backward pass
+next_sequence_number = _C._autograd._get_sequence_nr
+dispatch_modes = _C._len_torch_dispatch_stack
+# Unlike the name in torch.nn.functional, this one cannot have been patched.
+sdpa = _C._nn.scaled_dot_product_attention
+
+
+def allows_tf32() -> bool:
+    # torch.get_float32_matmul_precision() raises once the newer setting has been used.
+    return bool(_C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+
+
+def transformed() -> bool:
+    """Whether a torch.func transform or forward-mode AD is at work."""
+    return bool(functorch_active() or forward_ad._current_level >= 0)
+
+
+def address(x: Tensor) -> int:
+    """Where a tensor starts; for one with no memory, how far into its storage."""
+    if type(x) is Tensor and not functorch_active():
+        return x.data_ptr()
+    return int(x.storage_offset()) * x.element_size()
+
+
+def tracing() -> bool:
+    """Whether operators are being traced or faked, so that neither values nor times are real."""
+    keys = _C._TorchDispatchModeKey
+    modes = (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)
+    return torch.jit.is_tracing() or any(_C._get_dispatch_mode(key) is not None for key in modes)
+
+
+def running_sequence_number() -> int | None:
+    """The sequence number of the autograd node whose backward is running."""
+    node = _C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def inside_checkpoint() -> bool:
+    """Whether this is the first pass of a non-reentrant checkpoint."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def is_instance(x: object, module: str, name: str) -> bool:
+    """`isinstance` for a class of torch's whose module is slow to import."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(x, getattr(loaded, name))
+
+
+@contextlib.contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Record gradients even inside a custom operator or inference mode."""
+    keys = _C.DispatchKey
+    with (
+        torch.inference_mode(False),
+        _C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        _C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide operators from dispatch modes: selective checkpointing, FLOP counters."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes():
+        yield

@@ -1,0 +1,222 @@
+"""Repairs that widen a kernel's reach. All are differentiable, and none syncs the device.
+
+Each takes a call and `inner`, which prepares the rest of the chain for a call of its choosing.
+Where it is not needed, it returns `inner(call)` and so costs nothing at run time.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attn_dispatch import geometry
+from attn_dispatch.backend import Inputs, Outputs, Runner
+from attn_dispatch.call import Call, Shape
+from attn_dispatch.kernel_backend import Repair
+from attn_dispatch.options import KVLengths, Paged
+from attn_dispatch.strides import is_aligned
+
+Inner = Callable[[Call], Runner]
+
+
+def aligned(x: Tensor) -> Tensor:
+    """The tensor itself if a vectorised kernel can read it, else a copy."""
+    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def realign(call: Call, inner: Inner) -> Runner:
+    """Copy a query, key or value whose rows are strided, misaligned or expanded."""
+    if call.aligned:
+        return inner(call)
+    run = inner(replace(call, aligned=True))
+    return lambda x: run(Inputs(aligned(x.query), aligned(x.key), aligned(x.value), *x[3:]))
+
+
+def pad_head_dim(multiple: int = 8, *, equal: bool = False) -> Repair:
+    """Pad head dims with zeros to a multiple, and with `equal` to one width."""
+
+    def repair(call: Call, inner: Inner) -> Runner:
+        head_dim, value_dim = round_up(call.head_dim, multiple), round_up(call.value_dim, multiple)
+        if equal:
+            head_dim = value_dim = max(head_dim, value_dim)
+        if (head_dim, value_dim) == (call.head_dim, call.value_dim):
+            return inner(call)
+        run = inner(replace(call, head_dim=head_dim, value_dim=value_dim, aligned=False))
+
+        def widen(x: Tensor, width: int) -> Tensor:
+            return x if x.shape[3] == width else pad(x, (0, width - x.shape[3]))
+
+        def padded(x: Inputs) -> Outputs:
+            query, key = widen(x.query, head_dim), widen(x.key, head_dim)
+            outputs = run(Inputs(query, key, widen(x.value, value_dim), *x[3:]))
+            return Outputs(outputs.output[..., : call.value_dim].contiguous(), outputs.lse)
+
+        return padded
+
+    return repair
+
+
+def fold_query_heads(call: Call, inner: Inner) -> Runner:
+    """Turn the query heads that share keys into rows of one head, so keys are read once."""
+    shapes = [shape for shape in (call.mask_shape, call.bias_shape) if shape]
+    by_row_or_head = call.band != (None, None) or call.has_alibi or call.has_sinks or call.block
+    if call.group == 1 or by_row_or_head or call.seqlens or any(s[1:3] != (1, 1) for s in shapes):
+        return inner(call)
+    rows = call.group * call.q_len
+    run = inner(replace(call, heads=call.kv_heads, q_len=rows))
+    unfolded = (call.batch, call.heads, call.q_len)
+
+    def folded(x: Inputs) -> Outputs:
+        query = x.query.reshape(call.batch, call.kv_heads, rows, call.head_dim)
+        output, lse, *_ = run(Inputs(query, *x[1:]))
+        return Outputs(
+            output.reshape(*unfolded, call.value_dim), None if lse is None else lse.reshape(unfolded)
+        )
+
+    return folded
+
+
+def repeat_kv_heads(call: Call, inner: Inner) -> Runner:
+    """Give each query head a copy of its keys and values."""
+    if call.group == 1:
+        return inner(call)
+    run = inner(replace(call, kv_heads=call.heads))
+
+    def repeat(x: Tensor) -> Tensor:
+        return x[:, :, None].expand(-1, -1, call.group, -1, -1).contiguous().flatten(1, 2)
+
+    return lambda x: run(Inputs(x.query, repeat(x.key), repeat(x.value), *x[3:]))
+
+
+def split_batch(limit: Callable[[Call], int]) -> Repair:
+    """Run a batch in pieces of at most `limit(call)` entries."""
+
+    def repair(call: Call, inner: Inner) -> Runner:
+        size = max(limit(call), 1)
+        if call.batch <= size:
+            return inner(call)
+
+        def resized(shape: Shape | None, batch: int) -> Shape | None:
+            return shape and (min(shape[0], batch), *shape[1:])
+
+        sizes = [min(size, call.batch - start) for start in range(0, call.batch, size)]
+        runs = {
+            batch: inner(
+                replace(
+                    call,
+                    batch=batch,
+                    mask_shape=resized(call.mask_shape, batch),
+                    bias_shape=resized(call.bias_shape, batch),
+                )
+            )
+            for batch in set(sizes)
+        }
+
+        def pieces(x: Tensor | None) -> tuple[Tensor | None, ...]:
+            return (x,) * len(sizes) if x is None or x.shape[0] == 1 else x.split(size)
+
+        def in_pieces(x: Inputs) -> Outputs:
+            qkv = zip(x.query.split(size), x.key.split(size), x.value.split(size), strict=True)
+            parts = [
+                runs[batch](Inputs(*tensors, mask, bias))
+                for batch, tensors, mask, bias in zip(
+                    sizes, qkv, pieces(x.mask), pieces(x.bias), strict=True
+                )
+            ]
+            lses = [part.lse for part in parts if call.return_lse and part.lse is not None]
+            output = torch.cat([part.output for part in parts])
+            return Outputs(output, torch.cat(lses) if lses else None)
+
+        return in_pieces
+
+    return repair
+
+
+def as_dense_mask(is_native: Callable[[Call], bool]) -> Repair:
+    """Unless the kernel takes them itself, turn `seqlens` and the band into a bool mask."""
+
+    def repair(call: Call, inner: Inner) -> Runner:
+        if is_native(call):
+            return inner(call)
+        batch = call.batch if call.seqlens else 1
+        shape = (batch, 1, call.q_len if call.band != (None, None) else 1, call.kv_len)
+        if call.seqlens == "packed":
+            shape = (1, 1, call.q_len, call.kv_len)
+        whole = tuple(map(max, shape, call.mask_shape or shape))
+        run = inner(
+            replace(call, mask_shape=whole, is_causal=False, window=None, align="top_left",
+                    seqlens=None, packed_queries=False)
+        )  # fmt: skip
+
+        def masked(x: Inputs) -> Outputs:
+            rows = geometry.Rows(*(bound[:, :, : shape[2]] for bound in geometry.rows_of(call, x)))
+            mask = rows.sees(torch.arange(call.kv_len, device=x.key.device))
+            mask = mask if x.mask is None else mask & x.mask
+            x = without_garbage(call, x)
+            return run(x._replace(mask=mask.expand(whole), seqlens=None))
+
+        return masked
+
+    return repair
+
+
+def without_garbage(call: Call, x: Inputs) -> Inputs:
+    """Zero the keys and values that do not exist: a weight of 0 does not stop a NaN."""
+    exists = geometry.existing_keys(call, x)
+    if exists is None:
+        return x
+    return x._replace(key=x.key.where(exists, 0), value=x.value.where(exists, 0))
+
+
+def gather_pages(call: Call, inner: Inner) -> Runner:
+    """Copy a paged cache into a padded batch, and packed queries with it."""
+    if call.seqlens != "paged":
+        return inner(call)
+    padded = replace(call, seqlens="kv_lengths", page_size=0, packed_queries=False, aligned=False)
+    if call.packed_queries:
+        mask, bias = (
+            shape and (call.sequences, shape[1], call.max_q, shape[3])
+            for shape in (call.mask_shape, call.bias_shape)
+        )
+        padded = replace(
+            padded, batch=call.sequences, q_len=call.max_q, mask_shape=mask, bias_shape=bias
+        )
+    run = inner(padded)
+
+    def gathered(x: Inputs) -> Outputs:
+        paged = x.seqlens
+        assert isinstance(paged, Paged)
+        pages = paged.block_table.clamp(0, x.key.shape[0] - 1)
+        key, value = (pool[pages].transpose(1, 2).flatten(2, 3) for pool in (x.key, x.value))
+        x = x._replace(key=key, value=value, seqlens=KVLengths(paged.lengths))
+        return run(x) if paged.cu_q is None else _run_unpacked(call, run, x, paged.cu_q)
+
+    return gathered
+
+
+def _run_unpacked(call: Call, run: Runner, x: Inputs, cu_q: Tensor) -> Outputs:
+    # Each sequence's queries go to the side that they are aligned to, so positions are kept.
+    origin = cu_q[1:] - call.max_q if call.align == "bottom_right" else cu_q[:-1]
+    slots = origin[:, None] + torch.arange(call.max_q, device=cu_q.device)
+    own = ((slots >= cu_q[:-1, None]) & (slots < cu_q[1:, None]))[:, None, :, None]
+    slots = slots.clamp(0, call.q_len - 1)
+
+    def spread(packed: Tensor) -> Tensor:
+        return packed[0].expand(-1, call.q_len, -1)[:, slots].transpose(0, 1)
+
+    mask, bias = (None if part is None else spread(part) for part in (x.mask, x.bias))
+    output, lse, *_ = run(x._replace(query=spread(x.query).where(own, 0), mask=mask, bias=bias))
+    rows = torch.arange(call.q_len, device=cu_q.device)
+    sequence, belongs = geometry.sequence_of(rows, cu_q)
+    slot = (rows - origin[sequence]).clamp(0, call.max_q - 1)
+    output = output[sequence, :, slot].where(belongs[:, None, None], 0).transpose(0, 1)[None]
+    if lse is None or not call.return_lse:
+        return Outputs(output)
+    no_keys = lse.new_full((), -torch.inf) if x.sinks is None else x.sinks.to(lse.dtype)
+    return Outputs(output, lse[sequence, :, slot].where(belongs[:, None], no_keys).T[None])
