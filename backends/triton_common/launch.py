@@ -6,13 +6,14 @@ becomes 1 or a multiple of 16. Here the rules are fixed:
 - The kernel's last parameter, and its only `tl.constexpr`, is a named tuple: the variant. Its
   `warps` and `stages` fields, and `registers` (a cap) if it has one, also go to the compiler.
 - An int is int32, a float is float32, a tensor is a pointer of unknown alignment, and None is None.
-- A `View` is an aligned tensor with its strides, and a `Descriptor` is read by TMA.
+- A `View` is an aligned tensor with its strides, a `Strided` is any tensor with its strides, and a
+  `Descriptor` is read by TMA.
 - Named tuples of these nest. A `Descriptor` must not be nested.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 ALIGNMENT = 16  # bytes in the widest load
 MAX_ROW_STRIDE = 2**22  # offsets within a tile of up to 256 rows stay in int32
 
+Grid = tuple[int, int, int]
+
 _compiled: dict[Hashable, Any] = {}
 
 
@@ -42,6 +45,20 @@ class View(NamedTuple):
     @property
     def dtype(self) -> Any:
         return self.pointer.dtype
+
+
+class Strided(NamedTuple):
+    """Any 4-D tensor, with int64 strides that are 0 where it broadcasts. See `strided`."""
+
+    pointer: Any
+    batch_stride: Any
+    head_stride: Any
+    row_stride: Any
+    column_stride: Any
+
+    @property
+    def dtype(self) -> Hashable:
+        return Strided, self.pointer.dtype
 
 
 class Descriptor(TensorDescriptor):  # type: ignore[misc]
@@ -67,23 +84,46 @@ def view(tensor: Tensor) -> View:
     return View(tensor, *tensor.stride()[:3])
 
 
-def launch(
-    kernel: Any, grid: tuple[int, int, int], device: torch.device, variant: Any, *args: Any
-) -> None:
-    """Run `kernel(*args, variant)` on the current stream of `device`."""
+def strided(tensor: Tensor) -> Strided:
+    """The kernel argument for a mask or a bias."""
+    return Strided(tensor, *broadcast_strides(tensor))
+
+
+def broadcast_strides(tensor: Tensor) -> list[int]:
+    return [
+        step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+
+
+def launch(kernel: Any, grid: Grid, device: torch.device, variant: Any, *args: Any) -> Any:
+    """Run `kernel(*args, variant)` on the current stream of `device`; return what was compiled."""
     if not isinstance(kernel, triton.JITFunction):  # TRITON_INTERPRET=1
         kernel[grid](*args, variant)
-        return
-    index = device.index
-    if index != torch.cuda.current_device():
-        with torch.cuda.device(index):
-            launch(kernel, grid, device, variant, *args)
-        return
-    key = (kernel.fn, index, variant, _types(args))
+        return None
+    if device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, grid, device, variant, *args)
+    key = (kernel.fn, device.index, variant, _types(args))
     if (compiled := _compiled.get(key)) is None:
         target = driver.active.get_current_target()
         compiled = _compiled[key] = compile_kernel(kernel, target, variant, *args)
-    compiled[grid](*args, variant, stream=driver.active.get_current_stream(index))
+    _run(compiled, grid, device.index, variant, args)
+    return compiled
+
+
+def launcher(kernel: Any, variant: Any) -> Callable[..., None]:
+    """`run(grid, device, *args)`: a quicker `launch`, for arguments whose types never change."""
+    by_device: dict[int, Any] = {}
+
+    def run(grid: Grid, device: torch.device, *args: Any) -> None:
+        index = device.index
+        compiled = by_device.get(index)
+        if compiled is not None and index == torch.cuda.current_device():
+            _run(compiled, grid, index, variant, args)
+        else:
+            by_device[index] = launch(kernel, grid, device, variant, *args)
+
+    return run
 
 
 def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> Any:
@@ -105,6 +145,13 @@ def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> 
     return triton.compile(source, target=target, options=options)
 
 
+def _run(compiled: Any, grid: Grid, index: int, variant: Any, args: tuple[Any, ...]) -> None:
+    run = compiled.run  # this loads the kernel, and so must come before `function` is read
+    stream = driver.active.get_current_stream(index)
+    no_hooks = (None, None, None)
+    run(*grid, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args, variant)
+
+
 def _types(args: tuple[Any, ...]) -> tuple[Hashable, ...]:
     return tuple(
         [
@@ -117,6 +164,8 @@ def _types(args: tuple[Any, ...]) -> tuple[Hashable, ...]:
 def _signature(arg: Any) -> Any:
     if isinstance(arg, View):
         return View(_signature(arg.pointer), "i64", "i64", "i32")
+    if isinstance(arg, Strided):
+        return Strided(_signature(arg.pointer), "i64", "i64", "i64", "i64")
     if isinstance(arg, tuple):
         return type(arg)(*map(_signature, arg))
     if isinstance(arg, Descriptor):

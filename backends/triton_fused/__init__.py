@@ -1,0 +1,48 @@
+"""Our fused kernel: every softmax option, skipping the tiles that a mask hides."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from attn_dispatch import roofline
+from attn_dispatch.backend import Inputs
+from attn_dispatch.call import Call, Feature
+from attn_dispatch.machine import Machine
+from attn_dispatch.registry import register
+from attn_dispatch.requirements import HeadDim
+
+from ..triton_common.backend import FEATURES, REQUIRES, TiledBackend, seconds
+
+if TYPE_CHECKING:
+    from ..triton_common.passes import Plan
+
+
+@register
+class TritonFused(TiledBackend):
+    """Our fused kernel: every softmax option, skipping the tiles that a mask hides."""
+
+    name = "triton_fused"
+    requires = (*REQUIRES, HeadDim(max=512))
+    features = FEATURES | {Feature.PACKED, Feature.KV_LENGTHS}
+
+    def plan(self, call: Call, inputs: Inputs) -> Plan:
+        return _planner()(call, inputs.query.device)
+
+    def estimate(self, call: Call, machine: Machine) -> float:
+        # A tile of few queries costs as much as a full one.
+        pairs = roofline.live_pairs(call) * max(1, 64 / call.q_len)
+        if call.mask_shape:  # nobody knows how much it hides; padding often hides this much
+            pairs *= 0.6
+        launches = 9 if call.mask_shape or call.bias_shape else 5
+        return seconds(call, machine, pairs, 1.0, launches)
+
+
+@functools.cache
+def _planner() -> Callable[[Call, torch.device], Plan]:
+    from .plan import plan_for
+
+    return plan_for

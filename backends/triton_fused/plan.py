@@ -1,0 +1,52 @@
+"""Routes for dense attention: the tiles in the band, less those that a mask or bias hides."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from attn_dispatch.backend import Inputs
+from attn_dispatch.call import Call
+from attn_dispatch.machine import machine_of
+
+from ..triton_common import tiles
+from ..triton_common.arguments import Route, Variant, Walk
+from ..triton_common.masks import scan_bias, scan_mask
+from ..triton_common.passes import Plan
+from .lists import MAX_ENTRIES, list_tiles
+
+WORTH_LISTING = 256  # with fewer keys, finding the hidden tiles costs more than it can save
+
+
+class FusedPlan(Plan):
+    def routes(self, inputs: Inputs, variants: Sequence[Variant]) -> list[Route]:
+        walks = [Walk(self.row_tiles(variant), self.together(variant)) for variant in variants]
+        if inputs.mask is None and inputs.bias is None:
+            return [Route(walk) for walk in walks]
+        mask_cells, bits = None, [None] * len(variants)
+        if inputs.mask is not None:
+            mask_cells, bits = scan_mask(inputs.mask, variants)
+        if not self._makes_lists(variants):
+            return [Route(walk._replace(bits=own)) for walk, own in zip(walks, bits, strict=True)]
+        bias_cells = None if inputs.bias is None else scan_bias(inputs.bias)
+        return [
+            Route(
+                Walk(*walk[:2], list_tiles(self.problem, variant, mask_cells, bias_cells), flagged)
+            )
+            for variant, walk, flagged in zip(variants, walks, bits, strict=True)
+        ]
+
+    def _makes_lists(self, variants: Sequence[Variant]) -> bool:
+        call = self.call
+        if call.seqlens or call.kv_len < WORTH_LISTING:  # `seqlens` moves the band on the device
+            return False
+        shapes = [shape for shape in (call.mask_shape, call.bias_shape) if shape]
+        members = max(shape[0] for shape in shapes) * max(shape[1] for shape in shapes)
+        side = min(min(variant.own, variant.step) for variant in variants)
+        return members * (call.q_len // side + 1) * (call.kv_len // side + 1) <= MAX_ENTRIES
+
+
+@functools.lru_cache(maxsize=256)
+def plan_for(call: Call, device: torch.device) -> Plan:
+    machine = machine_of(device)
+    return FusedPlan(call, machine, tiles.choose(call, machine))

@@ -1,0 +1,69 @@
+"""Routes for a block layout. Their tables are built once and kept on the `BlockSparse`."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from attn_dispatch.backend import Inputs
+from attn_dispatch.block_sparse import BlockSparse
+from attn_dispatch.call import Call
+from attn_dispatch.machine import machine_of
+
+from ..triton_common import tiles
+from ..triton_common.arguments import Route, Variant
+from ..triton_common.masks import scan_mask
+from ..triton_common.passes import Plan
+from . import tables
+
+
+class SparsePlan(Plan):
+    def routes(self, inputs: Inputs, variants: Sequence[Variant]) -> list[Route]:
+        assert inputs.sparse is not None
+        bits = (
+            [None] * len(variants) if inputs.mask is None else scan_mask(inputs.mask, variants)[1]
+        )
+        routes = []
+        for variant, mask_bits in zip(variants, bits, strict=True):
+            walk, splits = self._route(inputs.sparse, inputs.query.device, variant)
+            routes.append(
+                Route(walk._replace(together=self.together(variant), bits=mask_bits), splits)
+            )
+        return routes
+
+    def _route(self, sparse: BlockSparse, device: torch.device, variant: Variant) -> Route:
+        tiling = self._tiling(variant)
+        return sparse.derived(
+            ("triton route", device, tiling),
+            lambda: tables.route(sparse.grid(device), sparse.block, tiling),
+        )
+
+    def _tiling(self, variant: Variant) -> tables.Tiling:
+        call = self.call
+        offset = call.kv_len - call.q_len if call.align == "bottom_right" else 0
+        left, right = call.band
+        low = None if left is None else offset - self.problem.left
+        high = None if right is None else offset + self.problem.right
+        rows, columns, group = call.q_len, call.kv_len, 1
+        if variant.owns_keys:
+            rows, columns, group = columns, rows, call.group
+            low, high = high and -high, low and -low
+        counts = (-(-rows // variant.own), -(-columns // variant.step))
+        return tables.Tiling(
+            variant.own, variant.step, *counts, low, high, variant.owns_keys, group
+        )
+
+
+def plan_for(call: Call, inputs: Inputs) -> Plan:
+    sparse, device = inputs.sparse, inputs.query.device
+    assert sparse is not None
+    side = sparse.derived(
+        "triton side", lambda: tables.cheapest_side(sparse.grid(device), sparse.block)
+    )
+    return _plan(call, device, side)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(call: Call, device: torch.device, side: int) -> Plan:
+    machine = machine_of(device)
+    return SparsePlan(call, machine, tiles.choose(call, machine, side))

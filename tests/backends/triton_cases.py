@@ -1,0 +1,268 @@
+"""Calls for the tiled Triton kernels, and a way to run them on any device."""
+
+import contextlib
+import functools
+import math
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+
+from attn_dispatch.arguments import Options, checked_options, with_masks
+from attn_dispatch.arrange import arrange, restore
+from attn_dispatch.backend import Inputs
+from attn_dispatch.backends.triton_fused import TritonFused
+from attn_dispatch.backends.triton_sparse import TritonSparse
+from attn_dispatch.block_sparse import BlockSparse
+from attn_dispatch.describe import describe, wanted_gradients
+from attn_dispatch.frame import frame_of
+from attn_dispatch.machine import imagined
+from attn_dispatch.options import KVLengths, Packed
+from tests import oracle
+
+
+def attention(
+    query, key, value, attn_mask=None, seqlens=None, alibi_slopes=None, sinks=None, **options
+):
+    """`ad.attention` on the Triton backend for the call, which would refuse CPU tensors."""
+    x = Inputs(query, key, value, seqlens=seqlens, alibi_slopes=alibi_slopes, sinks=sinks)
+    x, options = with_masks(x, Options(**options | {"enable_gqa": True}), attn_mask)
+    options = checked_options(x, options)
+    frame = frame_of(x, options)
+    inputs = arrange(frame, options, x)
+    call = describe(inputs, options, wanted_gradients(x), "cuda")
+    backend = TritonSparse() if call.block else TritonFused()
+    return restore(frame, options, backend.run(call, inputs))
+
+
+@contextlib.contextmanager
+def tiles_of(sm):
+    """Choose tiles as that card would."""
+    from attn_dispatch.backends.triton_fused import plan as fused
+    from attn_dispatch.backends.triton_sparse import plan as sparse
+
+    with contextlib.ExitStack() as stack:
+        for module, plans in ((fused, fused.plan_for), (sparse, sparse._plan)):
+            plans.cache_clear()
+            stack.callback(plans.cache_clear)
+            stack.enter_context(mock.patch.object(module, "machine_of", lambda _: imagined(sm)))
+        yield
+
+
+@dataclass(frozen=True)
+class Case:
+    """A seeded call. In the shape of a mask, a bias or a layout, "b1qk" broadcasts the heads."""
+
+    shape: tuple  # batch, heads, kv heads, queries, keys, head dim
+    dtype: torch.dtype = torch.float16
+    value_dim: int | None = None
+    options: dict = field(default_factory=dict)
+    mask: str | None = None
+    bias: str | None = None
+    bias_dtype: torch.dtype | None = None
+    bias_grad: bool = False
+    block: int | None = None
+    layout: str = "1h"
+    density: float = 0.4
+    skewed: bool = False  # the first row and column of blocks are full
+    alibi: bool = False
+    sinks: bool = False
+    cuts: tuple | None = None  # of the queries and of the keys
+    lengths: tuple | None = None
+    starts: tuple | None = None
+    sm: int = 90  # whose tiles the interpreter uses
+
+    def build(self, device):
+        """Query, key and value, and the options."""
+        batch, heads, kv_heads, q_len, kv_len, dim = self.shape
+        generator = torch.Generator().manual_seed(0)
+        normal = functools.partial(_normal, generator, device, self.dtype)
+        qkv = [
+            normal(batch, heads, q_len, dim),
+            normal(batch, kv_heads, kv_len, dim),
+            normal(batch, kv_heads, kv_len, self.value_dim or dim),
+        ]
+        options = {"attn_mask": self._masks(generator, device), **self.options}
+        if self.alibi:
+            options["alibi_slopes"] = normal(batch, heads).float().abs() / 16
+        if self.sinks:
+            options["sinks"] = normal(heads).requires_grad_()
+        indices = functools.partial(torch.tensor, dtype=torch.int32, device=device)
+        if self.cuts:
+            options["seqlens"] = Packed(*map(indices, self.cuts), q_len, kv_len)
+            self._spoil(qkv, [(self.cuts[1][0], self.cuts[1][-1])])
+        if self.lengths:
+            starts = self.starts and indices(self.starts)
+            options["seqlens"] = KVLengths(indices(self.lengths), starts)
+            self._spoil(qkv, zip(self.starts or [0] * batch, self.lengths, strict=True))
+        if options.get("layout") == "bshd":
+            qkv = [x.transpose(1, 2).contiguous() for x in qkv]
+        return qkv, options
+
+    def _spoil(self, qkv, spans):
+        """Keys that do not exist hold NaN."""
+        for member, (start, end) in enumerate(spans):
+            for tensor in qkv[1:]:
+                tensor[member, :, :start] = tensor[member, :, end:] = math.nan
+
+    def _sizes(self, letters):
+        batch, heads, _, q_len, kv_len, _ = self.shape
+        return [{"b": batch, "h": heads, "q": q_len, "k": kv_len, "1": 1}[x] for x in letters]
+
+    def _masks(self, generator, device):
+        masks = []
+        if self.block:
+            blocks = [math.ceil(length / self.block) for length in self._sizes("qk")]
+            layout = torch.rand(*self._sizes(self.layout), *blocks, generator=generator)
+            layout = layout < self.density
+            layout[..., 0, 0] = True
+            if self.skewed:
+                layout[..., 0, :] = layout[..., 0] = True
+            if blocks[0] > 2:
+                layout[..., 1, :] = False
+            masks.append(BlockSparse(layout, self.block))
+        if self.mask:
+            masks.append(_patchy(generator, self._sizes(self.mask)).to(device))
+        if self.bias:
+            sizes = self._sizes(self.bias)
+            bias = _normal(generator, "cpu", self.bias_dtype or self.dtype, *sizes)
+            bias = bias.where(_patchy(generator, sizes), -math.inf).to(device)
+            masks.append(bias.requires_grad_(self.bias_grad))
+        return tuple(masks)
+
+
+def _normal(generator, device, dtype, *shape):
+    return torch.randn(shape, generator=generator).to(device, dtype)
+
+
+def _patchy(generator, shape):
+    """A bool mask with hidden, open and mixed squares of 128, and a row with no key."""
+    rows, columns = (torch.arange(size) // 128 for size in shape[2:])
+    shift = torch.randint(3, (*shape[:2], 1, 1), generator=generator)
+    shift[0, 0] = 1
+    share = (shift + rows[:, None] + columns) % 3 / 2
+    mask = torch.rand(shape, generator=generator) < share
+    if shape[2] > 5:
+        mask[:, :, 5] = False
+    return mask
+
+
+def on_device(case, device):
+    return tiles_of(case.sm) if device == "cpu" else contextlib.nullcontext()
+
+
+def check(case, device="cpu"):
+    """Compare the output, the LSE and every gradient with the formula."""
+    qkv, options = case.build(device)
+    with on_device(case, device):
+        oracle.assert_matches(attention, *qkv, **options)
+
+
+def train_once(case, device="cpu"):
+    """A forward and a backward pass. Returns the output and the three gradients."""
+    qkv, options = case.build(device)
+    with on_device(case, device):
+        out = attention(*(x.requires_grad_() for x in qkv), **options)
+        out = out[0] if isinstance(out, tuple) else out
+        return out, *torch.autograd.grad(out, qkv, torch.ones_like(out))
+
+
+def check_dropout(case, share, device="cpu"):
+    """Read the dropout mask through one-hot values, then hold both passes to that mask."""
+    (query, key, value), options = case.build(device)
+    kv_len, dim = value.shape[2:]
+
+    def dropped(*qkv, dropout_p=share):
+        torch.manual_seed(3)
+        return attention(*qkv, dropout_p=dropout_p, **options)
+
+    def weights_of(function):
+        one_hot = torch.eye(math.ceil(kv_len / dim) * dim, device=device)[:kv_len].to(value.dtype)
+        parts = [function(query, key, part.expand_as(value)) for part in one_hot.split(dim, 1)]
+        return torch.cat(parts, 3)[..., :kv_len]
+
+    def with_that_mask(q, k, v):
+        one_hot = torch.eye(kv_len, device=device, dtype=v.dtype).expand(*v.shape[:3], -1)
+        weights = oracle.formula(q, k, one_hot, **options) * kept / (1 - share)
+        return weights @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+
+    with on_device(case, device):
+        kept = weights_of(dropped) != 0  # with no gradient asked for
+        seen = weights_of(functools.partial(oracle.formula, **options)) != 0
+        spread = math.sqrt(share * (1 - share) / seen.sum())
+        assert abs(1 - kept.sum() / seen.sum() - share) < 4 * spread
+        assert not torch.equal(kept[0, 0] & seen[0, 1], kept[0, 1] & seen[0, 0])
+        got, exact, plain = (
+            oracle._evaluate(function, (query, key, value), {}, convert, True)
+            for function, convert in (
+                (dropped, torch.clone),
+                (with_that_mask, torch.Tensor.double),
+                (with_that_mask, torch.clone),
+            )
+        )
+    for what in exact:
+        oracle.assert_close(got[what], exact[what], plain[what], case.dtype, what)
+
+
+CAUSAL = {"is_causal": True}
+LSE = {"return_lse": True}
+FROM_THE_END = {"align": "bottom_right"}
+
+FUSED = {
+    "causal": Case((1, 2, 1, 150, 150, 64), options=CAUSAL | LSE),
+    "window": Case((1, 2, 2, 200, 330, 128), options={"window": (70, 9)} | FROM_THE_END),
+    "more queries than keys": Case(
+        (2, 1, 1, 90, 37, 40), torch.float32, 24, CAUSAL | FROM_THE_END | LSE, sinks=True
+    ),
+    "soft cap and ALiBi": Case(
+        (2, 2, 1, 70, 100, 32), torch.float32, options={"softcap": 1.5}, alibi=True
+    ),
+    "soft cap": Case((1, 2, 2, 130, 130, 128), options={"softcap": 30.0, "layout": "bshd"}),
+    "key padding": Case((2, 2, 2, 70, 400, 64), mask="b11k", options=LSE),
+    "dense mask": Case((2, 2, 1, 260, 390, 64), mask="b1qk", options=CAUSAL),
+    "short with a bias": Case((3, 2, 2, 49, 49, 32), bias="1hqk", bias_grad=True),
+    "mask and bias": Case(
+        (1, 2, 1, 140, 272, 16), mask="1hqk", bias="bhqk", bias_grad=True, options=LSE, sm=86
+    ),
+    "bias of keys": Case(
+        (2, 2, 2, 40, 300, 7), bias="b11k", bias_dtype=torch.float32, bias_grad=True, mask="11q1"
+    ),
+    "packed": Case(
+        (1, 2, 1, 300, 280, 64),
+        options=CAUSAL | FROM_THE_END | LSE,
+        cuts=((0, 140, 140, 141, 280), (0, 150, 170, 170, 260)),
+    ),
+    "packed with masks": Case(
+        (1, 1, 1, 150, 150, 32),
+        options={"window": (40, 40)},
+        cuts=((3, 77, 150), (5, 70, 150)),
+        mask="11qk",
+        bias="1hqk",
+        bias_grad=True,
+        alibi=True,
+    ),
+    "cache": Case(
+        (3, 2, 1, 20, 200, 64),
+        options=CAUSAL | FROM_THE_END,
+        lengths=(200, 0, 131),
+        starts=(70, 0, 0),
+        sinks=True,
+    ),
+    "wide heads": Case((1, 1, 1, 70, 40, 320), value_dim=512, options=LSE),
+    "no tensor cores": Case((1, 1, 1, 40, 50, 192), value_dim=128, mask="11qk", sm=75),
+}
+
+SPARSE = {
+    "block 1": Case((1, 2, 2, 70, 90, 32), block=1),
+    "block 12": Case((2, 2, 1, 100, 130, 64), block=12, layout="b1", options=LSE),
+    "block 16": Case((1, 2, 1, 100, 100, 64), block=16, density=0.1, options=CAUSAL),
+    "block 48": Case((1, 1, 1, 150, 200, 40), torch.float32, block=48, layout=""),
+    "block 64 with masks": Case(
+        (2, 2, 2, 200, 200, 64), block=64, layout="bh", mask="b11k", bias="1hqk", bias_grad=True
+    ),
+    "block 128": Case((1, 2, 1, 300, 400, 128), block=128, options=CAUSAL | FROM_THE_END),
+    "block 512": Case((1, 1, 1, 600, 530, 16), block=512, options={"window": (100, 50)}),
+    "skewed": Case(
+        (1, 2, 1, 400, 390, 16), block=16, density=0.02, skewed=True, sinks=True, options=LSE
+    ),
+}
