@@ -1,0 +1,138 @@
+"""Compiles, checks and times the contenders of one attention call."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import attn_dispatch as ad
+from attn_dispatch.bench.contenders import Contender, Lineup
+from attn_dispatch.bench.floor import count_work, too_large
+from attn_dispatch.bench.pattern import Pattern
+from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
+from attn_dispatch.bench.reference import Reference
+from attn_dispatch.bench.results import ATTENTION, SDPA, Ceilings, Result, Timing
+from attn_dispatch.bench.timing import Lane, Track
+from attn_dispatch.bench.workloads import CallSpec, Case
+
+NO_KERNEL = ("No available kernel", "No viable backend", "No operator found")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One case in one mode, as it is sent to a worker."""
+
+    case: Case
+    mode: str
+    lineup: Lineup
+    seconds: float
+    # The contenders that took a worker down in this job, with the cause.
+    crashed: Mapping[str, str] = field(default_factory=dict)
+
+    def timing(self, contender: Contender) -> Timing:
+        cause = self.crashed.get(contender.name)
+        status = "failed" if cause else "ok"
+        return Timing(contender=contender.name, kind=contender.kind, status=status, note=cause)
+
+
+def compile_call(track: Track, job: Job) -> list[Timing]:
+    """Make the first call of whoever compiles, which fills the caches. Returns the failures."""
+    assert isinstance(job.case.spec, CallSpec)
+    problem = Problem(Pattern(job.case.spec, track.device), job.mode == "backward")
+    timings = []
+    for contender, timing in _starters(job, problem):
+        if timing.status == "ok" and contender.compiles:
+            with track.turn(timing):
+                entry = _enter(contender, problem, timing)
+                if entry is not None:
+                    with entry.context():
+                        _lane(entry, problem, timing).step()
+            timings.append(_excuse_missing_kernel(timing))
+    return [timing for timing in timings if timing.status == "failed"]
+
+
+def time_call(track: Track, job: Job, ceilings: Ceilings) -> Result:
+    spec, training = job.case.spec, job.mode == "backward"
+    assert isinstance(spec, CallSpec)
+    pattern = Pattern(spec, track.device)
+    floor = count_work(pattern, training).seconds(ceilings, spec.dtype)
+    result = Result.of(job.case, job.mode, floor=floor, note=too_large(floor))
+    if result.note:
+        return result
+    problem = Problem(pattern, training)
+    reference = Reference(problem)
+    if ATTENTION in job.lineup.names:
+        result.chosen_untuned = _untuned_choice(problem)
+    lanes = []
+    for contender, timing in _starters(job, problem):
+        result.timings.append(timing)
+        if timing.status != "ok":
+            continue
+        with track.turn(timing), ad.record() as decisions:
+            if entry := _enter(contender, problem, timing):
+                lanes.append(_checked_lane(entry, reference, timing))
+        _excuse_missing_kernel(timing)
+        if contender.name == ATTENTION and decisions:
+            result.chosen = decisions[-1].chosen
+    del reference
+    track.race(lanes, job.seconds)
+    if track.device.type == "cuda" and not spec.host:
+        track.profile(lanes)
+    return result
+
+
+def _starters(job: Job, problem: Problem) -> Iterator[tuple[Contender, Timing]]:
+    """Each contender with its blank record, whose status says if it is to run."""
+    excuses = job.lineup.backend_excuses(problem)
+    for contender in job.lineup.contenders():
+        timing = job.timing(contender)
+        if contender.kind == "backend" and contender.name in excuses:
+            status, note = excuses[contender.name]
+            timing = timing.model_copy(update={"status": status, "note": note})
+        elif problem.spec.host and contender.kind == "peer" and contender.name != SDPA:
+            timing.status, timing.note = "unsupported", "a host case compares with SDPA only"
+        yield contender, timing
+
+
+def _enter(contender: Contender, problem: Problem, timing: Timing) -> Entry | None:
+    try:
+        return contender.enter(problem)
+    except UnsupportedError as reason:
+        timing.status, timing.note = "unsupported", str(reason)
+        return None
+
+
+def _excuse_missing_kernel(timing: Timing) -> Timing:
+    """SDPA and xformers say only by raising that they have no kernel for a call."""
+    if timing.kind == "peer" and any(words in (timing.note or "") for words in NO_KERNEL):
+        timing.status, timing.note = "unsupported", "has no kernel for this call"
+    return timing
+
+
+def _checked_lane(entry: Entry, reference: Reference, timing: Timing) -> Lane:
+    with entry.context():
+        reference.check(entry, zero_empty_rows=timing.kind != "peer").record(timing)
+        return _lane(entry, reference.problem, timing)
+
+
+def _lane(entry: Entry, problem: Problem, timing: Timing) -> Lane:
+    if not problem.training:
+        return Lane(timing, entry.call, entry.context)
+    upstream = torch.empty_like(entry.call())  # in the contender's own layout
+    entry.restore(upstream).copy_(problem.grad_out)
+    inputs = (*entry.inputs, *problem.parameters)
+    return Lane(timing, partial(_step, entry, inputs, upstream), entry.context)
+
+
+def _step(entry: Entry, inputs: tuple[Tensor, ...], upstream: Tensor) -> None:
+    torch.autograd.grad(entry.call(), inputs, upstream)
+
+
+def _untuned_choice(problem: Problem) -> str | None:
+    ad.configure(tune="off")
+    try:
+        return problem.explain().chosen
+    finally:
+        ad.configure()

@@ -1,0 +1,126 @@
+"""Who takes part: attention(), each backend through it, and the peers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from attn_dispatch import registry
+from attn_dispatch.bench.peers import flash, flex, linear, sdpa
+from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
+from attn_dispatch.bench.results import ATTENTION, SDPA, Kind
+from attn_dispatch.bench.workloads import UsageError, matching
+from attn_dispatch.machine import installed
+
+SDPA_NO_CUDNN = "sdpa_no_cudnn"
+HOPELESS_SECONDS, HOPELESS_RATIO = 0.02, 20
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    build: Callable[[Problem], Entry]
+    kind: Kind = "peer"
+    package: str | None = None
+    needs_cuda: bool = True
+    compiles: bool = True  # whether its first call is worth making ahead, in parallel
+    on_request: bool = False  # it takes part only when named in full
+
+    def enter(self, problem: Problem) -> Entry:
+        if self.needs_cuda and problem.device.type != "cuda":
+            raise UnsupportedError("runs on CUDA only")
+        if self.package and not installed(self.package):
+            raise UnsupportedError(f"{self.package} is not installed")
+        return self.build(problem)
+
+
+def _sdpa_kernel(name: str, backend: SDPBackend) -> Contender:
+    plans = backend == SDPBackend.CUDNN_ATTENTION
+    return Contender(name, partial(sdpa.kernel, backend=backend), compiles=plans)
+
+
+def _fla(name: str) -> Contender:
+    build = partial(linear.fla, function=f"{name}_linear_attn")
+    return Contender(f"fla_{name}", build, package="fla-core")
+
+
+def _models_only(problem: Problem) -> Entry:
+    raise UnsupportedError("takes part in model cases only")
+
+
+PEERS = (
+    Contender(SDPA, sdpa.default, needs_cuda=False, compiles=False),
+    _sdpa_kernel("sdpa_cudnn", SDPBackend.CUDNN_ATTENTION),
+    _sdpa_kernel("sdpa_flash", SDPBackend.FLASH_ATTENTION),
+    _sdpa_kernel("sdpa_efficient", SDPBackend.EFFICIENT_ATTENTION),
+    Contender(SDPA_NO_CUDNN, _models_only, compiles=False),
+    Contender("aten_flash", flash.torch_operator, compiles=False),
+    Contender("flex", flex.default),
+    Contender("flex_block", flex.at_layout_block),
+    Contender("flex_block_w1", partial(flex.at_layout_block, warps=1), on_request=True),
+    Contender("flex_block_w2", partial(flex.at_layout_block, warps=2), on_request=True),
+    Contender(
+        "flex_autotuned", partial(flex.default, mode="max-autotune-no-cudagraphs"), on_request=True
+    ),
+    *(Contender(f"chunks_{n}", partial(linear.compiled_chunks, chunk=n)) for n in (64, 128, 256)),
+    Contender("fa4", flash.flash_attn4, package="flash-attn-4"),
+    Contender("xformers_mea", flash.xformers, package="xformers"),
+    _fla("chunk"),
+    _fla("fused_chunk"),
+)
+
+
+def _backend(name: str) -> Contender:
+    build = partial(Problem.dispatched, backend=name)
+    return Contender(name, build, "backend", needs_cuda=False, compiles=name != registry.REFERENCE)
+
+
+def everyone() -> dict[str, Contender]:
+    # attention() measures at its first call, which must not happen beside other processes.
+    first = Contender(ATTENTION, Problem.dispatched, "attention", needs_cuda=False, compiles=False)
+    ours = map(_backend, registry.backends())
+    return {contender.name: contender for contender in (first, *ours, *PEERS)}
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """The contenders of a run. Those `named` in full are timed however slow they look."""
+
+    names: tuple[str, ...]
+    named: frozenset[str] = frozenset()
+
+    def contenders(self) -> list[Contender]:
+        return [contender for name, contender in everyone().items() if name in self.names]
+
+    def backend_excuses(self, problem: Problem) -> dict[str, tuple[str, str]]:
+        """The status and the reason of each backend that sits this problem out."""
+        decision = problem.explain()
+        excuses = {
+            name: ("unsupported", "; ".join(map(str, reasons)))
+            for name, reasons in decision.rejected.items()
+        }
+        fastest = min(decision.eligible.values(), default=torch.inf)
+        for name, seconds in decision.eligible.items():
+            if name not in self.named and seconds > max(HOPELESS_SECONDS, HOPELESS_RATIO * fastest):
+                excuses[name] = ("skipped", f"expected to take {seconds * 1e3:.0f} ms")
+        return excuses
+
+
+def choose_lineup(only: Sequence[str], without: Sequence[str]) -> Lineup:
+    """Each word is a name, a shell-style pattern, `backends` or `peers`."""
+    known = everyone()
+    sets = {f"{kind}s": [n for n in known if known[n].kind == kind] for kind in ("backend", "peer")}
+
+    def expand(words: Sequence[str]) -> list[str]:
+        found = matching("contender", words, [*known, *sets])
+        return [name for match in found for name in sets.get(match, [match])]
+
+    only, without = ([registry.normalise(word) for word in words] for words in (only, without))
+    named = frozenset(only)
+    wanted = set(expand(only or ["*"])) - set(expand(without))
+    names = tuple(n for n in known if n in wanted and (n in named or not known[n].on_request))
+    if not names:
+        raise UsageError("no contender is left to time")
+    return Lineup(names, named)

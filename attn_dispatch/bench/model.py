@@ -1,0 +1,170 @@
+"""A whole transformers model: generation and a training step, at new lengths and at seen ones."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import attn_dispatch as ad
+from attn_dispatch.bench.calls import Job
+from attn_dispatch.bench.contenders import SDPA_NO_CUDNN
+from attn_dispatch.bench.reference import Verdict, relative_error
+from attn_dispatch.bench.results import ATTENTION, SDPA, Result, Timing
+from attn_dispatch.bench.timing import Lane, Track, running
+from attn_dispatch.bench.workloads import ModelSpec
+from attn_dispatch.machine import installed
+
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+WARM_UP_TOKENS = 3
+GAP = 8  # between the timed lengths, for a warm-up that shares no length with them
+FAR_BEHIND = 2  # times the leader: one sample is enough
+
+
+class Subject:
+    """The model, and the lengths that each contender has met in this process."""
+
+    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+        import transformers
+
+        from attn_dispatch.integrations.transformers import register
+
+        register()
+        self.spec, self.device = spec, device
+        self.met: set[tuple[str, str, int]] = set()
+        self.verdicts: dict[tuple[str, str], Verdict] = {}
+        config = transformers.AutoConfig.for_model(spec.model, **spec.config)
+        torch.manual_seed(0)
+        with device:
+            self.model: Any = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=spec.torch_dtype
+            )
+        self.model.generation_config.update(eos_token_id=None, pad_token_id=0)
+        self.model.eval()
+
+    @contextmanager
+    def using(self, contender: str) -> Iterator[None]:
+        implementation = {ATTENTION: "attn_dispatch", "eager": "eager"}.get(contender, "sdpa")
+        self.model.set_attn_implementation(implementation)
+        with sdpa_kernel(WITHOUT_CUDNN) if contender == SDPA_NO_CUDNN else nullcontext():
+            yield
+
+    def batch(self, length: int) -> tuple[Tensor, Tensor]:
+        """Random tokens, and a mask that left-pads them to lengths from all down to a quarter."""
+        generator = torch.Generator().manual_seed(length)
+        size = (self.spec.batch, length)
+        tokens = torch.randint(1, self.model.config.vocab_size, size, generator=generator)
+        padding = torch.linspace(0, 0.75 * length, self.spec.batch).long()
+        mask = (torch.arange(length) >= padding[:, None]).long()
+        return tokens.to(self.device), mask.to(self.device)
+
+    def generate(self, tokens: Tensor, mask: Tensor, count: int, **options: Any) -> Any:
+        return self.model.generate(tokens, attention_mask=mask, max_new_tokens=count, **options)
+
+    def train(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """Forward and backward of the summed loss. Returns the embeddings' gradient."""
+        embeddings = self.model.get_input_embeddings()(tokens)
+        embeddings.retain_grad()
+        # A sequence's first token would be predicted from padding.
+        labels = tokens.masked_fill(mask.cumsum(-1) < 2, -100)
+        inputs = {"inputs_embeds": embeddings, "attention_mask": mask, "labels": labels}
+        self.model(**inputs, num_items_in_batch=1, use_cache=False).loss.backward()
+        self.model.zero_grad()
+        gradient: Tensor = embeddings.grad
+        return gradient
+
+    def check(self, contender: str, task: str, length: int) -> Verdict:
+        """Compare the most padded sequence with eager attention on that sequence alone."""
+        tokens, mask = self.batch(length)
+        real = int(mask[-1].sum())
+        if task == "train":
+            with self.using(contender):
+                got = self.train(tokens, mask)[-1, -real:]
+            with self.using("eager"):
+                expected = self.train(tokens[-1:, -real:], mask[-1:, -real:])[0]
+        else:
+            with self.using(contender):
+                options = {"return_dict_in_generate": True, "output_logits": True}
+                generated = self.generate(tokens, mask, WARM_UP_TOKENS, **options)
+            got = torch.stack(generated.logits)[:, -1]
+            with self.using("eager"), torch.no_grad():
+                alone = generated.sequences[-1:, length - real : -1]
+                expected = self.model(alone).logits[0, -WARM_UP_TOKENS:]
+        name = "the embeddings' gradient" if task == "train" else "the logits"
+        limit = torch.finfo(self.spec.torch_dtype).eps ** 0.5
+        return Verdict(name, relative_error(got, expected.float()), limit)
+
+    def step(self, task: str, length: int) -> Callable[[], object]:
+        tokens, mask = self.batch(length)
+        if task == "train":
+            return functools.partial(self.train, tokens, mask)
+        return functools.partial(self.generate, tokens, mask, self.spec.new_tokens)
+
+    def lengths(self, task: str) -> list[int]:
+        """The first length of each repeat, and of one more. No two repeats share a length."""
+        spec = self.spec
+        first = spec.train_tokens if task == "train" else spec.prompt_tokens
+        stride = GAP if task == "train" else spec.new_tokens + GAP
+        return [first + stride * repeat for repeat in range(spec.repeats + 1)]
+
+
+_subjects: dict[str, Subject] = {}
+
+
+def _subject(job: Job, device: torch.device) -> Subject:
+    """The rows of a case share one model."""
+    assert isinstance(job.case.spec, ModelSpec)
+    if job.case.name not in _subjects:
+        _subjects.clear()
+        _subjects[job.case.name] = Subject(job.case.spec, device)
+    return _subjects[job.case.name]
+
+
+def time_model(track: Track, job: Job) -> Result:
+    assert isinstance(job.case.spec, ModelSpec)
+    if not installed("transformers"):
+        return Result.of(job.case, job.mode, note="needs transformers: pip install transformers")
+    if track.device.type == "cpu" and job.case.spec.batch * job.case.spec.train_tokens > 4096:
+        return Result.of(job.case, job.mode, note="too large for a CPU: over 4096 tokens a step")
+    subject = _subject(job, track.device)
+    task, novelty = job.mode.split("-")
+    lengths = subject.lengths(task)
+    # attention() leads, so that it gains nothing from the cuDNN plans that SDPA has paid for.
+    names = (ATTENTION, SDPA, SDPA_NO_CUDNN) if track.device.type == "cuda" else (ATTENTION, SDPA)
+    lanes = [
+        Lane(job.timing(contender), list, functools.partial(subject.using, contender.name))
+        for contender in job.lineup.contenders()
+        if contender.name in names
+    ]
+    for lane in running(lanes):
+        with track.turn(lane.timing):
+            _warm_up(subject, lane.timing, task, lengths)
+    for repeat in range(subject.spec.repeats):
+        length = lengths[repeat if novelty == "new" else 0]
+        for lane in running(lanes):
+            if repeat and lane.wall > FAR_BEHIND * min(other.wall for other in running(lanes)):
+                continue
+            lane.step = subject.step(task, length)
+            meeting = (lane.timing.contender, task, length)
+            if novelty == "seen" and meeting not in subject.met:
+                track.sample(Lane(lane.timing, lane.step, lane.context))
+            subject.met.add(meeting)
+            track.sample(lane)
+    for lane in running(lanes):
+        lane.record_wall()
+    return Result.of(job.case, job.mode, timings=[lane.timing for lane in lanes])
+
+
+def _warm_up(subject: Subject, timing: Timing, task: str, lengths: list[int]) -> None:
+    """Check the contender just short of the timed lengths. attention() measures there, on both
+    sides of them; then it forgets its choices, and has only its stored measurements."""
+    key = (timing.contender, task)
+    if key not in subject.verdicts:
+        subject.verdicts[key] = subject.check(timing.contender, task, lengths[0] - GAP // 2)
+        if timing.contender == ATTENTION:
+            subject.check(ATTENTION, task, lengths[-1] - GAP // 2)
+            ad.configure()
+    subject.verdicts[key].record(timing)

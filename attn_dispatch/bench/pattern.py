@@ -1,0 +1,158 @@
+"""Which keys each query of a case sees. Dense masks, FlexAttention's mask function, the
+reference and the count of live work all come from this one definition."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attn_dispatch import BlockSparse
+from attn_dispatch.bench.workloads import CallSpec
+
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of (batch, head, query, key) indices
+SLICE_ELEMENTS = 2**26
+LONGFORMER_REACH = 256  # tokens to either side
+
+
+class Pattern:
+    """The seeded lengths, cut points and layout of a case. They are alike on every machine."""
+
+    def __init__(self, spec: CallSpec, device: torch.device) -> None:
+        self.spec = spec
+        self.device = device
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """Live keys in each batch entry of a padded or paged case."""
+        batch, kv_len = self.spec.shape.batch, self.spec.shape.kv_len
+        lengths = torch.randint(max(1, kv_len // 4), kv_len + 1, (batch,), generator=_seeded())
+        return lengths.to(self.device, torch.int32)
+
+    @cached_property
+    def boundaries(self) -> list[int]:
+        """Where each packed sequence starts, and where the last one ends."""
+        length = self.spec.shape.q_len
+        cuts = torch.randperm(length - 1, generator=_seeded())[: (self.spec.docs or 1) - 1] + 1
+        return [0, *sorted(cuts.tolist()), length]
+
+    @cached_property
+    def sparse(self) -> BlockSparse:
+        spec, block = self.spec, self.spec.block
+        assert block is not None
+        length, heads = spec.shape.q_len, spec.shape.heads
+        blocks = -(-length // block)
+        if spec.pattern == "bigbird":
+            return BlockSparse.bigbird(length, block, 1, [0, blocks - 1], 3, heads=heads)
+        if spec.pattern == "longformer":
+            return BlockSparse.longformer(length, block, -(-LONGFORMER_REACH // block), 1)
+        drawn = torch.rand(heads, blocks, blocks, generator=_seeded())
+        return BlockSparse((drawn < (spec.density or 0)) | torch.eye(blocks).bool(), block)
+
+    @cached_property
+    def layout(self) -> Tensor:
+        """(heads or 1, query blocks, key blocks)."""
+        layout = self.sparse.layout
+        return layout.reshape(-1, *layout.shape[-2:]).to(self.device, torch.bool)
+
+    @cached_property
+    def token_rules(self) -> list[Rule]:
+        """Every restriction but the block layout. None of them depends on the head."""
+        spec, lengths = self.spec, self.lengths
+        q_len, kv_len = spec.shape.q_len, spec.shape.kv_len
+        right_aligned, paged = spec.align == "bottom_right", bool(spec.page)
+
+        def position(b: Tensor, i: Tensor) -> Tensor:
+            return i + ((lengths[b] if paged else kv_len) - q_len) if right_aligned else i
+
+        rules: list[Rule] = []
+        if spec.causal or spec.linear or spec.mask == "causal_padded":
+            rules.append(lambda b, h, i, j: j <= position(b, i))
+        if spec.window:
+            left, right = spec.window
+            rules.append(lambda b, h, i, j: j >= position(b, i) - left)
+            if not spec.causal:
+                rules.append(lambda b, h, i, j: j <= position(b, i) + right)
+        if paged or spec.mask == "key_padding":
+            rules.append(lambda b, h, i, j: j < lengths[b])
+        if spec.mask == "causal_padded":
+            rules.append(lambda b, h, i, j: j >= kv_len - lengths[b])
+        if spec.docs:
+            sizes = torch.tensor(self.boundaries).diff()
+            doc = torch.repeat_interleave(sizes).to(self.device, torch.int32)
+            rules.append(lambda b, h, i, j: doc[i] == doc[j])
+        return rules
+
+    @property
+    def rules(self) -> list[Rule]:
+        if not (block := self.spec.block):
+            return self.token_rules
+        layout = self.layout
+        if len(layout) == 1:
+            return [*self.token_rules, lambda b, h, i, j: layout[0, i // block, j // block]]
+        return [*self.token_rules, lambda b, h, i, j: layout[h, i // block, j // block]]
+
+    def indices(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.device)
+
+    def visible(self, rules: list[Rule], batches: Tensor, rows: Tensor) -> Tensor:
+        """(batches, heads, rows, keys), with size 1 on the axes that the rules ignore."""
+        shape = self.spec.shape
+        heads, keys = self.indices(shape.heads), self.indices(shape.kv_len)
+        seen = torch.ones(1, 1, 1, shape.kv_len, dtype=torch.bool, device=self.device)
+        for rule in rules:
+            seen = seen & rule(batches.view(-1, 1, 1, 1), heads.view(-1, 1, 1), rows[:, None], keys)
+        return seen
+
+    @cached_property
+    def dense(self) -> Tensor | None:
+        """Every restriction as one bool mask."""
+        shape, block = self.spec.shape, self.spec.block
+        seen = self.visible(self.token_rules, self.indices(shape.batch), self.indices(shape.q_len))
+        if block:
+            tokens = self.layout.repeat_interleave(block, -1).repeat_interleave(block, -2)
+            return seen & tokens[:, : shape.q_len, : shape.kv_len]
+        return seen if self.token_rules else None
+
+    def _row_slices(self, multiple: int) -> Iterator[Tensor]:
+        """The token rules' mask, (batch or 1, 1, some rows, keys) at a time."""
+        shape = self.spec.shape
+        step = multiple * max(1, SLICE_ELEMENTS // (shape.batch * shape.kv_len * multiple))
+        for rows in self.indices(self.spec.rows).split(step):
+            seen = self.visible(self.token_rules, self.indices(shape.batch), rows)
+            yield seen.expand(-1, -1, len(rows), -1)
+
+    def tile_counts(self, rows: int, keys: int) -> Tensor:
+        """How many pairs the token rules leave in each tile: (batch or 1, 1, down, across)."""
+        return torch.cat([sum_tiles(seen, rows, keys) for seen in self._row_slices(rows)], dim=-2)
+
+    def live_pairs(self) -> int:
+        """Query-key pairs that count, over the whole batch and all heads."""
+        shape, block = self.spec.shape, self.spec.block
+        if block:
+            counts = self.tile_counts(block, block) * self.layout
+        elif self.token_rules:
+            counts = self.tile_counts(1, shape.kv_len)
+        else:
+            counts = torch.tensor(self.spec.rows * shape.kv_len).view(1, 1, 1, 1)
+        return int(counts.sum((-2, -1)).expand(shape.batch, shape.heads).sum())
+
+    def live_keys(self) -> int:
+        """Key positions that some query sees, over the whole batch."""
+        shape = self.spec.shape
+        if self.spec.linear or not self.token_rules:
+            return shape.batch * shape.kv_len
+        seen = torch.stack([part.any(-2) for part in self._row_slices(1)]).any(0)
+        return int(seen.expand(shape.batch, -1, -1).sum())
+
+
+def sum_tiles(mask: Tensor, rows: int, keys: int) -> Tensor:
+    padded = F.pad(mask, (0, -mask.shape[-1] % keys, 0, -mask.shape[-2] % rows))
+    return (
+        padded.unflatten(-1, (-1, keys)).unflatten(-3, (-1, rows)).sum((-3, -1), dtype=torch.int32)
+    )
+
+
+def _seeded() -> torch.Generator:
+    return torch.Generator().manual_seed(0)

@@ -1,0 +1,71 @@
+"""F.scaled_dot_product_attention: its default choice, and each of its kernels."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
+from attn_dispatch.bench.reference import formula
+
+MAX_MASK_ELEMENTS = 2**32
+
+
+def default(problem: Problem) -> Entry:
+    """What users run today: a dense mask where SDPA has no option, else eager code."""
+    if not problem.spec.uses("softcap", "sinks"):
+        return _sdpa(problem, repeat_heads=False)
+    problem.refuse("page")
+    arguments = (problem.qkv, _dense_mask(problem), problem.bias, problem.sinks)
+    return Entry(partial(formula, problem, *arguments), problem.qkv)
+
+
+def kernel(problem: Problem, backend: SDPBackend) -> Entry:
+    problem.refuse("softcap", "sinks")
+    entry = _sdpa(problem, repeat_heads=backend == SDPBackend.EFFICIENT_ATTENTION)
+    return replace(entry, context=partial(sdpa_kernel, backend))
+
+
+def _sdpa(problem: Problem, repeat_heads: bool) -> Entry:
+    problem.refuse("linear")
+    spec = problem.spec
+    mask = problem.bias
+    is_causal = spec.causal and (spec.align == "top_left" or spec.shape.q_len == spec.shape.kv_len)
+    is_causal = is_causal and not spec.uses("window", "mask", "docs", "block", "page")
+    if not is_causal and (visible := _dense_mask(problem)) is not None:
+        mask = visible if mask is None else torch.where(visible, mask, -torch.inf)
+    grouped = problem.group_size > 1
+    sdpa = partial(F.scaled_dot_product_attention, attn_mask=mask, is_causal=is_causal)
+    query = problem.qkv[0]
+    if not spec.page and not (grouped and repeat_heads):
+        return Entry(partial(sdpa, *problem.qkv, enable_gqa=grouped), problem.qkv)
+    cache = problem.paged[:2] if spec.page else problem.qkv[1:]
+
+    def spread(tensor: Tensor) -> Tensor:
+        if spec.page:
+            pages = tensor.transpose(1, 2)[problem.paged[2]]
+            tensor = pages.flatten(1, 2)[:, : spec.shape.kv_len].transpose(1, 2)
+        return repeated(tensor, problem.group_size, dim=1) if repeat_heads else tensor
+
+    def call() -> Tensor:
+        return sdpa(query, *map(spread, cache), enable_gqa=grouped and not repeat_heads)
+
+    return Entry(call, problem.qkv)
+
+
+def repeated(tensor: Tensor, times: int, dim: int) -> Tensor:
+    """Each key or value head once for each query head, for kernels that know no groups."""
+    return tensor if times == 1 else tensor.repeat_interleave(times, dim)
+
+
+def _dense_mask(problem: Problem) -> Tensor | None:
+    pattern, shape = problem.pattern, problem.spec.shape
+    if not pattern.rules:
+        return None
+    elements = shape.q_len * shape.kv_len * (len(pattern.layout) if problem.spec.block else 1)
+    if elements > MAX_MASK_ELEMENTS:
+        raise UnsupportedError(f"would need a dense mask of {elements / 2**30:.0f} GiB")
+    return pattern.dense

@@ -1,0 +1,244 @@
+"""The workloads file: groups of named cases, each an attention call or a whole model."""
+
+import fnmatch
+import tomllib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
+
+import torch
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from attn_dispatch.errors import choices
+
+CALL_MODES = ("forward", "backward")
+MODEL_MODES = ("generate-new", "generate-seen", "train-new", "train-seen")
+DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+MAX_SCORES_A_HEAD = 2**38
+MAX_ELEMENTS = 2**34
+
+
+class UsageError(ValueError):
+    """A file or an option that the user has to correct."""
+
+
+def _full_dtype_name(name: object) -> object:
+    if not isinstance(name, str):
+        return name
+    name = name.strip().lower().removeprefix("torch.")
+    return DTYPE_NAMES.get(name, name)
+
+
+Count = Annotated[int, Field(gt=0, strict=True)]
+Reach = Annotated[int, Field(ge=0, strict=True)]
+DTypeName = Annotated[Literal["bfloat16", "float16", "float32"], BeforeValidator(_full_dtype_name)]
+
+
+class Shape(NamedTuple):
+    batch: Count
+    heads: Count
+    kv_heads: Count
+    q_len: Count
+    kv_len: Count
+    head_dim: Count
+
+
+class _Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    dtype: DTypeName = "bfloat16"
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+
+Spec = TypeVar("Spec", bound=_Spec)
+
+
+class CallSpec(_Spec):
+    """One attention call. docs/cli.md describes each key."""
+
+    shape: Shape
+    dv: Count | None = None
+    train: bool = False
+    causal: bool = False
+    align: Literal["top_left", "bottom_right"] = "top_left"
+    window: tuple[Reach, Reach] | None = None
+    softcap: Annotated[float, Field(gt=0)] | None = None
+    mask: Literal["key_padding", "causal_padded", "bias", "trainable_bias"] | None = None
+    docs: Count | None = None
+    block: Count | None = None
+    density: Annotated[float, Field(gt=0, le=1)] | None = None
+    pattern: Literal["bigbird", "longformer"] | None = None
+    linear: bool = False
+    sinks: bool = False
+    page: Count | None = None
+    beams: Count | None = None
+    host: bool = False
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return CALL_MODES if self.train else CALL_MODES[:1]
+
+    @property
+    def value_dim(self) -> int:
+        return self.dv or self.shape.head_dim
+
+    @property
+    def rows(self) -> int:
+        """Query rows a head. Beams that share their keys count as rows."""
+        return self.beams or self.shape.q_len
+
+    def uses(self, *options: str) -> list[str]:
+        return [option for option in options if getattr(self, option)]
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        batch, heads, kv_heads, q_len, kv_len, head_dim = self.shape
+        if heads % kv_heads:
+            raise ValueError(f"{heads} query heads are not a multiple of {kv_heads} kv heads")
+        square = self.uses("docs", "block", "linear")
+        if self.mask == "causal_padded":
+            square.append("causal_padded")
+        if square and q_len != kv_len:
+            raise ValueError(f"{square[0]} needs equal lengths, got {q_len} and {kv_len}")
+        if self.docs and (batch != 1 or self.docs > q_len):
+            raise ValueError(f"docs={self.docs} needs a batch of 1 and as many tokens as docs")
+        if self.beams and q_len != 1:
+            raise ValueError(f"beams needs a query length of 1, got {q_len}")
+        if not self.linear and q_len * kv_len > MAX_SCORES_A_HEAD:
+            raise ValueError(f"{q_len} by {kv_len} scores a head is over the limit of 2^38")
+        tokens = batch * max(heads * self.rows, kv_heads * kv_len)
+        if tokens * max(head_dim, self.value_dim) > MAX_ELEMENTS:
+            raise ValueError(
+                f"shape {list(self.shape)} is over the limit of 2^34 elements a tensor"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if len(self.uses("density", "pattern")) != (1 if self.block else 0):
+            raise ValueError("a block-sparse case takes block, and one of density and pattern")
+        excluded = {
+            "linear": ("window", "softcap", "mask", "docs", "block", "sinks", "page", "beams"),
+            "page": ("train", "mask", "docs", "block", "beams"),
+            "beams": ("causal", "window", "mask", "docs", "block"),
+            "docs": ("mask", "block"),
+        }
+        for option in self.uses(*excluded):
+            if clash := self.uses(*excluded[option]):
+                raise ValueError(f"{option} does not combine with {clash[0]}")
+        return self
+
+
+class ModelSpec(_Spec):
+    """A causal language model of transformers, with random weights."""
+
+    model: str
+    config: dict[str, Any] = {}
+    batch: Count
+    prompt_tokens: Annotated[Count, Field(ge=32)]
+    new_tokens: Count
+    train_tokens: Annotated[Count, Field(ge=32)]
+    repeats: Count = 3
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return MODEL_MODES
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    group: str
+    spec: CallSpec | ModelSpec
+    in_suite: bool = False
+
+
+def load(path: Path | None = None) -> list[Case]:
+    """The cases of a workloads file; by default, of the one that ships with the package."""
+    source = path or resources.files("attn_dispatch.configs") / "workloads.toml"
+    try:
+        return _cases(tomllib.loads(source.read_text(encoding="utf-8-sig")))
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{source}: save it as UTF-8 ({error})") from None
+    except (OSError, tomllib.TOMLDecodeError, UsageError) as error:
+        raise UsageError(f"{source}: {error}") from None
+
+
+def _cases(groups: dict[str, Any]) -> list[Case]:
+    suite = groups.pop("suite") if isinstance(groups.get("suite"), list) else []
+    for name in suite:
+        if str(name) not in groups:
+            raise UsageError(f"suite: {unknown('group', str(name), groups)}")
+    cases: dict[str, Case] = {}
+    for group, members in groups.items():
+        if not isinstance(members, dict) or not all(isinstance(m, dict) for m in members.values()):
+            raise UsageError(
+                f"{group}: expected a [group] of lines like name = {{ shape = [...] }}"
+            )
+        for name, keys in members.items():
+            if name in cases:
+                raise UsageError(f"the case {name} is in both {cases[name].group} and {group}")
+            cases[name] = Case(name, group, parse(keys, f"{group}.{name}"), group in suite)
+    if not cases:
+        raise UsageError("it holds no cases")
+    return list(cases.values())
+
+
+def parse(keys: dict[str, Any], where: str) -> CallSpec | ModelSpec:
+    if "model" in keys:
+        return validated(ModelSpec, keys, where)
+    return validated(CallSpec, keys, where)
+
+
+def validated(kind: type[Spec], keys: dict[str, Any], where: str) -> Spec:
+    """`where` starts the error message."""
+    for key in keys:
+        if key not in kind.model_fields:
+            raise UsageError(f"{where}: {unknown('key', key, kind.model_fields)}")
+    try:
+        return kind.model_validate(keys)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    if not problem["loc"]:
+        raise UsageError(f"{where}: {problem['msg'].removeprefix('Value error, ')}")
+    key = str(problem["loc"][0])
+    need = problem["msg"]
+    if key == "shape":
+        need = f"expected six positive integers [{', '.join(Shape._fields)}]"
+    raise UsageError(f"{where}: {key}: {need}, got {repr(keys[key]) if key in keys else 'nothing'}")
+
+
+def unknown(what: str, name: str, known: Collection[str]) -> str:
+    return f"unknown {what} {name!r}. {choices(name, known)}"
+
+
+def matching(what: str, patterns: Sequence[str], known: Collection[str]) -> list[str]:
+    """The names that shell-style patterns match, in the patterns' order. Each must match one."""
+    found: list[str] = []
+    for pattern in patterns:
+        names = [n for n in known if n == pattern or fnmatch.fnmatch(n.lower(), pattern.lower())]
+        if not names:
+            raise UsageError(unknown(what, pattern, known))
+        found += names
+    return list(dict.fromkeys(found))
+
+
+def select_cases(cases: Sequence[Case], names: Sequence[str], groups: Sequence[str]) -> list[Case]:
+    """The named cases, then those of the named groups; all of them when nothing is named."""
+    if not names and not groups:
+        return list(cases)
+    members: dict[str, list[str]] = {}
+    for case in cases:
+        members.setdefault(case.group, []).append(case.name)
+        if case.in_suite:
+            members.setdefault("suite", []).append(case.name)
+    by_name = {case.name: case for case in cases}
+    chosen = matching("case", names, by_name)
+    chosen += [name for group in matching("group", groups, members) for name in members[group]]
+    return [by_name[name] for name in dict.fromkeys(chosen)]

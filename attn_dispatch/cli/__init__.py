@@ -1,0 +1,28 @@
+"""The `attn-dispatch` command."""
+
+import sys
+
+import typer
+
+from attn_dispatch.bench.workloads import UsageError
+from attn_dispatch.cli import backends, bench, demo, explain, tune
+from attn_dispatch.errors import ConfigError
+
+app = typer.Typer(
+    name="attn-dispatch",
+    help="See which attention kernel runs on this machine, why, and how fast.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, explain.explain, backends.backends, tune.tune, bench.bench):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="attn-dispatch")
+    except (UsageError, ConfigError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,3 @@
+from attn_dispatch.cli import main
+
+main()

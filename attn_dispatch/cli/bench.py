@@ -1,0 +1,159 @@
+"""`attn-dispatch bench`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attn_dispatch.bench import results, summary, workloads
+from attn_dispatch.bench.contenders import choose_lineup
+from attn_dispatch.bench.results import Record, Result, Setup
+from attn_dispatch.bench.session import Plan, Session
+from attn_dispatch.bench.workloads import UsageError
+from attn_dispatch.cli import options, report
+from attn_dispatch.cli.options import words
+from attn_dispatch.cli.output import progress, say, say_json
+from attn_dispatch.machine import installed
+
+ALL_MODES = (*workloads.CALL_MODES, *workloads.MODEL_MODES)
+MAX_DEFAULT_JOBS = 12
+
+
+def bench(
+    file: options.Workloads = None,
+    case: options.Cases = None,
+    group: options.Groups = None,
+    mode: Annotated[
+        list[str] | None, typer.Option("--mode", "-m", help=f"Of {', '.join(ALL_MODES)}.")
+    ] = None,
+    contender: Annotated[
+        list[str] | None,
+        typer.Option(help="Who runs: names, patterns, `backends` or `peers`. Default: all."),
+    ] = None,
+    without: Annotated[list[str] | None, typer.Option(help="Who does not, likewise.")] = None,
+    compile_only: Annotated[
+        bool, typer.Option("--compile-only", help="Fill the compilers' caches, and time nothing.")
+    ] = False,
+    skip_compile: Annotated[
+        bool, typer.Option("--skip-compile", help="Time at once, in a single worker.")
+    ] = False,
+    jobs: Annotated[
+        int | None, typer.Option("--jobs", "-j", min=1, help="Workers that compile side by side.")
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="Time to spend on the wall times of a case in one mode.")
+    ] = Plan.seconds,
+    timeout: Annotated[
+        float,
+        typer.Option(min=1, max=86400, help="Seconds until a silent contender counts as hung."),
+    ] = Plan.patience,
+    out: Annotated[
+        Path | None, typer.Option(help="Append each result to this file, as a line of JSON.")
+    ] = None,
+    saved: Annotated[
+        list[Path] | None,
+        typer.Option("--from", exists=True, dir_okay=False, help="Report on files of --out."),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Draw pictures into this folder.")
+    ] = None,
+    device: options.Device = None,
+    json: options.Json = False,
+) -> None:
+    """Check and time attention(), each eligible backend and the installed peers.
+
+    The exit status is 1 if attention() or a backend failed or was wrong.
+
+    \b
+    Example:
+      attn-dispatch bench --group decode --contender attention,sdpa,flex --out decode.jsonl
+    """
+    if compile_only + skip_compile + bool(saved) > 1:
+        raise UsageError("--compile-only, --skip-compile and --from exclude one another")
+    if plot and not installed("matplotlib"):
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
+    modes = workloads.matching("mode", words(mode) or ["*"], ALL_MODES)
+    lineup = choose_lineup(words(contender), words(without))
+    if saved:
+        kept = lineup.names if contender or without else None
+        source = results.select(results.read(saved), words(case), words(group), modes, kept)
+        records = _report(iter(source), out, json)
+    else:
+        cases = workloads.select_cases(workloads.load(file), words(case), words(group))
+        plan = Plan(cases, modes, lineup, options.resolve_device(device), seconds, timeout)
+        if not any(map(plan.modes_of, cases)):
+            raise UsageError(f"none of these cases has the mode {' or '.join(modes)}")
+        skip_compile = skip_compile or (plan.device.type == "cpu" and not compile_only)
+        workers = 1 if skip_compile else jobs or min(os.cpu_count() or 1, MAX_DEFAULT_JOBS)
+        if compile_only:
+            _compile_only(plan, workers, json)
+            return
+        records = _report(_run(plan, workers, skip_compile), out, json)
+    _conclude(records, plot, json)
+
+
+def _compile(session: Session) -> dict[str, list[str]]:
+    failures = {}
+    with progress("compiling", len(session.plan.calls)) as advance:
+        for case, causes in session.compile():
+            failures[case.name] = causes
+            advance(case.name)
+    return failures
+
+
+def _compile_only(plan: Plan, workers: int, json: bool) -> None:
+    with Session(plan, workers) as session:
+        failures = _compile(session)
+    if json:
+        say_json({"failures": failures})
+        return
+    for name, causes in failures.items():
+        say("\n  ".join([f"{name}: {'failed' if causes else 'compiled'}", *causes]))
+
+
+def _run(plan: Plan, workers: int, skip_compile: bool) -> Iterator[Record]:
+    with Session(plan, workers) as session:
+        if not skip_compile:
+            _compile(session)
+        with progress("timing", sum(len(plan.modes_of(case)) for case in plan.cases)) as advance:
+            for record in session.time():
+                yield record
+                if isinstance(record, Result):
+                    advance(f"{record.case}, {record.mode}")
+
+
+def _report(source: Iterator[Record], out: Path | None, json: bool) -> list[Record]:
+    """Save and print each record as it comes."""
+    records = []
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(out.open("a", encoding="utf-8")) if out else None
+        except OSError as error:
+            raise UsageError(f"--out: {error}") from None
+        for record in source:
+            records.append(record)
+            if file:
+                print(record.model_dump_json(), file=file, flush=True)
+            if not json:
+                say(report.record_text(record))
+    return records
+
+
+def _conclude(records: Sequence[Record], plot: Path | None, json: bool) -> None:
+    setups = [record for record in records if isinstance(record, Setup)]
+    timed = [record for record in records if isinstance(record, Result)]
+    if json:
+        parts = {"setups": setups, "results": timed, "means": summary.group_means(timed)}
+        say_json({name: [item.model_dump() for item in items] for name, items in parts.items()})
+    else:
+        say(report.summary_text(timed))
+    if plot:
+        from attn_dispatch.bench.plot import draw
+
+        pictures = draw(timed, ", ".join(dict.fromkeys(setup.device for setup in setups)), plot)
+        typer.echo(f"Drew {', '.join(map(str, pictures)) or 'nothing: too few results'}", err=True)
+    if any(result.at_fault for result in timed):
+        raise typer.Exit(1)

@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+import attn_dispatch as ad
+from attn_dispatch.bench import model
+from attn_dispatch.bench.calls import Job
+from attn_dispatch.bench.contenders import choose_lineup
+from attn_dispatch.bench.timing import Track
+from attn_dispatch.bench.workloads import MODEL_MODES, Case, ModelSpec, load
+from tests.bench.cases import CPU
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 50}
+SPEC = ModelSpec(
+    model="llama",
+    config={**SIZES, "num_attention_heads": 4, "num_key_value_heads": 2},
+    dtype="float32",
+    batch=2,
+    prompt_tokens=40,
+    new_tokens=4,
+    train_tokens=48,
+    repeats=2,
+)
+
+
+def timed(mode, *contenders, name="tiny"):
+    job = Job(Case(name, "model", SPEC), mode, choose_lineup(contenders, []), seconds=0)
+    return model.time_model(Track(CPU), job)
+
+
+@pytest.mark.parametrize("mode", MODEL_MODES)
+def test_each_row_is_checked_and_timed(mode):
+    timings = timed(mode).timings
+    assert [(t.contender, t.status) for t in timings] == [("attention", "ok"), ("sdpa", "ok")]
+    assert all(t.wall > 0 and t.error < 1e-5 for t in timings)
+
+
+def test_no_new_length_was_met_before():
+    with ad.record() as decisions:
+        timed("generate-new", "attention", name="fresh")
+    lengths = [decision.call.kv_len for decision in decisions]
+    for length in [*range(40, 44), *range(52, 56)]:
+        assert lengths.count(length) == 1
+
+
+@pytest.mark.parametrize("task", ["generate", "train"])
+def test_dropped_padding_is_caught(task):
+    subject = model.Subject(SPEC, CPU)
+    subject.model.model.register_forward_pre_hook(
+        lambda module, args, keys: (args, keys | {"attention_mask": None}), with_kwargs=True
+    )
+    verdict = subject.check("sdpa", task, 40)
+    assert verdict.error > verdict.limit
+
+
+def test_the_shipped_model_has_1_1_billion_parameters():
+    (spec,) = (case.spec for case in load() if case.name == "llama-1b")
+    subject = model.Subject(spec, torch.device("meta"))
+    assert subject.model.num_parameters() == pytest.approx(1.1e9, rel=0.01)

@@ -1,0 +1,82 @@
+"""Real worker processes, and really broken backends that reach them as plugins."""
+
+import pytest
+import torch
+
+from attn_dispatch import registry
+from attn_dispatch.bench.contenders import Lineup, choose_lineup
+from attn_dispatch.bench.session import Plan, Session
+from attn_dispatch.bench.timing import Track
+from attn_dispatch.bench.worker import TaskError, Worker
+from attn_dispatch.bench.workloads import CALL_MODES, Case
+from tests.bench.cases import CPU, spec_of
+
+PLUGIN = """
+import os, torch, attn_dispatch as ad
+
+def backend(name, run):
+    ad.register(type(name, (ad.Backend,), {"name": name, "run": run, "__module__": __name__}))
+
+def runs_out(self, call, inputs):
+    raise torch.OutOfMemoryError("tried to allocate 1 TiB")
+
+def wrong_when_long(self, call, inputs):
+    out = torch.nn.functional.scaled_dot_product_attention(*inputs[:3]).nan_to_num()
+    return ad.Outputs(out * 2 if call.kv_len > 256 else out)
+
+backend("dies", lambda self, call, inputs: os._exit(9))
+backend("runs_out", runs_out)
+backend("wrong", wrong_when_long)
+"""
+
+
+@pytest.fixture
+def broken_plugins(tmp_path, monkeypatch):
+    (tmp_path / "bench_faults.py").write_text(PLUGIN)
+    info = tmp_path / "bench_faults-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: bench-faults\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[attn_dispatch.backends]\nfaults = bench_faults\n")
+    registry.backends()  # this process has then looked for plugins, and will not find these
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_a_crash_an_oom_and_wrong_numbers_each_cost_one_contender(broken_plugins):
+    spec = spec_of("plain", shape=[1, 2, 2, 8, 300, 16], dv=None)
+    lineup = Lineup(("naive", "dies", "runs_out", "wrong", "sdpa"))
+    with Session(Plan([Case("c", "g", spec)], CALL_MODES, lineup, CPU, seconds=0), 1) as session:
+        ((_, failures),) = session.compile()
+        setup, result = session.time()
+    assert sorted(failures) == [
+        "forward, dies: the process died with exit status 9",
+        "forward, runs_out: OutOfMemoryError: tried to allocate 1 TiB",
+    ]
+    statuses = {timing.contender: timing.status for timing in result.timings}
+    assert statuses == {
+        **dict.fromkeys(["naive", "sdpa"], "ok"),
+        **dict.fromkeys(["dies", "runs_out"], "failed"),
+        "wrong": "wrong",
+    }
+    assert [t.contender for t in result.timings if t.wall] == ["naive", "sdpa"]
+    assert setup.versions["torch"] == torch.__version__
+
+
+def test_a_silent_worker_is_stopped():
+    worker = Worker(CPU, patience=0.01)
+    with pytest.raises(TaskError, match=r"no progress for 0\.01 s"):
+        worker.run(Track.race, [], 1.0)
+    worker.close()
+
+
+@pytest.mark.gpu
+def test_kernel_time_and_memory_on_a_gpu():
+    spec = spec_of("causal", shape=[2, 8, 8, 1024, 1024, 64], dtype="float16", train=True)
+    lineup = choose_lineup(["sdpa*", "aten_flash", "naive"], [])
+    plan = Plan([Case("c", "g", spec)], CALL_MODES, lineup, torch.device("cuda"), seconds=0)
+    with Session(plan, 1) as session:
+        _, *results = session.time()
+    assert [result.mode for result in results] == list(CALL_MODES)
+    for result in results:
+        ran = [timing for timing in result.timings if timing.status != "unsupported"]
+        assert {"naive", "sdpa"} <= {timing.contender for timing in ran}
+        assert all(t.status == "ok" and t.kernel > 0 and t.peak_bytes >= 2**21 for t in ran), ran

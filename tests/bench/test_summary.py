@@ -1,0 +1,80 @@
+import pytest
+
+from attn_dispatch.bench import results, summary
+from attn_dispatch.bench.results import Result, Timing
+from attn_dispatch.bench.workloads import UsageError
+
+
+def result(case, walls, group="g", in_suite=True, wrong=(), length=8):
+    kinds = {"attention": "attention", "naive": "backend"}
+    timings = [
+        Timing(
+            contender=name,
+            kind=kinds.get(name, "peer"),
+            status="wrong" if name in wrong else "ok",
+            wall=wall,
+            kernel=wall / 2,
+        )
+        for name, wall in walls.items()
+    ]
+    spec = {"shape": [1, 1, 1, length, length, 8]}
+    where = {"case": case, "group": group, "in_suite": in_suite}
+    return Result(**where, spec=spec, mode="forward", timings=timings)
+
+
+def test_means_count_only_the_cases_that_both_sides_ran():
+    means = summary.group_means(
+        [
+            result("a", {"attention": 1, "sdpa": 3, "flex": 2}),
+            result("b", {"attention": 1, "flex": 8}),
+            result("c", {"attention": 1, "sdpa": 100}, group="extra", in_suite=False),
+        ]
+    )
+    assert [(row.group, row.cases) for row in means] == [("g", 2), ("extra", 1), ("suite", 2)]
+    suite = means[-1].means
+    assert (suite["best_peer_kernel"].ratio, suite["best_peer_kernel"].cases) == (
+        pytest.approx(4),
+        2,
+    )
+    assert (suite["sdpa_wall"].ratio, suite["sdpa_wall"].cases) == (pytest.approx(3), 1)
+
+
+def test_a_wrong_result_is_never_ranked():
+    walls = {"attention": 2, "naive": 0.1, "sdpa": 4, "flex": 1}
+    peer_wrong = result("a", walls, wrong=["flex"])
+    assert summary.speedup(peer_wrong, summary.best_peer, "wall") == 2
+    assert not peer_wrong.at_fault
+    assert result("a", walls, wrong=["naive"]).at_fault
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "behind"), [(1.04, 1, False), (1.06, 1, True), (29e-6, 20e-6, False)]
+)
+def test_behind_means_over_five_percent_and_over_ten_microseconds(ours, theirs, behind):
+    timed = result("a", {"attention": ours, "sdpa": theirs})
+    assert summary.is_behind(timed, summary.default_sdpa) is behind
+
+
+def test_a_later_saved_result_replaces_an_earlier_one(tmp_path):
+    saved = [result("a", {"sdpa": 1}), result("b", {"sdpa": 2}), result("a", {"sdpa": 3})]
+    path = tmp_path / "r.jsonl"
+    path.write_text("\r\n".join(r.model_dump_json() for r in saved), encoding="utf-8-sig")
+    assert results.read([path]) == saved[1:]
+
+
+def test_a_damaged_results_file_names_the_line(tmp_path):
+    path = tmp_path / "r.jsonl"
+    path.write_text(result("a", {}).model_dump_json() + '\n{"record": "res')
+    with pytest.raises(UsageError, match=r"r\.jsonl:2: not a line"):
+        results.read([path])
+
+
+def test_pictures(tmp_path):
+    pytest.importorskip("matplotlib")
+    from attn_dispatch.bench import plot
+
+    timed = [result(f"${n}^$", {"attention": n, "sdpa": 2 * n}, length=n) for n in (64, 8, 16)]
+    assert [r.spec["shape"][4] for r in plot.length_series(timed)] == [8, 16, 64]
+    pictures = plot.draw(timed, "a card", tmp_path / "new")
+    assert [path.name for path in pictures] == ["speedup.png", "lengths.png"]
+    assert all(path.read_bytes().startswith(b"\x89PNG") for path in pictures)

@@ -1,0 +1,179 @@
+import json
+import shlex
+from types import SimpleNamespace
+
+import pytest
+
+import attn_dispatch as ad
+from attn_dispatch import registry
+from attn_dispatch.bench.results import Result, Timing
+from attn_dispatch.cli import app, main
+from attn_dispatch.cli.backends import support_table
+from attn_dispatch.requirements import Rule
+
+WORKLOADS = """
+suite = ["small"]
+[small]
+"[bold]a" = { shape = [1, 2, 2, 32, 32, 16], causal = true, train = true, dtype = "fp32" }
+tiny = { shape = [1, 1, 1, 4, 4, 8], host = true, dtype = "fp32" }
+[large]
+huge = { shape = [64, 64, 64, 32768, 32768, 64], dtype = "fp32" }
+"""
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "w.toml").write_text(WORKLOADS)
+
+    def command(line):
+        with pytest.raises(SystemExit) as stop:
+            main(shlex.split(line))
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    yield command
+    ad.configure()
+
+
+@pytest.mark.parametrize("name", [command.callback.__name__ for command in app.registered_commands])
+def test_help_has_an_example_and_json(run, name):
+    shown = run(f"{name} --help").out
+    assert f"attn-dispatch {name}" in shown.partition("Example:")[2]
+    assert "--json" in shown
+
+
+def test_demo_shows_choice_rejections_error_and_time(run):
+    done = run("demo --device cpu")
+    assert done.status == 0
+    assert done.out.count("chose ") == 5
+    assert done.out.count("times as fast") == 4  # SDPA has no linear attention
+    assert done.out.count("against float64") == 9
+    assert "rejected  device: needs" in done.out
+
+
+def test_explain_for_a_gpu_that_is_not_here(run):
+    done = run("explain --shape 2,32,4096,128 --kv-heads 8 --dtype FP16 --causal --gpu sm75 --json")
+    decision = json.loads(done.out)
+    assert (done.status, decision["machine"]) == (0, "sm75")
+    assert decision["rejected"]["cudnn"][0]["code"] == "sm"
+    call = decision["call"]
+    assert (call["kv_heads"], call["q_len"], call["dtype"]) == (8, 4096, "float16")
+
+
+@pytest.mark.parametrize(
+    ("options", "features"),
+    [
+        ("--kv-len 512 --causal --align bottom_right", {"causal", "bottom_right"}),
+        ("--window 7,3 --softcap 30 --dv 32", {"window", "softcap", "value_dim"}),
+        ("--mask causal_padded --dropout 0.1", {"mask", "dropout", "backward"}),
+        ("--mask trainable_bias --train", {"bias", "bias_grad", "backward"}),
+        ("--alibi --sinks --lse", {"alibi", "sinks", "lse"}),
+        ("--docs 3", {"packed"}),
+        ("--page 16", {"paged"}),
+        ("--block 32", {"block_sparse"}),
+        ("--linear", {"linear", "causal"}),
+    ],
+)
+def test_explain_passes_each_option_on(run, options, features):
+    decision = json.loads(run(f"explain --shape '(1, 4, 256, 64)' --json {options}").out)
+    assert set(decision["call"]["features"]) == features
+
+
+def test_explain_fails_when_nothing_allowed_is_eligible(run):
+    done = run("explain --shape 1x4x256x64 --gpu V100 --backend cudnn")
+    assert done.status == 1
+    assert "chose nothing" in done.out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("explain --shape 1,2,3", "--shape: expected whole numbers B,H,L,D, got '1,2,3'"),
+        ("explain --shape 1,4,8,8 --kv-heads 3", "4 query heads are not a multiple of 3"),
+        ("explain --shape 1,4,8,8 --gpu voodoo", "unknown GPU 'voodoo'"),
+        ("explain --shape 1,4,8,8 --backend niave", "Did you mean 'naive'"),
+        ("backends --device tpu", "--device: no 'tpu' here"),
+        ("tune missing.toml", "missing.toml"),
+        ("tune --case llama-1b", "nothing to tune"),
+        ("bench w.toml --group smal", "Did you mean 'small'"),
+        ("bench w.toml --mode train-new", "none of these cases has the mode train-new"),
+        ("bench w.toml --contender sdpa --without peers", "no contender is left"),
+        ("bench w.toml --out no/folder/r.jsonl", "--out: "),
+        ("bench --compile-only --skip-compile", "exclude one another"),
+        ("bench --from w.toml", "w.toml:2: not a line of `bench --out`"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_it(run, line, message):
+    done = run(line)
+    assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
+    assert message in done.err
+
+
+def test_backends_says_what_stops_each_one_on_a_machine(run):
+    old, new = (json.loads(run(f"backends --gpu {gpu} --json").out) for gpu in ("V100", "H100"))
+    assert old["backends"].keys() == registry.backends().keys()
+    assert "got sm70" in old["backends"]["cudnn"]["obstacles"][0]
+    assert new["backends"]["cudnn"]["obstacles"] == []
+    assert "naive: usable" in run("backends").out
+
+
+def test_the_support_table_follows_the_predicates(run):
+    @ad.register
+    class Little(ad.Backend):
+        name = "a_little"
+        requires = (ad.Sm(min=80, max=90), Rule("feature", "a|b", lambda call, machine: None))
+        features = {ad.Feature.CAUSAL}
+        run = None
+
+    try:
+        table = support_table()
+        assert run("backends --markdown").out == table + "\n"
+    finally:
+        registry.unregister("a_little")
+    assert "| `a_little` | sm80 to sm90; a\\|b |" in table
+    assert "| `causal` | yes |" in table
+    assert "| `window` |  |" in table
+
+
+def test_tune_leaves_measurements_for_later_programs(run, monkeypatch):
+    monkeypatch.setenv("ATTN_DISPATCH_TUNE", "stored")
+    done = run("tune w.toml --device cpu --json")
+    forward, backward, _, huge = json.loads(done.out)["calls"]
+    assert done.status == 0
+    assert backward["decision"]["call"]["training"]
+    assert "too large for this device" in huge["skipped"]
+    ad.configure()
+    later = json.loads(
+        run("explain --shape 1,2,32,16 --dtype fp32 --causal --device cpu --json").out
+    )
+    assert (later["because"], later["chosen"]) == ("measured", forward["decision"]["chosen"])
+
+
+def test_bench_prints_and_saves_and_reports_again(run):
+    done = run("bench w.toml --device cpu --seconds 0 --out r.jsonl")
+    assert done.status == 0
+    assert "[bold]a, backward (floor " in done.out
+    assert "huge, forward: too large for this device" in done.out
+    assert "to SDPA's host time" in done.out
+    assert "timing 4/4" in done.err
+    assert run("bench --from r.jsonl").out == done.out
+
+    report = json.loads(run("bench --from r.jsonl -g suite -m backward --without naive --json").out)
+    (result,) = report["results"]
+    walls = {t["contender"]: t["wall"] for t in result["timings"]}
+    assert "naive" not in walls
+    assert result["chosen"] in registry.backends()
+    ratio = report["means"][-1]["means"]["sdpa_wall"]["ratio"]
+    assert ratio == pytest.approx(walls["sdpa"] / walls["attention"])
+
+
+def test_bench_fails_on_a_wrong_backend_and_does_not_rank_it(run, tmp_path):
+    wrong = Timing(contender="naive", kind="backend", status="wrong", note="dq is off", wall=1.0)
+    where = {"case": "c", "group": "g", "in_suite": False, "mode": "forward"}
+    result = Result(**where, spec={"shape": [1, 1, 1, 1, 1, 1]}, timings=[wrong])
+    (tmp_path / "r.jsonl").write_text(result.model_dump_json())
+    done = run("bench --from r.jsonl")
+    assert done.status == 1
+    assert "naive: WRONG: dq is off" in done.out
+    assert "1.00 s" not in done.out
