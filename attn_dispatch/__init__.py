@@ -1,8 +1,66 @@
 """One attention call that is right on any machine and runs the fastest eligible kernel."""
 
-from pathlib import Path
+from pathlib import Path as _Path
+
+from attn_dispatch.api import attention, explain
+from attn_dispatch.backend import Backend, Gradients, Inputs, Outputs
+from attn_dispatch.block_sparse import BlockSparse
+from attn_dispatch.call import Call, Feature
+from attn_dispatch.config import configure
+from attn_dispatch.dispatch.decision import Decision, record
+from attn_dispatch.errors import ConfigError, NoBackendError
+from attn_dispatch.favor import Favor
+from attn_dispatch.forcing import use_backend
+from attn_dispatch.machine import Gpu, Machine
+from attn_dispatch.options import KVLengths, Linear, LinearState, Packed, Paged
+from attn_dispatch.registry import register
+from attn_dispatch.requirements import (
+    Devices,
+    DTypes,
+    HeadDim,
+    Installed,
+    Rejection,
+    Requirement,
+    SeqLen,
+    Sm,
+)
+
+__all__ = [
+    "Backend",
+    "BlockSparse",
+    "Call",
+    "ConfigError",
+    "DTypes",
+    "Decision",
+    "Devices",
+    "Favor",
+    "Feature",
+    "Gpu",
+    "Gradients",
+    "HeadDim",
+    "Inputs",
+    "Installed",
+    "KVLengths",
+    "Linear",
+    "LinearState",
+    "Machine",
+    "NoBackendError",
+    "Outputs",
+    "Packed",
+    "Paged",
+    "Rejection",
+    "Requirement",
+    "SeqLen",
+    "Sm",
+    "attention",
+    "configure",
+    "explain",
+    "record",
+    "register",
+    "use_backend",
+]
 
 # In a clone, backends/ and configs/ lie beside this package; an install puts them inside it.
-_clone = Path(__file__).parent.parent
+_clone = _Path(__file__).parent.parent
 if (_clone / "backends" / "naive.py").is_file():
     __path__.append(str(_clone))

@@ -11,12 +11,18 @@ from torch.autograd import forward_ad
 
 _C: Any = torch._C
 
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+
 any_autocast = _C._is_any_autocast_enabled
+no_autocast = _C._DisableAutocast
 deterministic = _C._get_deterministic_algorithms
 functorch_active = _C._are_functorch_transforms_active
 graph_task = _C._current_graph_task_id  # -1 outside a backward pass
 next_sequence_number = _C._autograd._get_sequence_nr
+jit_tracing = _C._is_tracing
+raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # absent from CPU builds
 dispatch_modes = _C._len_torch_dispatch_stack
+outside_dynamo: Any = torch._disable_dynamo
 # Unlike the name in torch.nn.functional, this one cannot have been patched.
 sdpa = _C._nn.scaled_dot_product_attention
 
@@ -33,16 +39,22 @@ def transformed() -> bool:
 
 def address(x: Tensor) -> int:
     """Where a tensor starts; for one with no memory, how far into its storage."""
-    if type(x) is Tensor and not functorch_active():
+    if type(x) in PLAIN_TENSORS and not functorch_active():
         return x.data_ptr()
     return int(x.storage_offset()) * x.element_size()
 
 
-def tracing() -> bool:
+def tracing(x: Tensor) -> bool:
     """Whether operators are being traced or faked, so that neither values nor times are real."""
     keys = _C._TorchDispatchModeKey
     modes = (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)
-    return torch.jit.is_tracing() or any(_C._get_dispatch_mode(key) is not None for key in modes)
+    active = any(_C._get_dispatch_mode(key) is not None for key in modes)
+    return active or isinstance(x, torch._subclasses.FakeTensor)
+
+
+def version_of(x: Tensor) -> int:
+    """A count of the changes made in place."""
+    return 0 if x.is_inference() else int(x._version)
 
 
 def running_sequence_number() -> int | None:
@@ -55,6 +67,11 @@ def inside_checkpoint() -> bool:
     """Whether this is the first pass of a non-reentrant checkpoint."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def is_checkpoint_signal(error: Exception) -> bool:
+    """Checkpointing ends a recomputation early by raising through the code that it runs."""
+    return type(error).__module__ == "torch.utils.checkpoint"
 
 
 def is_instance(x: object, module: str, name: str) -> bool:

@@ -1,0 +1,97 @@
+"""Causal linear attention in CUDA C++, compiled by NVRTC for the GPU that it runs on."""
+
+import torch
+
+from attn_dispatch import roofline
+from attn_dispatch.backend import Gradients, Inputs, Outputs, Runner
+from attn_dispatch.call import Call, Feature
+from attn_dispatch.kernel_backend import KernelBackend
+from attn_dispatch.machine import Machine, machine_of
+from attn_dispatch.registry import register
+from attn_dispatch.requirements import DTypes, Installed, Needs, Rule, Sm
+
+from . import passes
+from .scan import Scan
+
+MAX_FEATURES = 512
+MAX_VALUE_DIM = 256
+MAX_ROWS = 2**30  # positions and block indices are 32-bit
+
+
+def _too_wide(call: Call, machine: Machine) -> str | None:
+    if call.head_dim > MAX_FEATURES:
+        return f"{call.head_dim} features"
+    return f"value dim {call.value_dim}" if call.value_dim > MAX_VALUE_DIM else None
+
+
+def _not_causal(call: Call, machine: Machine) -> str | None:
+    if call.linear is None:
+        return None
+    if call.q_len != call.kv_len:
+        return f"{call.q_len} queries and {call.kv_len} keys"
+    return None if call.is_causal or call.q_len == 1 else "is_causal=False"
+
+
+def _too_long(call: Call, machine: Machine) -> int:
+    rows = max(call.q_len * call.group, call.batch * call.heads * (16 + call.q_len // 256))
+    return call.batch * call.heads * call.q_len if rows > MAX_ROWS else 0
+
+
+@register
+class CudaLinear(KernelBackend):
+    """Our CUDA C++ kernel for causal linear attention."""
+
+    name = "cuda_linear"
+    requires = (
+        Needs(Feature.LINEAR),
+        Sm(min=75, max=121),
+        Installed("cuda-core", min="0.5"),
+        DTypes(torch.float16, torch.bfloat16, torch.float32),
+        Rule(
+            "head_dim", f"at most {MAX_FEATURES} features and value dim {MAX_VALUE_DIM}", _too_wide
+        ),
+        Rule("feature", "causal, with as many queries as keys", _not_causal),
+        Rule("seqlen", "at most 2^30 queries for each key head, and 2^30 blocks", _too_long),
+    )
+    features = {
+        Feature.LINEAR,
+        Feature.LINEAR_STATE,
+        Feature.CAUSAL,
+        Feature.BOTTOM_RIGHT,
+        Feature.MASK,
+        Feature.GQA,
+        Feature.VALUE_DIM,
+        Feature.BACKWARD,
+        Feature.DETERMINISTIC,
+    }
+
+    def forward(self, call: Call, inputs: Inputs) -> Outputs:
+        return self.bind(call)(inputs)
+
+    def bind(self, call: Call) -> Runner:
+        scans: dict[int, Scan] = {}
+
+        def run(inputs: Inputs) -> Outputs:
+            index = inputs.query.get_device()
+            if (scan := scans.get(index)) is None:
+                scan = scans[index] = passes.forward_scan(call, machine_of(inputs.query.device))
+            return passes.forward(scan, inputs)
+
+        return run
+
+    def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
+        return passes.backward(call, machine_of(inputs.query.device), inputs, outputs, grads)
+
+    def estimate(self, call: Call, machine: Machine) -> float:
+        scan = passes.forward_scan(call, machine)
+        is_split = scan.split.segments > 1
+        peak = machine.half_flops if call.dtype.itemsize == 2 else machine.float_flops
+        reached = 0.25 * peak if scan.tiling.tensor_cores else 0.3 * machine.float_flops
+        moved = roofline.least_bytes(call) + is_split * roofline.key_bytes(call)
+        return roofline.seconds(
+            call,
+            machine,
+            efficiency=reached / peak,
+            extra_bytes=1.25 * moved - roofline.least_bytes(call),
+            launches=6 if is_split else 3,
+        )

@@ -1,0 +1,109 @@
+"""NVRTC, behind a cache on disk."""
+
+import enum
+import functools
+import hashlib
+import logging
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from attn_dispatch import config
+
+SOURCES = Path(__file__).parent / "csrc"
+OPTIONS = {"std": "c++17"}
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+logger = logging.getLogger("attn_dispatch")
+
+
+class Kernel(NamedTuple):
+    """A file of csrc/, the constants that it is compiled with, and the size of its blocks."""
+
+    name: str  # csrc/{name}.cu defines linear_{name}
+    constants: tuple[tuple[str, int | enum.Enum], ...]
+    threads: int
+    shared_bytes: int = 0
+
+    @property
+    def text(self) -> str:
+        lines = [_declaration(name, value) for name, value in self.constants]
+        return "\n".join([*lines, f'#include "{self.name}.cu"', ""])
+
+
+def _declaration(name: str, value: int | enum.Enum) -> str:
+    if name.isupper():
+        return f"#define {name} {value:d}"
+    name = "k" + name.title().replace("_", "")
+    if not isinstance(value, enum.Enum):
+        return f"constexpr {type(value).__name__} {name} = {value:d};"
+    kind = type(value)
+    members = ", ".join(member.name.lower() for member in kind)
+    return (
+        f"enum class {kind.__name__} {{ {members} }};\n"
+        f"constexpr auto {name} = {kind.__name__}::{value.name.lower()};"
+    )
+
+
+def binary(kernel: Kernel, sm: int) -> bytes:
+    """Machine code for one architecture: from the cache, or compiled and put there."""
+    key = repr((kernel.text, _sources(), OPTIONS, sm, compiler_version()))
+    digest = hashlib.sha256(key.encode()).hexdigest()[:32]
+    path = Path(config.settings().cache_dir) / "cuda_linear" / f"{kernel.name}-sm{sm}-{digest}"
+    code = _read(path)
+    if code is None:
+        code = compile_kernel(kernel, f"sm_{sm}")
+        _write(path, code)
+    return code
+
+
+def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
+    """A cubin for "sm_86", or PTX for "compute_86"."""
+    core = _cuda_core()
+    options = core.ProgramOptions(arch=architecture, include_path=str(SOURCES), **OPTIONS)
+    program = core.Program(kernel.text, "c++", options)
+    return bytes(program.compile("cubin" if architecture.startswith("sm_") else "ptx").code)
+
+
+def compiler_version() -> tuple[int, int]:
+    from cuda.bindings import nvrtc
+
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
+
+
+def _cuda_core() -> Any:
+    import cuda.core
+
+    return cuda.core
+
+
+@functools.cache
+def _sources() -> list[tuple[str, bytes]]:
+    return [(path.name, path.read_bytes()) for path in sorted(SOURCES.glob("*.cu*"))]
+
+
+def _read(path: Path) -> bytes | None:
+    """An entry is its code's digest, then the code: the driver may crash on a damaged binary."""
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return code if digest == hashlib.sha256(code).digest() else None
+
+
+_unwritable: set[Path] = set()
+
+
+def _write(path: Path, code: bytes) -> None:
+    if path.parent in _unwritable:
+        return
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(hashlib.sha256(code).digest() + code)
+        draft.replace(path)
+    except OSError as error:
+        _unwritable.add(path.parent)
+        logger.warning("cannot write to %s (%s): kernels are kept in memory", path.parent, error)

@@ -1,0 +1,62 @@
+"""The kernels' logic, on a CPU."""
+
+import dataclasses
+import functools
+import shutil
+
+import pytest
+import torch
+
+import attn_dispatch as ad
+from attn_dispatch.backends import cuda_linear
+from attn_dispatch.backends.cuda_linear import driver
+from attn_dispatch.machine import imagined
+from tests.backends import linear_cases
+from tests.backends.cuda_linear.emulator import Emulator
+from tests.backends.linear_cases import Case
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@pytest.fixture(scope="module")
+def emulator(tmp_path_factory):
+    return Emulator(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def attention_on(emulator, monkeypatch):
+    def attention(sm):
+        machine = dataclasses.replace(imagined(sm), multiprocessors=12)
+        monkeypatch.setattr(cuda_linear, "machine_of", lambda device: machine)
+        monkeypatch.setattr(driver, "load", lambda kernel, device: emulator.load(kernel, sm))
+        monkeypatch.setattr(cuda_linear.CudaLinear, "requires", ())
+        return functools.partial(ad.attention, backend="cuda_linear")
+
+    return attention
+
+
+@pytest.mark.parametrize(
+    ("sm", "case"),
+    [
+        (90, Case(BF16, 150, 64, 64, None, batch=2, heads=2, layout="bshd")),
+        (90, Case(BF16, 70, 128, 128, "relu", state=True, normalize=False)),
+        (90, Case(FP16, 800, 24, 40, batch=2, group=2, state=True, padded=True)),
+        (86, Case(BF16, 50, 266, 72, state=True, shifted=True)),
+        (75, Case(FP16, 530, 31, 70, group=3, state=True, padded=True)),
+        (80, Case(FP32, 45, 72, 20, heads=2, state=True)),
+        (90, Case(BF16, 1, 64, 64, heads=2, group=2, state=True)),
+    ],
+    ids=str,
+)
+def test_matches_the_formula(attention_on, sm, case):
+    case.check(attention_on(sm))
+
+
+def test_pieces_equal_one_call(attention_on):
+    case = Case(FP16, 90, 24, 40, batch=2, group=2, state=True, padded=True)
+    linear_cases.check_pieces_equal_one_call(attention_on(90), case, [7, 40])
+
+
+def test_empty_rows_and_nan(attention_on):
+    linear_cases.check_empty_rows_and_nan(attention_on(90), BF16)
