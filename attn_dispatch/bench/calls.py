@@ -13,7 +13,7 @@ from attn_dispatch.bench.floor import count_work, too_large
 from attn_dispatch.bench.pattern import Pattern
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
 from attn_dispatch.bench.reference import Reference
-from attn_dispatch.bench.results import ATTENTION, SDPA, Ceilings, Result, Timing
+from attn_dispatch.bench.results import ATTENTION, SDPA, Ceilings, Result, Status, Timing
 from attn_dispatch.bench.timing import Lane, Track
 from attn_dispatch.bench.workloads import CallSpec, Case
 
@@ -33,7 +33,7 @@ class Job:
 
     def timing(self, contender: Contender) -> Timing:
         cause = self.crashed.get(contender.name)
-        status = "failed" if cause else "ok"
+        status: Status = "failed" if cause else "ok"
         return Timing(contender=contender.name, kind=contender.kind, status=status, note=cause)
 
 
@@ -89,8 +89,7 @@ def _starters(job: Job, problem: Problem) -> Iterator[tuple[Contender, Timing]]:
     for contender in job.lineup.contenders():
         timing = job.timing(contender)
         if contender.kind == "backend" and contender.name in excuses:
-            status, note = excuses[contender.name]
-            timing = timing.model_copy(update={"status": status, "note": note})
+            timing.status, timing.note = excuses[contender.name]
         elif problem.spec.host and contender.kind == "peer" and contender.name != SDPA:
             timing.status, timing.note = "unsupported", "a host case compares with SDPA only"
         yield contender, timing

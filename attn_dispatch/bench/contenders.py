@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 from attn_dispatch import registry
 from attn_dispatch.bench.peers import flash, flex, linear, sdpa
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
-from attn_dispatch.bench.results import ATTENTION, SDPA, Kind
+from attn_dispatch.bench.results import ATTENTION, SDPA, Kind, Status
 from attn_dispatch.bench.workloads import UsageError, matching
 from attn_dispatch.machine import installed
 
@@ -94,10 +94,10 @@ class Lineup:
     def contenders(self) -> list[Contender]:
         return [contender for name, contender in everyone().items() if name in self.names]
 
-    def backend_excuses(self, problem: Problem) -> dict[str, tuple[str, str]]:
+    def backend_excuses(self, problem: Problem) -> dict[str, tuple[Status, str]]:
         """The status and the reason of each backend that sits this problem out."""
         decision = problem.explain()
-        excuses = {
+        excuses: dict[str, tuple[Status, str]] = {
             name: ("unsupported", "; ".join(map(str, reasons)))
             for name, reasons in decision.rejected.items()
         }

@@ -90,7 +90,7 @@ class Pattern:
             return self.token_rules
         layout = self.layout
         if len(layout) == 1:
-            return [*self.token_rules, lambda b, h, i, j: layout[0, i // block, j // block]]
+            return [*self.token_rules, lambda b, h, i, j: layout[0 * h, i // block, j // block]]
         return [*self.token_rules, lambda b, h, i, j: layout[h, i // block, j // block]]
 
     def indices(self, count: int) -> Tensor:
@@ -149,9 +149,8 @@ class Pattern:
 
 def sum_tiles(mask: Tensor, rows: int, keys: int) -> Tensor:
     padded = F.pad(mask, (0, -mask.shape[-1] % keys, 0, -mask.shape[-2] % rows))
-    return (
-        padded.unflatten(-1, (-1, keys)).unflatten(-3, (-1, rows)).sum((-3, -1), dtype=torch.int32)
-    )
+    tiles = padded.reshape(*mask.shape[:-2], -1, rows, padded.shape[-1] // keys, keys)
+    return tiles.sum((-3, -1), dtype=torch.int32)
 
 
 def _seeded() -> torch.Generator:

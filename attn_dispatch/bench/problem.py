@@ -89,12 +89,13 @@ class Problem:
 
         def pool(tensor: Tensor) -> Tensor:
             padded = F.pad(tensor, (0, 0, 0, -shape.kv_len % page))
-            return padded.unflatten(2, (-1, page)).transpose(1, 2).flatten(0, 1)[order].contiguous()
+            in_order = torch.unflatten(padded, 2, (-1, page)).transpose(1, 2).flatten(0, 1)
+            return in_order[order].contiguous()
 
         return pool(self.qkv[1]), pool(self.qkv[2]), order.argsort().view(shape.batch, -1).int()
 
     @cached_property
-    def arguments(self) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+    def arguments(self) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]:
         """attention()'s tensors, and the options that differ from its defaults."""
         spec = self.spec
         query, key, value = self.qkv
@@ -132,13 +133,14 @@ class Problem:
         return pattern.sparse if tensor is None else (pattern.sparse, tensor)
 
     def explain(self, **extra: Any) -> ad.Decision:
-        tensors, options = self.arguments
-        return ad.explain(*tensors, **options, **extra)
+        (query, key, value), options = self.arguments
+        return ad.explain(query, key, value, **options, **extra)
 
     def dispatched(self, **extra: Any) -> Entry:
         """The call through attention()."""
         tensors, options = self.arguments
-        call: Callable[[], Any] = partial(ad.attention, *tensors, **options, **extra)
+        query, key, value = tensors
+        call = partial(ad.attention, query, key, value, **options, **extra)
         if self.spec.beams:
             return Entry(call, tensors, lambda out: swap_heads(out.squeeze(3)))
         return Entry(call, tensors)

@@ -11,6 +11,7 @@ from attn_dispatch.bench.workloads import Case, UsageError, parse, select_cases
 ATTENTION = "attention"
 SDPA = "sdpa"
 Kind = Literal["attention", "backend", "peer"]
+Status = Literal["ok", "wrong", "failed", "skipped", "unsupported"]
 Clock = Literal["wall", "kernel"]
 
 
@@ -32,7 +33,7 @@ class Setup(BaseModel):
 class Timing(BaseModel):
     contender: str
     kind: Kind
-    status: Literal["ok", "wrong", "failed", "skipped", "unsupported"] = "ok"
+    status: Status = "ok"
     note: str | None = None
     wall: float | None = None
     spread: float | None = None  # the wall samples' interquartile range, over their median
@@ -64,8 +65,8 @@ class Result(BaseModel):
     @classmethod
     def of(cls, case: Case, mode: str, **fields: Any) -> "Result":
         spec = case.spec.model_dump(mode="json", exclude_defaults=True)
-        where = {"case": case.name, "group": case.group, "in_suite": case.in_suite}
-        return cls(**where, spec=spec, mode=mode, **fields)
+        fields |= {"case": case.name, "group": case.group, "in_suite": case.in_suite}
+        return cls(spec=spec, mode=mode, **fields)
 
     def seconds(self, contender: str | None, clock: Clock) -> float | None:
         return next((t.on(clock) for t in self.timings if t.contender == contender), None)

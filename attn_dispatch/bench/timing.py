@@ -161,7 +161,7 @@ def _device_events(session: profile) -> list[tuple[int, int, str]]:
     return [
         (event.start_ns(), event.start_ns() + event.duration_ns(), event.name())
         for event in session.profiler.kineto_results.events()
-        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation()
+        if event.device_type().name == "CUDA" and not event.is_user_annotation()
     ]
 
 

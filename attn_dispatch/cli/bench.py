@@ -27,13 +27,18 @@ def bench(
     case: options.Cases = None,
     group: options.Groups = None,
     mode: Annotated[
-        list[str] | None, typer.Option("--mode", "-m", help=f"Of {', '.join(ALL_MODES)}.")
+        list[str] | None,
+        typer.Option("--mode", "-m", metavar="NAMES", help=f"Of {', '.join(ALL_MODES)}."),
     ] = None,
     contender: Annotated[
         list[str] | None,
-        typer.Option(help="Who runs: names, patterns, `backends` or `peers`. Default: all."),
+        typer.Option(
+            metavar="NAMES", help="Who runs: names, patterns, `backends` or `peers`. Default: all."
+        ),
     ] = None,
-    without: Annotated[list[str] | None, typer.Option(help="Who does not, likewise.")] = None,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="NAMES", help="Who does not, likewise.")
+    ] = None,
     compile_only: Annotated[
         bool, typer.Option("--compile-only", help="Fill the compilers' caches, and time nothing.")
     ] = False,
@@ -55,7 +60,9 @@ def bench(
     ] = None,
     saved: Annotated[
         list[Path] | None,
-        typer.Option("--from", exists=True, dir_okay=False, help="Report on files of --out."),
+        typer.Option(
+            "--from", metavar="FILE", exists=True, dir_okay=False, help="Report on files of --out."
+        ),
     ] = None,
     plot: Annotated[
         Path | None, typer.Option(file_okay=False, help="Draw pictures into this folder.")
@@ -146,8 +153,7 @@ def _conclude(records: Sequence[Record], plot: Path | None, json: bool) -> None:
     setups = [record for record in records if isinstance(record, Setup)]
     timed = [record for record in records if isinstance(record, Result)]
     if json:
-        parts = {"setups": setups, "results": timed, "means": summary.group_means(timed)}
-        say_json({name: [item.model_dump() for item in items] for name, items in parts.items()})
+        say_json({"setups": setups, "results": timed, "means": summary.group_means(timed)})
     else:
         say(report.summary_text(timed))
     if plot:

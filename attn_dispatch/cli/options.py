@@ -17,13 +17,15 @@ Gpu = Annotated[
 ]
 Workloads = Annotated[
     Path | None,
-    typer.Argument(metavar="[FILE]", help="A workloads file. Default: the one in the package."),
+    typer.Argument(metavar="FILE", help="A workloads file. Default: the one in the package."),
 ]
 Cases = Annotated[
-    list[str] | None, typer.Option("--case", "-c", help="Cases, by name or pattern: a,b or 'a*'.")
+    list[str] | None,
+    typer.Option("--case", "-c", metavar="NAMES", help="Cases, by name or pattern: a,b or 'a*'."),
 ]
 Groups = Annotated[
-    list[str] | None, typer.Option("--group", "-g", help="Groups of cases, or `suite`.")
+    list[str] | None,
+    typer.Option("--group", "-g", metavar="NAMES", help="Groups of cases, or `suite`."),
 ]
 
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from pydantic import BaseModel
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -14,7 +15,7 @@ def say(text: str = "") -> None:
 
 
 def say_json(document: object) -> None:
-    say(json.dumps(document, indent=2))
+    say(json.dumps(document, indent=2, default=BaseModel.model_dump))
 
 
 def columns(rows: Iterable[Sequence[str]], align: str, indent: int = 0) -> str:

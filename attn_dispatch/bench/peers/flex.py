@@ -31,6 +31,8 @@ def at_layout_block(problem: Problem, warps: int = 4, stages: int = 3) -> Entry:
     if block is None or block % 16 or block == DEFAULT_TILE:
         raise UnsupportedError("needs a layout whose block is a multiple of 16, other than 128")
     mask, tile = block_mask(problem.pattern, block), math.gcd(block, DEFAULT_TILE)
+    if warps < 4 and tile >= 64:
+        raise UnsupportedError("its tiles are large enough for four warps")
     if tile == DEFAULT_TILE:
         return _entry(problem, problem.qkv, mask)
     sides = ("fwd_BLOCK_M", "fwd_BLOCK_N", *(f"bwd_BLOCK_{s}" for s in ("M1", "N1", "M2", "N2")))
@@ -77,14 +79,12 @@ def _with_sinks(sinks: Tensor, query: Tensor, key: Tensor, value: Tensor, **opti
 
 
 def _score_mod(cap: float | None, bias: Tensor | None) -> Callable[..., Tensor] | None:
-    table = None if bias is None else bias[0]
-
     def modify(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         if cap is not None:
             score = cap * torch.tanh(score / cap)
-        return score if table is None else score + table[h, i, j]
+        return score if bias is None else score + bias[0 * b, h, i, j]
 
-    return None if cap is None and table is None else modify
+    return None if cap is None and bias is None else modify
 
 
 def block_mask(pattern: Pattern, tile: int) -> BlockMask | None:

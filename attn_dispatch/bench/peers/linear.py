@@ -39,10 +39,10 @@ def compiled_chunks(problem: Problem, chunk: int) -> Entry:
 def in_chunks(query: Tensor, key: Tensor, value: Tensor, chunk: int) -> Tensor:
     """Quadratic inside a chunk; running float32 sums carry the chunks before it."""
     length, group = query.shape[2], query.shape[1] // key.shape[1]
-    tensors = (query, repeated(key, group, 1), repeated(value, group, 1))
+    tensors = [query, repeated(key, group, 1), repeated(value, group, 1)]
     if length % chunk:
-        tensors = tuple(F.pad(t, (0, 0, 0, -length % chunk)) for t in tensors)  # type: ignore[assignment]
-    q, k, v = (tensor.unflatten(2, (-1, chunk)) for tensor in tensors)
+        tensors = [F.pad(tensor, (0, 0, 0, -length % chunk)) for tensor in tensors]
+    q, k, v = (torch.unflatten(tensor, 2, (-1, chunk)) for tensor in tensors)
 
     def before(sums: Tensor) -> Tensor:
         return sums.cumsum(2) - sums

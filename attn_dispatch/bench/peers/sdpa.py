@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,11 +38,14 @@ def _sdpa(problem: Problem, repeat_heads: bool) -> Entry:
     is_causal = is_causal and not spec.uses("window", "mask", "docs", "block", "page")
     if not is_causal and (visible := _dense_mask(problem)) is not None:
         mask = visible if mask is None else torch.where(visible, mask, -torch.inf)
-    grouped = problem.group_size > 1
-    sdpa = partial(F.scaled_dot_product_attention, attn_mask=mask, is_causal=is_causal)
-    query = problem.qkv[0]
-    if not spec.page and not (grouped and repeat_heads):
-        return Entry(partial(sdpa, *problem.qkv, enable_gqa=grouped), problem.qkv)
+    repeat_heads = repeat_heads and problem.group_size > 1
+    grouped = problem.group_size > 1 and not repeat_heads
+    # Only what differs from the defaults is passed, as to attention(): each keyword costs time.
+    options = {"attn_mask": mask, "is_causal": is_causal or None, "enable_gqa": grouped or None}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    sdpa = partial(F.scaled_dot_product_attention, problem.qkv[0], **given)
+    if not spec.page and not repeat_heads:
+        return Entry(partial(sdpa, *problem.qkv[1:]), problem.qkv)
     cache = problem.paged[:2] if spec.page else problem.qkv[1:]
 
     def spread(tensor: Tensor) -> Tensor:
@@ -50,10 +54,7 @@ def _sdpa(problem: Problem, repeat_heads: bool) -> Entry:
             tensor = pages.flatten(1, 2)[:, : spec.shape.kv_len].transpose(1, 2)
         return repeated(tensor, problem.group_size, dim=1) if repeat_heads else tensor
 
-    def call() -> Tensor:
-        return sdpa(query, *map(spread, cache), enable_gqa=grouped and not repeat_heads)
-
-    return Entry(call, problem.qkv)
+    return Entry(lambda: sdpa(*map(spread, cache)), problem.qkv)
 
 
 def repeated(tensor: Tensor, times: int, dim: int) -> Tensor:
