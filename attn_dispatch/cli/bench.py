@@ -102,29 +102,26 @@ def bench(
     _conclude(records, plot, json)
 
 
-def _compile(session: Session) -> dict[str, list[str]]:
-    failures = {}
+def _compile(session: Session) -> Iterator[tuple[str, list[str]]]:
     with progress("compiling", len(session.plan.calls)) as advance:
         for case, causes in session.compile():
-            failures[case.name] = causes
+            yield case.name, causes
             advance(case.name)
-    return failures
 
 
 def _compile_only(plan: Plan, workers: int, json: bool) -> None:
     with Session(plan, workers) as session:
-        failures = _compile(session)
-    if json:
-        say_json({"failures": failures})
-        return
-    for name, causes in failures.items():
-        say("\n  ".join([f"{name}: {'failed' if causes else 'compiled'}", *causes]))
+        if json:
+            say_json({"failures": dict(_compile(session))})
+            return
+        for name, causes in _compile(session):
+            say("\n  ".join([f"{name}: {'some failed' if causes else 'compiled'}", *causes]))
 
 
 def _run(plan: Plan, workers: int, skip_compile: bool) -> Iterator[Record]:
     with Session(plan, workers) as session:
         if not skip_compile:
-            _compile(session)
+            list(_compile(session))  # whoever failed fails again below, and is reported there
         with progress("timing", sum(len(plan.modes_of(case)) for case in plan.cases)) as advance:
             for record in session.time():
                 yield record

@@ -177,3 +177,8 @@ def test_bench_fails_on_a_wrong_backend_and_does_not_rank_it(run, tmp_path):
     assert done.status == 1
     assert "naive: WRONG: dq is off" in done.out
     assert "1.00 s" not in done.out
+
+
+def test_compile_only_times_nothing(run):
+    done = run("bench w.toml --device cpu --group small --compile-only --jobs 1")
+    assert (done.status, done.out) == (0, "[bold]a: compiled\ntiny: compiled\n")
