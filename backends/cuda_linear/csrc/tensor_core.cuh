@@ -44,6 +44,8 @@ DEVICE void mma(float (&sum)[4], const Wide (&a)[4], Wide b0, Wide b1) {
   }
 }
 
+struct alignas(8) Two { float low, high; };
+
 class Multiplier {
  public:
   DEVICE explicit Multiplier(const Warp& warp)
@@ -168,14 +170,17 @@ class Multiplier {
 
   // The denominator's share of dq and dk: the query's offset joins each of its scores.
   DEVICE void apply_offsets(Sums& sums, const Columns& c, const Stage& stage, int first_row) {
-    const auto offset = [&](int row) { return warp.inner ? 0.f : stage.offset[first_row + row]; };
+    const bool owned = warp.inner == 0;
+    const float* offsets = stage.offset + first_row;
+    const auto for_columns = [&](int n) { return owned ? at<Two>(offsets + 8 * n + pair) : Two{}; };
+    const Two by_column[2] = {for_columns(0), for_columns(1)};
     if constexpr (!kSumsOnly) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float by_row = kReversed ? 1.f : offset(group + i / 2 * 8);
+        const float by_row = kReversed ? 1.f : owned ? offsets[group + i / 2 * 8] : 0.f;
 #pragma unroll
         for (int n = 0; n < 2; ++n) {
-          sums.scores[n][i] = kReversed ? offset(8 * n + pair + i % 2) : by_row;
+          sums.scores[n][i] = !kReversed ? by_row : i % 2 ? by_column[n].high : by_column[n].low;
         }
 #pragma unroll
         for (int n = 0; n < 2 * kTiles; ++n) {
@@ -183,9 +188,9 @@ class Multiplier {
         }
       }
     }
-    const Wide one = Wide::from(ones_if(warp.inner == 0)), zero = {};
-    const Wide low = kReversed ? Wide::round(offset(pair), offset(pair + 1)) : one;
-    const Wide high = kReversed ? Wide::round(offset(pair + 8), offset(pair + 9)) : one;
+    const Wide one = Wide::from(ones_if(owned)), zero = {};
+    const Wide low = kReversed ? Wide::round(by_column[0].low, by_column[0].high) : one;
+    const Wide high = kReversed ? Wide::round(by_column[1].low, by_column[1].high) : one;
 #pragma unroll
     for (int m = 0; m < kTiles; ++m) {
       mma(offset_sum[m], {low, zero, high, zero}, c.wide[m][0], c.wide[m][2]);
@@ -255,7 +260,6 @@ class Multiplier {
   }
 
   DEVICE void write(const Sums& sums, const Stage& stage, Partials& partials, int first_row) const {
-    struct alignas(8) Two { float low, high; };
     const unsigned place = Partials::place(warp.outer * kWarpOuter + pair);
     float* corner = &partials.values[warp.inner][group][place];
 #pragma unroll
