@@ -15,13 +15,24 @@ from attn_dispatch.bench.contenders import SDPA_NO_CUDNN
 from attn_dispatch.bench.reference import Verdict, relative_error
 from attn_dispatch.bench.results import ATTENTION, SDPA, Result, Timing
 from attn_dispatch.bench.timing import Lane, Track, running
-from attn_dispatch.bench.workloads import ModelSpec
+from attn_dispatch.bench.workloads import ModelSpec, UsageError, unknown
 from attn_dispatch.machine import installed
 
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 WARM_UP_TOKENS = 3
 GAP = 8  # between the timed lengths, for a warm-up that shares no length with them
 FAR_BEHIND = 2  # times the leader: one sample is enough
+
+
+def _config(spec: ModelSpec) -> Any:
+    from transformers import AutoConfig
+
+    # transformers keeps a misspelt key without a word, and builds its default size.
+    defaults = AutoConfig.for_model(spec.model)
+    for key in spec.config:
+        if not hasattr(defaults, key):
+            raise UsageError(unknown("config key", key, defaults.to_dict()))
+    return AutoConfig.for_model(spec.model, **spec.config)
 
 
 class Subject:
@@ -36,11 +47,10 @@ class Subject:
         self.spec, self.device = spec, device
         self.met: set[tuple[str, str, int]] = set()
         self.verdicts: dict[tuple[str, str], Verdict] = {}
-        config = transformers.AutoConfig.for_model(spec.model, **spec.config)
         torch.manual_seed(0)
         with device:
             self.model: Any = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=spec.torch_dtype
+                _config(spec), dtype=spec.torch_dtype
             )
         self.model.generation_config.update(eos_token_id=None, pad_token_id=0)
         self.model.eval()

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 import torch
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
 from attn_dispatch.errors import choices
 
@@ -138,7 +146,7 @@ class CallSpec(_Spec):
 class ModelSpec(_Spec):
     """A causal language model of transformers, with random weights."""
 
-    model: str
+    model: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1)]
     config: dict[str, Any] = {}
     batch: Count
     prompt_tokens: Annotated[Count, Field(ge=32)]
@@ -191,7 +199,7 @@ def _cases(groups: dict[str, Any]) -> list[Case]:
 
 
 def parse(keys: dict[str, Any], where: str) -> CallSpec | ModelSpec:
-    if "model" in keys:
+    if keys.keys() & {"model", "config"}:
         return validated(ModelSpec, keys, where)
     return validated(CallSpec, keys, where)
 

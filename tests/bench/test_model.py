@@ -6,7 +6,7 @@ from attn_dispatch.bench import model
 from attn_dispatch.bench.calls import Job
 from attn_dispatch.bench.contenders import choose_lineup
 from attn_dispatch.bench.timing import Track
-from attn_dispatch.bench.workloads import MODEL_MODES, Case, ModelSpec, load
+from attn_dispatch.bench.workloads import MODEL_MODES, Case, ModelSpec, UsageError, load
 from tests.bench.cases import CPU
 
 transformers = pytest.importorskip("transformers")
@@ -52,6 +52,12 @@ def test_dropped_padding_is_caught(task):
     )
     verdict = subject.check("sdpa", task, 40)
     assert verdict.error > verdict.limit
+
+
+def test_a_misspelt_config_key_is_refused():
+    spec = SPEC.model_copy(update={"config": {"hiden_size": 32}})
+    with pytest.raises(UsageError, match="Did you mean 'hidden_size'"):
+        model.Subject(spec, CPU)
 
 
 def test_the_shipped_model_has_1_1_billion_parameters():
