@@ -49,7 +49,7 @@ class Favor(nn.Module):
             raise ValueError(f"Favor needs a last dimension of {self.dim}, got {tuple(x.shape)}")
         scaled = x.to(torch.promote_types(x.dtype, torch.float32)) * self.dim**-0.25
         with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-            logs = scaled @ self.projection.to(scaled.dtype).T
+            logs: Tensor = scaled @ self.projection.to(scaled.dtype).T
         # Over draws, exp(logs - half_norm) averages 1. A token so long that none of its features
         # reaches 1 would vanish, so it is scaled up until one does.
         half_norm = scaled.square().sum(-1, keepdim=True) / 2

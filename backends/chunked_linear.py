@@ -176,7 +176,7 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, state: Tensor) -> tuple[T
 
     def in_chunks(x: Tensor) -> Tensor:
         padded = F.pad(x, (0, 0, 0, -length % chunk)) if length % chunk else x
-        return padded.unflatten(-2, (-1, chunk))
+        return torch.unflatten(padded, -2, (-1, chunk))
 
     key, value = in_chunks(key), in_chunks(value)
     query = in_chunks(query).transpose(2, 3).flatten(3, 4)  # a group's heads share their chunk

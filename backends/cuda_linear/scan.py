@@ -80,7 +80,7 @@ class Scan:
         shared_bytes = tiling.shared_bytes(self.itemsize)
         # Sums belong to the keys' heads: only a reversed pass needs the queries' to find them.
         by_group = not sums_only or self.heads == call.kv_heads
-        constants = {
+        constants: dict[str, int | enum.Enum] = {
             "pass": self.which,
             "sums_only": sums_only,
             "dtype": Dtype[dtype_name(call.dtype).upper()],
