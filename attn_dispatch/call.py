@@ -86,6 +86,7 @@ class Call:
     max_k: int = 0
     page_size: int = 0
     packed_queries: bool = False  # Packed, or Paged with cu_q
+    square: bool = False  # each sequence is known to have as many queries as keys
     has_starts: bool = False  # KVLengths with starts
     has_alibi: bool = False
     has_sinks: bool = False

@@ -18,6 +18,6 @@ class NoBackendError(RuntimeError):
 def choices(given: str, allowed: Iterable[str]) -> str:
     """Finish an error message with the nearest right spelling and all that is allowed."""
     names = sorted(allowed)
-    nearest = difflib.get_close_matches(given.lower(), names, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(given, names, n=1, cutoff=0.5)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{hint}Allowed: {', '.join(names)}"

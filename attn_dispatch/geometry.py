@@ -1,12 +1,12 @@
 """Where each query sits and which keys it can see, worked out on the device."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn_dispatch.backend import Inputs
+from attn_dispatch.block_sparse import BlockSparse
 from attn_dispatch.call import Call
 from attn_dispatch.options import KVLengths, Packed
 
@@ -69,8 +69,15 @@ def existing_keys(call: Call, inputs: Inputs) -> Tensor | None:
     return exists[:, None, :, None]
 
 
-def additive(mask: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """A bool mask, and a bias if any, as one additive mask."""
-    if bias is not None:
-        return bias.where(mask, -math.inf)
-    return torch.full(mask.shape, -math.inf, dtype=dtype, device=mask.device).masked_fill_(mask, 0)
+def layout_sees(sparse: BlockSparse, queries: Tensor, keys: Tensor) -> Tensor:
+    """The 4-D dense mask of a block layout, at these query and key indices."""
+    return sparse.grid(keys.device)[:, :, queries // sparse.block][..., keys // sparse.block]
+
+
+def facing_rows(total: int, own: Tensor, other: Tensor) -> Tensor:
+    """Which packed rows belong to a sequence whose other side is not empty."""
+    rows = torch.arange(total, device=own.device, dtype=own.dtype)
+    if own is other:
+        return (rows >= own[0]) & (rows < own[-1])
+    index, belongs = sequence_of(rows, own)
+    return belongs & (other.diff() > 0)[index]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch import flat, registry
+from attn_dispatch import flat, registry, torch_private
 from attn_dispatch.backend import Backend, Gradients, Inputs, Outputs, Runner
 from attn_dispatch.call import Call
 
@@ -52,6 +52,8 @@ class KernelBackend(Backend):
             return forward
 
         def run(inputs: Inputs) -> Outputs:
+            if not torch.is_grad_enabled():
+                return forward(inputs)
             tensors = flat.differentiable(inputs)
             return flat.outputs(_Kernel.apply((self, call, forward, inputs), *tensors))
 
@@ -101,7 +103,8 @@ def _reference_gradients(call: Call, inputs: Inputs, grads: flat.Tensors) -> fla
     # Views keep one tensor that is passed twice from getting its whole gradient twice.
     views = tuple(None if x is None else x.view_as(x) for x in flat.differentiable(inputs))
     inputs = flat.replace_differentiable(inputs, views)
-    outputs = registry.reference().run(call, inputs)
+    with torch_private.no_autocast():
+        outputs = registry.reference().run(call, inputs)
     return flat.gradients(flat.results(outputs), views, grads, create_graph=True)
 
 

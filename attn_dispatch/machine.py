@@ -102,6 +102,7 @@ class Machine:
     sm: int | None = None  # set on NVIDIA cards only
     torch: Version = parse_version(torch.__version__)
     cudnn: Version | None = None
+    torch_has_flash: bool = True  # Windows builds lack it
     shared_memory: int = 0  # bytes that one block may use
     multiprocessors: int = 1
     half_flops: float = 1e12  # of 16-bit matrix products, each second
@@ -157,6 +158,7 @@ def machine_of(device: torch.device) -> Machine:
         return Machine(device="cuda", name=card.name, half_flops=2e14, bandwidth=2e12)
     return replace(
         _nvidia(10 * card.major + card.minor, card.name, _cudnn_version()),
+        torch_has_flash=torch.backends.cuda.is_flash_attention_available(),
         shared_memory=card.shared_memory_per_block_optin,
         multiprocessors=card.multi_processor_count,
     )
@@ -179,4 +181,4 @@ def _sm_of(name: str) -> int:
     for pattern, sm in _CARDS.items():
         if re.search(pattern, squeezed):
             return sm
-    raise ConfigError(f"unknown GPU {name!r}. {choices(name, _CARD_EXAMPLES)}, or as 'sm86'")
+    raise ConfigError(f"unknown GPU {name!r}. {choices(name.lower(), _CARD_EXAMPLES)}, or as 'sm86'")

@@ -1,10 +1,8 @@
 """Plain PyTorch: the definition of right, and the last resort."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -66,15 +64,8 @@ def _attend(call: Call, inputs: Inputs) -> Outputs:
     wide = _wide(call.dtype)
     x = without_garbage(call, inputs)
     x = Inputs(x.query.to(wide), x.key.to(wide), x.value.to(wide), *x[3:])
-    with _without_autocast(x.query.device.type):
-        output, lse, state, _ = _linear(call, x) if call.linear else _softmax(call, x)
+    output, lse, state, _ = _linear(call, x) if call.linear else _softmax(call, x)
     return Outputs(output.to(call.dtype), lse, state)
-
-
-def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _by_slices(call: Call, function: SliceFunction, *per_row: Tensor | None) -> Outputs:
@@ -88,9 +79,10 @@ def _by_slices(call: Call, function: SliceFunction, *per_row: Tensor | None) -> 
             checkpoint, function, use_reentrant=False, preserve_rng_state=call.dropout_p > 0
         )
 
-    def slices(x: Tensor | None) -> Iterator[Tensor | None]:
-        shared = x is None or x.shape[2] == 1
-        return iter([x] * math.ceil(call.q_len / step) if shared or x is None else x.split(step, 2))
+    def slices(x: Tensor | None) -> Sequence[Tensor | None]:
+        if x is None or x.shape[2] == 1:
+            return [x] * math.ceil(call.q_len / step)
+        return x.split(step, 2)
 
     parts = [function(*arguments) for arguments in zip(*map(slices, per_row), strict=True)]
     output, lse = (torch.cat(pieces, 2) for pieces in zip(*parts, strict=True))
@@ -126,8 +118,7 @@ def _softmax(call: Call, x: Inputs) -> Outputs:
         if restricted:
             seen.append(rows.sees(keys))
         if x.sparse is not None:
-            block_rows = x.sparse.grid(keys.device)[:, :, index.flatten() // x.sparse.block]
-            seen.append(block_rows[..., keys // x.sparse.block])
+            seen.append(geometry.layout_sees(x.sparse, index.flatten(), keys))
         if seen:
             scores = scores.where(functools.reduce(torch.logical_and, seen), -math.inf)
         return _weighted_sum(call, scores, x)

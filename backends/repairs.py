@@ -138,28 +138,34 @@ def split_batch(limit: Callable[[Call], int]) -> Repair:
     return repair
 
 
+def dense_mask_shape(call: Call) -> Shape:
+    """The largest shape that one mask for all of a call's restrictions can have."""
+    by_row = call.band != (None, None) or call.seqlens == "packed" or call.block
+    shape = (call.batch if call.seqlens else 1, 1, call.q_len if by_row else 1, call.kv_len)
+    if call.block:
+        shape = (call.batch, call.heads, *shape[2:])
+    return tuple(map(max, shape, call.mask_shape or shape))
+
+
 def as_dense_mask(is_native: Callable[[Call], bool]) -> Repair:
-    """Unless the kernel takes them itself, turn `seqlens` and the band into a bool mask."""
+    """Unless the kernel takes them itself, turn `seqlens`, the band and a layout into a mask."""
 
     def repair(call: Call, inner: Inner) -> Runner:
         if is_native(call):
             return inner(call)
-        batch = call.batch if call.seqlens else 1
-        shape = (batch, 1, call.q_len if call.band != (None, None) else 1, call.kv_len)
-        if call.seqlens == "packed":
-            shape = (1, 1, call.q_len, call.kv_len)
-        whole = tuple(map(max, shape, call.mask_shape or shape))
-        run = inner(
-            replace(call, mask_shape=whole, is_causal=False, window=None, align="top_left",
-                    seqlens=None, packed_queries=False)
-        )  # fmt: skip
+        shape = dense_mask_shape(call)
+        plain = replace(call, is_causal=False, window=None, align="top_left", block=None)
+        run = inner(replace(plain, mask_shape=shape, seqlens=None, packed_queries=False))
 
         def masked(x: Inputs) -> Outputs:
+            keys = torch.arange(call.kv_len, device=x.key.device)
             rows = geometry.Rows(*(bound[:, :, : shape[2]] for bound in geometry.rows_of(call, x)))
-            mask = rows.sees(torch.arange(call.kv_len, device=x.key.device))
-            mask = mask if x.mask is None else mask & x.mask
+            mask = rows.sees(keys) if x.mask is None else rows.sees(keys) & x.mask
+            if x.sparse is not None:
+                queries = torch.arange(call.q_len, device=keys.device)
+                mask = mask & geometry.layout_sees(x.sparse, queries, keys)
             x = without_garbage(call, x)
-            return run(x._replace(mask=mask.expand(whole), seqlens=None))
+            return run(Inputs(x.query, x.key, x.value, mask, x.bias))
 
         return masked
 

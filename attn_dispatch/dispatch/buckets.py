@@ -1,0 +1,51 @@
+"""Coarser views of a `Call`: its kind, which is checked once, and its bucket, timed once."""
+
+import math
+
+from attn_dispatch.call import Call, Shape, dtype_name
+from attn_dispatch.frame import DECODE_QUERIES
+
+
+def _rounded(size: int | None) -> int | None:
+    """The next power of two."""
+    return size and 1 << (size - 1).bit_length()
+
+
+def _pattern(shape: Shape | None) -> str:
+    return "".join("1" if size == 1 else "n" for size in shape or ())
+
+
+def kind_of(call: Call) -> str:
+    """Calls of one kind take the same path through a backend, whatever their sizes."""
+    words = [dtype_name(call.dtype), f"d{call.head_dim}/{call.value_dim}", *sorted(call.features)]
+    if (call.max_q or call.q_len) <= DECODE_QUERIES:
+        words.append("decode")
+    if call.mask_shape:
+        words.append(f"mask={_pattern(call.mask_shape)}")
+    if call.bias_dtype:
+        words.append(f"bias={_pattern(call.bias_shape)},{dtype_name(call.bias_dtype)}")
+    if call.block:
+        words.append(f"block={call.block}")
+    if call.seqlens:
+        words.append(f"seqlens={call.packed_queries:d}{call.has_starts:d}{call.square:d}")
+    if call.linear:
+        words.append(f"linear={call.linear.feature_map},{call.linear.normalize:d}")
+    if call.allow_tf32:
+        words.append("tf32")
+    return " ".join(words)
+
+
+def bucket_of(call: Call, kind: str) -> str:
+    """Calls in one bucket rank the backends alike."""
+    sizes = (call.batch, call.q_len, call.kv_len)
+    words = [kind, f"h{call.heads}/{call.kv_heads}", "x".join(str(_rounded(n)) for n in sizes)]
+    if call.window:
+        words.append(f"window={_rounded(call.window[0])},{_rounded(call.window[1])}")
+    if call.seqlens:
+        sizes = (call.sequences, call.max_q, call.page_size)
+        words.append("x".join(str(_rounded(n)) for n in sizes))
+    if call.block:
+        words.append(f"density=2^{round(math.log2(max(call.density, 1e-6)))}")
+    if not call.aligned:
+        words.append("unaligned")
+    return " ".join(words)

@@ -1,0 +1,188 @@
+"""From a `Call` to a backend: eligibility, then overrides, then the ranking."""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+from attn_dispatch import config, registry
+from attn_dispatch.backend import Backend, Inputs
+from attn_dispatch.call import Call
+from attn_dispatch.dispatch import trial
+from attn_dispatch.dispatch.buckets import bucket_of, kind_of
+from attn_dispatch.dispatch.decision import Because, Decision
+from attn_dispatch.dispatch.ledger import PLANNED_SHAPES, Ledger, Ranking
+from attn_dispatch.dispatch.rank import BackendFailure, Contest
+from attn_dispatch.dispatch.store import Store
+from attn_dispatch.machine import Machine
+from attn_dispatch.requirements import Rejection
+
+_REPLANNING = Rejection(
+    "setup",
+    f"at most {PLANNED_SHAPES} shapes of similar size, since it plans each for tens of ms",
+    "lengths that keep changing",
+    "pad to a few fixed lengths",
+)
+
+
+class Forced(NamedTuple):
+    names: tuple[str, ...]
+    source: str
+    beats_disable: bool = True
+
+
+@functools.cache
+def ledger_of(machine: Machine) -> Ledger:
+    return Ledger(Store(config.settings().cache_dir, machine))
+
+
+config.on_change.append(ledger_of.cache_clear)
+
+
+class Choice:
+    """Chooses a backend for a call. Given `inputs`, it may check and time backends on the way.
+
+    `causal` is what the caller wrote, for rules: the `Call` drops a mask that hides nothing.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        machine: Machine,
+        forced: Forced | None,
+        causal: bool,
+        inputs: Inputs | None = None,
+        passed_over: frozenset[Backend] = frozenset(),
+        claim: bool = False,
+    ) -> None:
+        self._settings = settings = config.settings()
+        if forced is None and settings.backend:
+            outranks = settings.backend_outranks_disable
+            forced = Forced(settings.backend, settings.source("backend"), outranks)
+        self.forced, self.machine, self.ledger = forced, machine, ledger_of(machine)
+        self._causal, self._passed_over, self._claim = causal, passed_over, claim
+        self.backend: Backend | None = None
+        self.verified = False
+        for self.call, self._judged in _readings(call):
+            self.kind = kind_of(self._judged)
+            bucket = bucket_of(self._judged, self.kind)
+            self._contest = Contest(self.call, machine, self.ledger, self.kind, bucket, inputs)
+            self._choose_past_failures()
+            if self.backend is not None:
+                break
+        self._contest.inputs = None  # a kept choice must not keep the tensors
+
+    def _choose_past_failures(self) -> None:
+        while True:
+            try:
+                self._choose()
+                self.verified = self.backend is not None and self._contest.verify(self.backend)
+                return
+            except BackendFailure as failure:
+                backend, error = failure.backend, failure.error
+            if not self.may_fall_back(error):
+                raise error
+            self.ledger.set_aside(backend, self.kind, error)
+
+    def may_fall_back(self, error: Exception) -> bool:
+        return not (self.forced or self._settings.strict or trial.is_out_of_memory(error))
+
+    def _choose(self) -> None:
+        self._ranking: Ranking | None = None
+        self._replanning: tuple[Backend, ...] = ()
+        self._note: str | None = None
+        self._because: Because
+        if self.forced:
+            self._because, self._note = "forced", f"by {self.forced.source}"
+            self.backend = self._first_eligible(self.forced.names)
+            return
+        for index, rule in enumerate(self._settings.rules):
+            if rule.when.holds(self.call, self.machine, self._causal):
+                self._because, self._note = "rule", f"rules[{index}] matched"
+                self.backend = self._first_eligible(rule.prefer)
+                if self.backend is not None:
+                    return
+                self._note += f", but none of {', '.join(rule.prefer)} is eligible"
+                break
+        ranking = self._ranking = self._contest.ranking(self._candidates(), may_measure=True)
+        best = next(iter(ranking.seconds), "")
+        self._because = "measured" if best in ranking.measured else "estimated"
+        self.backend = registry.backends().get(best)
+
+    def _is_eligible(self, backend: Backend) -> bool:
+        return backend.serves(self._judged, self.machine) and not any(self._bars(backend))
+
+    def _bars(self, backend: Backend) -> list[Rejection]:
+        """The reasons against a backend that are not its own requirements."""
+        bars = []
+        forced = self.forced
+        excused = forced and forced.beats_disable and backend.name in forced.names
+        if backend.name in self._settings.disable and not excused:
+            source = self._settings.source("disable")
+            bars.append(Rejection("disabled", "to be enabled", f"disabled by {source}"))
+        if failure := self.ledger.failure(backend, self.kind):
+            bars.append(failure)
+        elif backend in self._passed_over:
+            bars.append(Rejection("failed", "a clean run", "an error in this call"))
+        return bars
+
+    def _first_eligible(self, names: tuple[str, ...]) -> Backend | None:
+        known = registry.backends()
+        return next((known[n] for n in names if n in known and self._is_eligible(known[n])), None)
+
+    def _candidates(self) -> tuple[Backend, ...]:
+        eligible = tuple(filter(self._is_eligible, registry.backends().values()))
+        planners = tuple(backend for backend in eligible if backend.plans_per_shape)
+        if 0 < len(planners) < len(eligible) and not self.ledger.may_plan(
+            self._judged, self.kind, self._contest.bucket, self._claim
+        ):
+            self._replanning = planners
+        return tuple(backend for backend in eligible if backend not in self._replanning)
+
+    @functools.cached_property
+    def decision(self) -> Decision:
+        """Built on demand: most choices are never looked at."""
+        known = registry.backends()
+        eligible = tuple(filter(self._is_eligible, known.values()))
+        ranking = self._ranking or self._contest.ranking(eligible, may_measure=False)
+        rejected = {
+            name: (*backend.rejections(self._judged, self.machine), *self._bars(backend))
+            or (_REPLANNING,)
+            for name, backend in known.items()
+            if name not in ranking.seconds
+        }
+        rejected |= {name: (reason,) for name, reason in registry.broken_plugins.items()}
+        return Decision(
+            chosen=self.backend.name if self.backend else None,
+            because=self._because,
+            eligible=dict(ranking.seconds),
+            rejected=rejected,
+            measured=ranking.measured,
+            call=self.call,
+            machine=self.machine,
+            note=self._note,
+        )
+
+    def refusal(self) -> str:
+        """Why nothing was chosen."""
+        decision = self.decision
+        names = self.forced.names if self.forced else tuple(decision.rejected)
+        scope = f"forced by {self.forced.source}" if self.forced else "that is enabled"
+        lines = [f"no backend {scope} can serve {self.call} on {self.machine.name}:"]
+        lines += (f"  {name}: {why}" for name in names for why in decision.rejected.get(name, ()))
+        lines.append(f"These would work: {', '.join(decision.eligible) or 'none'}")
+        return "\n".join(lines)
+
+
+def _readings(call: Call) -> list[tuple[Call, Call]]:
+    """Pairs of the call to run and the call to judge backends by, best first.
+
+    A reentrant checkpoint's first pass wants no gradients and its second does. Both must draw
+    the same dropout mask, so both are judged as if they wanted every gradient.
+    """
+    if not call.dropout_p:
+        return [(call, call)]
+    training = replace(call, training=True)
+    judged = replace(
+        training, bias_grad=call.bias_shape is not None, sinks_grad=call.has_sinks
+    )
+    return [(training, judged), (call, call)]

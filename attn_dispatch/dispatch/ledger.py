@@ -1,0 +1,61 @@
+"""What this process has learnt about the backends on one machine."""
+
+from typing import NamedTuple
+
+from attn_dispatch.backend import Backend
+from attn_dispatch.call import Call
+from attn_dispatch.dispatch.store import Store
+from attn_dispatch.errors import logger
+from attn_dispatch.frame import DECODE_QUERIES
+from attn_dispatch.requirements import Rejection
+
+PLANNED_SHAPES = 2  # for each bucket
+EVERY_KIND = ""
+
+
+class Ranking(NamedTuple):
+    seconds: dict[str, float]  # fastest first
+    measured: frozenset[str]
+
+
+class Ledger:
+    """Failures live here and not in the store, so that a mended install needs no cache cleared."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.rankings: dict[tuple[str, tuple[Backend, ...]], Ranking] = {}
+        self._failures: dict[tuple[Backend, str], Rejection] = {}
+        self._warned: set[tuple[str, str]] = set()
+        self._planned: dict[str, set[Call]] = {}
+        self._growing: set[str] = set()
+
+    def failure(self, backend: Backend, kind: str) -> Rejection | None:
+        failures = self._failures
+        return failures.get((backend, kind)) or failures.get((backend, EVERY_KIND))
+
+    def set_aside(self, backend: Backend, kind: str, error: Exception) -> None:
+        """Keep a backend from calls of this kind; from all, if it cannot even be imported."""
+        cause = f"{type(error).__name__}: {error}".strip()
+        broken = isinstance(error, ImportError)
+        fix = "reinstall it, built for this torch and CUDA" if broken else None
+        reason = Rejection("failed", "a clean run", " ".join(cause.split())[:400], fix)
+        self._failures[backend, EVERY_KIND if broken else kind] = reason
+        # One cause is one warning, whatever figures its message holds.
+        gist = (backend.name, "".join(filter(str.isalpha, cause))[:60])
+        if gist not in self._warned:
+            self._warned.add(gist)
+            logger.warning("%s failed on [%s] and is set aside. %s", backend.name, kind, cause)
+
+    def may_plan(self, call: Call, kind: str, bucket: str, claim: bool) -> bool:
+        """Whether this exact shape may go to a backend that plans each one."""
+        shapes = self._planned.get(bucket, set())
+        if call in shapes:
+            return True
+        if len(shapes) >= PLANNED_SHAPES or kind in self._growing:
+            # A cache that has grown through one bucket will grow through the next.
+            if claim and call.q_len <= DECODE_QUERIES:
+                self._growing.add(kind)
+            return False
+        if claim:
+            self._planned.setdefault(bucket, shapes).add(call)
+        return True

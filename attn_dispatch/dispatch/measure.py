@@ -1,0 +1,63 @@
+"""Timing candidates on the caller's tensors."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+from attn_dispatch import flat
+from attn_dispatch.backend import Backend, Inputs
+from attn_dispatch.call import Call
+from attn_dispatch.dispatch import trial
+
+ROUNDS = 5
+SAMPLE_SECONDS = 2e-3  # short calls are repeated back to back for about this long
+MOST_REPEATS = 20
+BUDGET_SECONDS = 0.5  # no further round starts after this
+FAR_BEHIND = 2.0  # times the best; such a candidate runs in two rounds only
+
+Step = Callable[[], object]
+
+
+def step_of(backend: Backend, call: Call, inputs: Inputs) -> Step:
+    """One forward pass, and a backward pass if the call trains."""
+    run, leaves = backend.prepare(call), trial.as_leaves(call, inputs)
+    if not call.training:
+        return lambda: run(leaves)
+
+    def step() -> object:
+        ends = trial.results_of(call, flat.results(run(leaves)))
+        # The results are as good a gradient as any, and cost no memory.
+        grads = [None if end is None else end.detach() for end in ends]
+        return flat.gradients(ends, flat.differentiable(leaves), grads)
+
+    return step
+
+
+def race(steps: Mapping[str, Step], device: torch.device) -> dict[str, float]:
+    """Wall seconds of steps that have been warmed up. They take turns, so drift hits all alike."""
+    began = time.perf_counter()
+    best = {name: _sample(step, 1, device) for name, step in steps.items()}
+    for round_ in range(ROUNDS):
+        if time.perf_counter() - began > BUDGET_SECONDS:
+            break
+        for name, step in steps.items():
+            if round_ == 0 or best[name] < FAR_BEHIND * min(best.values()):
+                repeats = min(math.ceil(SAMPLE_SECONDS / best[name]), MOST_REPEATS)
+                best[name] = min(best[name], _sample(step, repeats, device))
+    return best
+
+
+def _sample(step: Step, repeats: int, device: torch.device) -> float:
+    _synchronize(device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    _synchronize(device)
+    return max(time.perf_counter() - start, 1e-9) / repeats
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

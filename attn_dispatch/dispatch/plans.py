@@ -1,0 +1,196 @@
+"""Plans: all that is worked out for one exact call, kept so that its repeats cost a look-up."""
+
+import functools
+import logging
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import config, flat, registry, torch_private
+from attn_dispatch.arguments import Options, checked_options
+from attn_dispatch.arrange import arrange, restore
+from attn_dispatch.backend import Backend, Inputs, Outputs
+from attn_dispatch.describe import Wanted, check_lengths, describe, wanted_gradients
+from attn_dispatch.dispatch.choose import Choice, Forced
+from attn_dispatch.dispatch.decision import recordings
+from attn_dispatch.dispatch.rank import can_run_trials
+from attn_dispatch.errors import NoBackendError, logger
+from attn_dispatch.forcing import forced_names
+from attn_dispatch.frame import frame_of
+from attn_dispatch.machine import machine_of
+from attn_dispatch.options import Packed
+from attn_dispatch.torch_private import any_autocast, deterministic, transformed
+
+MOST_PLANS = 4096
+
+plans: dict[Hashable, "Plan"] = {}
+config.on_change.append(plans.clear)
+registry.on_change.append(plans.clear)
+
+_grad_enabled = torch.is_grad_enabled
+
+
+def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
+    """Everything that a plan depends on. This runs on every call, so it is written flat."""
+    q, k, v, mask, bias, sparse, seqlens, slopes, sinks, state = x
+    dtype = q.dtype
+    return (
+        q.shape, q.stride(), dtype, q.device, q.requires_grad,
+        k.shape, k.stride(), k.dtype, k.device, k.requires_grad,
+        v.shape, v.stride(), v.dtype, v.device, v.requires_grad,
+        q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
+        options,
+        forced_names() if backend is None else (backend, None),
+        _grad_enabled(),
+        deterministic(),
+        transformed(),
+        any_autocast() and _autocast(q),
+        dtype is torch.float32 and q.is_cuda and torch_private.allows_tf32(),
+        mask is None or _signature(mask),
+        bias is None or _signature(bias),
+        sparse is None or (sparse.layout.shape, sparse.block, sparse.density),
+        seqlens is None or _seqlens_signature(x),
+        slopes is None or _signature(slopes),
+        sinks is None or _signature(sinks),
+        state is None or (_signature(state[0]), _signature(state[1])),
+    )  # fmt: skip
+
+
+def _signature(x: Tensor | None) -> Hashable:
+    return x is None or (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+
+
+def _autocast(x: Tensor) -> Hashable:
+    device = x.device.type
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+
+
+def _seqlens_signature(x: Inputs) -> Hashable:
+    seqlens = x.seqlens
+    first, second, third = flat.seqlens_tensors(seqlens)
+    longest = getattr(seqlens, "max_q", None), isinstance(seqlens, Packed) and seqlens.max_k
+    return type(seqlens), _signature(first), _signature(second), _signature(third), longest, (
+        first is second
+    )
+
+
+def forced_by(backend: object) -> Forced | None:
+    if backend is not None and (names := registry.resolve(backend, "backend")):
+        return Forced(names, "backend=")
+    names_or_none = forced_names()
+    return Forced(names_or_none, "use_backend") if names_or_none else None
+
+
+class Plan:
+    """A checked call, its backend, and the shortest way to run it."""
+
+    def __init__(
+        self,
+        x: Inputs,
+        options: Options,
+        forced: Forced | None,
+        wanted: Wanted | None = None,
+        passed_over: frozenset[Backend] = frozenset(),
+    ) -> None:
+        self.options = options = checked_options(x, options)
+        self._frame = frame = frame_of(x, options)
+        self._forced, self._wanted = forced, wanted
+        inputs = arrange(frame, options, x)
+        device = x.query.device
+        call = describe(inputs, options, wanted or wanted_gradients(x), device.type)
+        self._checks_lengths = bool(call.seqlens) and device.type == "cpu" and not call.transformed
+        if self._checks_lengths:
+            check_lengths(inputs)
+        trials = can_run_trials(device) and not call.transformed
+        self.choice = choice = Choice(
+            call,
+            machine_of(device),
+            forced,
+            options.is_causal,
+            inputs if trials else None,
+            passed_over,
+            claim=True,
+        )
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("%s", choice.decision)
+        if choice.backend is None:
+            raise NoBackendError(choice.refusal())
+        self.backend = choice.backend
+        self._runner: Callable[[Inputs], Outputs] | None = None
+        self._arranged = _is_untouched(x, inputs) and not frame.autocast
+        returns_pair = options.return_lse or (options.linear and options.linear.return_state)
+        self._bare = frame.rank == 4 and not (frame.bshd or frame.shared or returns_pair)
+
+    @functools.cached_property
+    def has_backward(self) -> bool:
+        return self.backend.has_backward(self.choice.call)
+
+    def outputs(self, x: Inputs) -> Outputs:
+        """Run the backend on the caller's tensors."""
+        run = self._runner
+        if run is None:
+            run = self._runner = self.backend.prepare(self.choice.call)
+        if not self._arranged:
+            x = arrange(self._frame, self.options, x)
+        if self._checks_lengths:
+            check_lengths(x)
+        if self._frame.autocast:
+            with torch_private.no_autocast():
+                return run(x)
+        return run(x)
+
+    def run(self, x: Inputs) -> tuple["Plan", Outputs]:
+        """`outputs`, falling back if the backend fails. Returns the plan that served."""
+        try:
+            plan, outputs = self, self.outputs(x)
+        except Exception as error:
+            plan, outputs = self._fall_back(x, error, {})
+        for decisions in recordings.get():
+            decisions.append(plan.choice.decision)
+        return plan, outputs
+
+    def result(self, x: Inputs) -> Any:
+        """What `attention()` returns."""
+        outputs = self.run(x)[1]
+        return outputs[0] if self._bare else restore(self._frame, self.options, outputs)
+
+    def _fall_back(
+        self, x: Inputs, error: Exception, failed: dict[Backend, Exception]
+    ) -> tuple["Plan", Outputs]:
+        last_resort = self.backend.name == registry.REFERENCE
+        if last_resort or torch_private.is_checkpoint_signal(error):
+            raise error
+        if not self.choice.may_fall_back(error):
+            raise error
+        failed[self.backend] = error
+        plan = Plan(x, self.options, self._forced, self._wanted, frozenset(failed))
+        try:
+            outputs = plan.outputs(x)
+        except Exception as another:
+            return plan._fall_back(x, another, failed)
+        # Only now is it clear that the fault lay with the backend, not with the inputs.
+        for backend, cause in failed.items():
+            plan.choice.ledger.set_aside(backend, plan.choice.kind, cause)
+        for key, kept in list(plans.items()):
+            if kept.choice.ledger.failure(kept.backend, kept.choice.kind):
+                plans.pop(key, None)
+        return plan, outputs
+
+
+def _is_untouched(given: Inputs, arranged: Inputs) -> bool:
+    before = (*flat.differentiable(given), *flat.constant(given), given.sparse)
+    after = (*flat.differentiable(arranged), *flat.constant(arranged), arranged.sparse)
+    return all(a is b for a, b in zip(before, after, strict=True))
+
+
+def keep(key: Hashable, plan: Plan) -> Plan:
+    """Remember a plan, unless its backend is yet to be checked."""
+    if not plan.choice.verified:
+        return plan
+    if len(plans) >= MOST_PLANS:
+        # Rankings outlive plans, so a dropped plan comes back with the same backend.
+        for old in list(plans)[: MOST_PLANS // 4]:
+            plans.pop(old, None)
+    return plans.setdefault(key, plan)

@@ -1,0 +1,53 @@
+"""Running a backend on the side, so that the caller's program sees no trace of it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import flat, torch_private
+from attn_dispatch.backend import Inputs
+from attn_dispatch.call import Call
+
+
+@contextlib.contextmanager
+def aside(device: torch.device, training: bool) -> Iterator[None]:
+    """Shield the RNG, saved-tensor hooks and dispatch modes from what runs inside."""
+    with (
+        forked_rng(device),
+        torch_private.unobserved(),
+        torch_private.no_autocast(),
+        torch_private.autograd_restored() if training else torch.no_grad(),
+        # Detaching keeps a saved output from holding its own graph alive.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
+    ):
+        yield
+
+
+def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    devices = [] if device.type == "cpu" else [device]
+    return torch.random.fork_rng(devices, device_type=device.type)  # type: ignore[no-any-return]
+
+
+def as_leaves(call: Call, inputs: Inputs) -> Inputs:
+    """The same data outside the caller's graph, asking for the gradients that `call` names."""
+    wanted = (*[call.training] * 3, call.bias_grad, call.sinks_grad, call.alibi_grad)
+    tensors = zip(flat.differentiable(inputs), (*wanted, call.training, call.training), strict=True)
+    leaves = [None if x is None else x.detach().requires_grad_(needed) for x, needed in tensors]
+    return flat.replace_differentiable(inputs, leaves)
+
+
+def results_of(call: Call, outputs: flat.Tensors) -> flat.Tensors:
+    """`flat.results`, less what the call did not ask for."""
+    output, lse, *state = outputs
+    kept = state if call.linear and call.linear.return_state else (None, None)
+    return output, lse if call.return_lse else None, *kept
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        "out of memory" in text or "can't allocate memory" in text or "_ALLOC_FAILED" in text
+    )

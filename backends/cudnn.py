@@ -1,0 +1,122 @@
+"""cuDNN's fused attention, through the operators that ship in torch."""
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backend import Gradients, Inputs, Outputs
+from attn_dispatch.call import Call
+from attn_dispatch.machine import Machine, version_text
+from attn_dispatch.registry import register
+from attn_dispatch.requirements import DTypes, Rejection, Requirement, Rule, SeqLen, Sm
+
+from . import repairs, torch_kernel
+from .repairs import round_up
+from .torch_kernel import TorchKernel, additive_mask, aten
+
+_forward = torch._scaled_dot_product_cudnn_attention
+
+
+def _is_native(call: Call) -> bool:
+    return not (call.seqlens or call.block or call.window or (call.is_causal and call.align != "top_left"))
+
+
+class _HeadDims(Requirement):
+    """128 everywhere. Hopper and data-centre Blackwell take more, as torch's version allows."""
+
+    def check(self, call: Call, machine: Machine) -> Rejection | None:
+        dims = round_up(call.head_dim, 8), round_up(call.value_dim, 8)
+        if max(dims) <= 128 or (max(dims) <= 256 and self._takes_wide(dims, call, machine)):
+            return None
+        return Rejection("head_dim", str(self), f"{call.head_dim} and {call.value_dim}")
+
+    def _takes_wide(self, dims: tuple[int, int], call: Call, machine: Machine) -> bool:
+        cudnn = machine.cudnn or ()
+        if machine.sm not in (90, 100, 103):
+            return False
+        if dims == (192, 128):
+            return cudnn >= (9, 11)
+        if call.training and dims != (256, 256):
+            return False
+        if machine.torch < (2, 12):
+            return machine.sm == 90 and cudnn >= (9, 10)
+        return cudnn > (9, 22, 0)
+
+    def __str__(self) -> str:
+        return "head dim at most 128 (on sm90 to sm103, up to 256 with a recent cuDNN)"
+
+
+def _unsafe_dropout(call: Call, machine: Machine) -> str | None:
+    if not call.dropout_p:
+        return None
+    if (9, 11) <= (machine.cudnn or ()) < (9, 14):
+        return f"cuDNN {version_text(machine.cudnn or ())}"
+    if call.dropout_p * 16 % 1:
+        return f"dropout_p {call.dropout_p}"
+    return "one query" if call.q_len == 1 else None
+
+
+@register
+class Cudnn(TorchKernel):
+    """cuDNN's fused attention."""
+
+    name = "cudnn"
+    plans_per_shape = True
+    features = torch_kernel.COMMON_FEATURES | torch_kernel.MASK_FEATURES
+    requires = (
+        Sm(min=80, max=121),
+        Rule(
+            "version",
+            "cuDNN 9 or newer",
+            lambda _, machine: (
+                machine.sm
+                and (machine.cudnn or ()) < (9,)
+                and version_text(machine.cudnn or ()) + ("" if machine.cudnn else "none")
+            ),
+        ),
+        DTypes(torch.float16, torch.bfloat16),
+        _HeadDims(),
+        SeqLen(min=2, of="kv"),
+        Rule(
+            "feature",
+            "dropout in sixteenths, on several queries, outside cuDNN 9.11 to 9.13",
+            _unsafe_dropout,
+        ),
+        torch_kernel.DROPOUT_LIMITS,
+        torch_kernel.BIAS_HAS_THE_QUERY_DTYPE,
+        torch_kernel.HEADS_FIT_THE_GRID,
+        torch_kernel.OFFSETS_FIT,
+        torch_kernel.mask_fits(_is_native),
+    )
+    repairs = (
+        repairs.gather_pages,
+        repairs.as_dense_mask(_is_native),
+        repairs.split_batch(torch_kernel.entries_within_offsets),
+        repairs.pad_head_dim(8),
+        repairs.realign,
+    )
+
+    def forward(self, call: Call, inputs: Inputs) -> Outputs:
+        bias = additive_mask(call, inputs)
+        wants_lse = call.training or call.return_lse
+        result = _forward(
+            inputs.query, inputs.key, inputs.value, bias, wants_lse, call.dropout_p, call.is_causal,
+            False, scale=call.scale,
+        )  # fmt: skip
+        if not wants_lse:
+            return Outputs(result[0])
+        lse = result[1].view(call.batch, call.heads, call.q_len)
+        return Outputs(result[0], lse, None, (result[6], result[7]))
+
+    def kernel_backward(self, call: Call, x: Inputs, outputs: Outputs, grad: Tensor) -> Gradients:
+        assert outputs.lse is not None
+        seed, offset = outputs.saved or grad.new_empty(2, dtype=torch.int64).unbind()
+        query, key, value = aten._scaled_dot_product_cudnn_attention_backward.default(
+            grad, x.query, x.key, x.value, outputs.output, outputs.lse[..., None], seed, offset,
+            additive_mask(call, x), None, None, call.q_len, call.kv_len, call.dropout_p,
+            call.is_causal, scale=call.scale,
+        )  # fmt: skip
+        return Gradients(query, key, value)
+
+    def estimate(self, call: Call, machine: Machine) -> float:
+        efficiency = 0.8 if (machine.sm or 0) // 10 in (9, 10) else 0.55
+        return torch_kernel.estimate(call, machine, _is_native(call), efficiency)

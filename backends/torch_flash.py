@@ -1,0 +1,125 @@
+"""The FlashAttention 2 kernels that ship in torch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backend import Gradients, Inputs, Outputs
+from attn_dispatch.call import Call, Feature
+from attn_dispatch.machine import Machine
+from attn_dispatch.options import Packed
+from attn_dispatch.registry import register
+from attn_dispatch.requirements import DTypes, HeadDim, Rule, Sm
+
+from . import repairs, torch_kernel
+from .torch_kernel import GRID_LIMIT, TorchKernel, aten, lengths, zero_idle_rows
+
+_dense_forward = torch._scaled_dot_product_flash_attention
+
+
+def _misaligned_band(call: Call, _: Machine) -> str | None:
+    if call.band == (None, None) or call.square or call.align == "bottom_right":
+        return None
+    return "cu_q and cu_k as two tensors" if call.seqlens else f"{call.q_len} by {call.kv_len}"
+
+
+def _overhanging_window(call: Call, _: Machine) -> str | None:
+    # The kernel takes a reach of the key length or more for no limit, which needs Lq <= Lk.
+    queries, keys = (call.max_q, call.max_k) if call.seqlens else (call.q_len, call.kv_len)
+    return f"{queries} by {keys}" if call.window and not call.is_causal and queries > keys else None
+
+
+def _too_wide_to_train(call: Call, machine: Machine) -> str | None:
+    dim = max(call.head_dim, call.value_dim)
+    if call.training and machine.sm in (86, 87, 89, 120, 121) and dim > 192:
+        return str(dim) if dim <= 224 or call.dropout_p else None
+    return None
+
+
+@register
+class TorchFlash(TorchKernel):
+    """FlashAttention 2 as it ships in torch."""
+
+    name = "torch_flash"
+    empty_row_lse = math.inf
+    features = torch_kernel.COMMON_FEATURES | {Feature.PACKED, Feature.DETERMINISTIC}
+    requires = (
+        Sm(min=80, max=121),
+        Rule(
+            "unavailable",
+            "a torch built with it",
+            lambda _, machine: machine.sm and not machine.torch_has_flash and "a build without",
+        ),
+        DTypes(torch.float16, torch.bfloat16),
+        HeadDim(max=256),
+        Rule(
+            "head_dim",
+            "to train on sm86, sm89 or sm12x: head dim to 192, or over 224 without dropout",
+            _too_wide_to_train,
+        ),
+        Rule("feature", "equal lengths for a top-left causal mask or window", _misaligned_band),
+        Rule("feature", "no more queries than keys for a two-sided window", _overhanging_window),
+        Rule(
+            "seqlen",
+            f"at most {GRID_LIMIT} packed sequences",
+            lambda call, _: call.sequences > GRID_LIMIT and call.sequences,
+        ),
+        torch_kernel.DROPOUT_LIMITS,
+        torch_kernel.HEADS_FIT_THE_GRID,
+    )
+    repairs = (
+        repairs.split_batch(lambda _: GRID_LIMIT),
+        repairs.pad_head_dim(8, equal=True),
+        repairs.realign,
+    )
+
+    def forward(self, call: Call, inputs: Inputs) -> Outputs:
+        query, key, value = inputs[:3]
+        if call.window is None and inputs.seqlens is None:
+            result = _dense_forward(
+                query, key, value, call.dropout_p, call.is_causal, False, scale=call.scale
+            )
+            output, lse, seeds = result[0], result[1], result[6:8]
+        else:
+            output, lse, *seeds, _ = aten._flash_attention_forward.default(
+                *(_to_kernel(call, x) for x in (query, key, value)), *lengths(call, inputs),
+                call.dropout_p, call.is_causal, False, **_keywords(call),
+            )  # fmt: skip
+            output = _from_kernel(call, output)
+        if isinstance(inputs.seqlens, Packed):
+            zero_idle_rows(inputs.seqlens, [output], [])
+            lse = torch_kernel.mark_idle_rows(lse[None], inputs.seqlens) if call.return_lse else lse[None]
+        if call.return_lse:
+            lse = lse.masked_fill(lse == math.inf, -math.inf)
+        return Outputs(output, lse, None, tuple(seeds))
+
+    def kernel_backward(self, call: Call, x: Inputs, outputs: Outputs, grad: Tensor) -> Gradients:
+        assert outputs.lse is not None
+        seeds = outputs.saved or (grad.new_empty(2, dtype=torch.uint64),) * 2
+        found = aten._flash_attention_backward.default(
+            *(_to_kernel(call, t) for t in (grad, x.query, x.key, x.value, outputs.output)),
+            (outputs.lse[0] if call.seqlens else outputs.lse).contiguous(), *lengths(call, x),
+            call.dropout_p, call.is_causal, *seeds, **_keywords(call),
+        )  # fmt: skip
+        query, key, value = (_from_kernel(call, gradient) for gradient in found)
+        if isinstance(x.seqlens, Packed):
+            zero_idle_rows(x.seqlens, [query], [key, value])
+        return Gradients(query, key, value)
+
+    def estimate(self, call: Call, machine: Machine) -> float:
+        efficiency = 0.45 if (machine.sm or 0) // 10 in (9, 10) else 0.65
+        return torch_kernel.estimate(call, machine, True, efficiency)
+
+
+def _to_kernel(call: Call, x: Tensor) -> Tensor:
+    return x[0].transpose(0, 1) if call.seqlens else x.transpose(1, 2)
+
+
+def _from_kernel(call: Call, x: Tensor) -> Tensor:
+    return (x[None] if call.seqlens else x).transpose(1, 2)
+
+
+def _keywords(call: Call) -> dict[str, float | None]:
+    left, right = call.window or (None, None)
+    return {"scale": call.scale, "window_size_left": left, "window_size_right": right}

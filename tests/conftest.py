@@ -1,0 +1,51 @@
+import os
+
+import pytest
+import torch
+
+import attn_dispatch as ad
+from attn_dispatch import registry
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def clean_dispatcher(shared_cache):
+    """Default settings, a cache that is not the user's, and no backend left behind."""
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in [name for name in os.environ if name.startswith("ATTN_DISPATCH_")]:
+            patch.delenv(variable)
+        patch.setenv("ATTN_DISPATCH_CACHE_DIR", str(shared_cache))
+        ad.configure()
+        known = set(registry.backends())
+        torch.manual_seed(0)
+        yield
+        for name in registry.backends().keys() - known:
+            registry.unregister(name)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """A cache with nothing measured or checked yet."""
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("ATTN_DISPATCH_CACHE_DIR", str(folder))
+    ad.configure()
+    return folder
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
