@@ -1,0 +1,199 @@
+"""`attn_implementation="attn_dispatch"` for Hugging Face transformers.
+
+Dynamo traces the attention function, so it keeps to plain Python.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.utils.output_capturing import _active_collector
+
+from attn_dispatch.api import attention
+from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
+from attn_dispatch.integrations.transformers_masks import build_mask
+from attn_dispatch.options import Packed
+from attn_dispatch.registry import REFERENCE
+
+__all__ = ["register"]
+
+NAME = "attn_dispatch"
+
+# Models hand their attention function every keyword that they were given. These leave it alone.
+_harmless = {
+    "cache_position",
+    "deterministic",
+    "encoder_attention_mask",
+    "encoder_hidden_states",
+    "interpolate_pos_encoding",
+    "labels",
+    "logits_to_keep",
+    "mm_token_type_ids",
+    "num_items_in_batch",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "return_dict",
+    "seq_idx",
+    "shift_labels",
+    "token_type_ids",
+    "use_cache",
+}
+
+
+def register(*, ignore: Iterable[str] = ()) -> None:
+    """Make `attn_implementation="attn_dispatch"` available to transformers' models.
+
+    Args:
+        ignore: Keywords that reach the attention function and do not change what it computes.
+            Any other keyword that it does not know raises a `TypeError`.
+    """
+    _harmless.update([ignore] if isinstance(ignore, str) else ignore)
+    AttentionInterface.register(NAME, attend)
+    AttentionMaskInterface.register(NAME, build_mask)
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: StructuredMask | Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    max_length_q: int | None = None,
+    max_length_k: int | None = None,
+    output_attentions: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """transformers' attention interface: takes (batch, heads, length, dim), and returns
+    (batch, length, heads, dim) and the weights."""
+    for name in others:
+        if name not in _harmless and others[name] is not None:
+            raise TypeError(
+                f"{type(module).__name__} passed its attention the keyword {name!r}, which "
+                f"attn_dispatch does not know. Use attn_implementation='eager'; or, if it does "
+                f"not change the attention's result, call register(ignore=[{name!r}])"
+            )
+    batch, _, q_len, _ = query.shape
+    kv_len, bias = key.shape[2], position_bias
+
+    # As in eager attention, a mask has the last word on causality and the window.
+    if isinstance(attention_mask, StructuredMask):
+        if attention_mask.elements is None and attention_mask.shape[2:] == (q_len, kv_len):
+            structure = attention_mask.structure
+        else:
+            structure, bias = Structure(), _sum(bias, attention_mask.additive())
+    elif attention_mask is None:
+        structure = _without_mask(module, is_causal, sliding_window)
+    elif attention_mask.dtype == torch.bool:
+        structure = Structure(allowed=attention_mask)
+    else:
+        structure, bias = Structure(), _sum(bias, _additive(attention_mask))
+    if cu_seq_lens_q is not None:
+        cu_k = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
+        longest = int(max_length_q or batch * q_len), int(max_length_k or batch * kv_len)
+        structure = _with_sequences(structure, Packed(cu_seq_lens_q, cu_k, *longest), query, key)
+
+    if output_attentions or _collects_weights():
+        visible = structure.visible(batch, q_len, kv_len, query.device)
+        return _with_weights(query, key, value, visible, bias, dropout, scaling, softcap, s_aux)
+
+    causal, window, align, seqlens, allowed = structure
+    joined = batch > 1 and isinstance(seqlens, Packed)
+    if joined and (allowed is not None or bias is not None):
+        allowed = structure.visible(batch, q_len, kv_len, query.device)
+        causal, window, seqlens, joined = False, None, None, False
+    if joined:
+        query, key, value = _joined(query), _joined(key), _joined(value)
+    output = attention(
+        query, key, value, allowed if bias is None else (allowed, bias), dropout, causal,
+        scale=scaling, enable_gqa=True, align=align, window=window, seqlens=seqlens,
+        softcap=softcap, sinks=s_aux,
+    ).transpose(1, 2).contiguous()  # fmt: skip
+    return output.view(batch, q_len, *output.shape[2:]) if joined else output, None
+
+
+def _sum(bias: Tensor | None, mask: Tensor) -> Tensor:
+    return mask if bias is None else bias + mask
+
+
+def _additive(mask: Tensor) -> Tensor:
+    if not mask.is_floating_point():
+        raise TypeError(f"a prepared attention_mask must be bool or float, got {mask.dtype}")
+    return mask
+
+
+def _joined(x: Tensor) -> Tensor:
+    """The batch's entries end to end."""
+    return x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None]
+
+
+def _without_mask(
+    module: torch.nn.Module, is_causal: bool | None, sliding_window: int | tuple[int, int] | None
+) -> Structure:
+    causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    if isinstance(sliding_window, int):  # it counts the query's own token
+        sliding_window = (sliding_window - 1, sliding_window - 1)
+    return Structure(causal, sliding_window, "bottom_right")
+
+
+def _with_sequences(structure: Structure, packed: Packed, query: Tensor, key: Tensor) -> Structure:
+    """Apply the boundaries of a padding-free batch, which a collator has passed as keywords."""
+    causal, window, _, seqlens, allowed = structure
+    if query.shape[2] != key.shape[2]:
+        if seqlens is not None or (structure.align == "top_left" and (causal or window)):
+            raise ValueError("cu_seq_lens_q cannot be combined with a static cache")
+    elif causal:  # self-attention, which more kernels serve when they can see that it is
+        packed = Packed(packed.cu_q, packed.cu_q, packed.max_q, packed.max_q)
+    return Structure(causal, window, "bottom_right", packed, allowed)
+
+
+def _collects_weights() -> bool:
+    """Some models, GPT-2 among them, keep `output_attentions` from their layers."""
+    if is_compiling() and not _active_collector.compiling:
+        return False
+    wanted = _active_collector.get()
+    return bool(wanted) and any(name.endswith("attentions") for name in wanted)
+
+
+def _with_weights(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor,
+    bias: Tensor | None,
+    dropout: float,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The output and the weights, which are the scores over the reference's denominator."""
+    wide = torch.promote_types(query.dtype, torch.float32)
+    dtype, group = value.dtype, query.shape[1] // key.shape[1]
+    query, key, value = query.to(wide), key.to(wide), value.to(wide)
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    with torch.autocast(query.device.type, enabled=False):
+        output, lse = attention(
+            query, key, value, (visible, bias), scale=scale, enable_gqa=True, softcap=softcap,
+            sinks=sinks, return_lse=True, backend=REFERENCE,
+        )  # fmt: skip
+        scores = query @ key.repeat_interleave(group, 1).mT * scale
+        scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+        scores = _sum(bias, scores).where(visible, -torch.inf)
+        weights = (scores - lse.where(lse != -torch.inf, 0)[..., None]).exp()
+        if dropout:
+            weights = torch.nn.functional.dropout(weights, dropout)
+            output = weights @ value.repeat_interleave(group, 1)
+    return output.to(dtype).transpose(1, 2).contiguous(), weights.to(dtype)

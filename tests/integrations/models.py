@@ -1,0 +1,116 @@
+"""Small random models, and comparisons with transformers' eager attention."""
+
+import contextlib
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import attn_dispatch as ad
+from attn_dispatch.integrations.transformers import register
+
+register()
+
+OURS = "attn_dispatch"
+WINDOW = 6
+SMALL = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.2,  # so that attention is far from uniform
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+DECODERS = {
+    "llama": {},
+    "mistral": {"sliding_window": WINDOW},
+    "qwen2": {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+    "qwen3": {},
+    "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gpt_oss": {
+        "sliding_window": WINDOW,
+        "num_local_experts": 2,
+        "num_experts_per_tok": 2,
+        "experts_implementation": "eager",
+    },
+}
+
+
+def small(name, device="cpu", **settings):
+    config = AutoConfig.for_model(name, **SMALL | DECODERS.get(name, {}) | settings)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=OURS).to(device).eval()
+
+
+def padded(lengths=(19, 12, 3), side="left", device="cpu"):
+    """Random tokens and their attention mask."""
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    mask = mask.flip(1) if side == "left" else mask
+    tokens = torch.randint(2, SMALL["vocab_size"], mask.shape) * mask
+    return {"input_ids": tokens.to(device), "attention_mask": mask.long().to(device)}
+
+
+@contextlib.contextmanager
+def using(model, implementation):
+    # An encoder and a decoder may each hold a copy of the config.
+    parts = [part for part in model.modules() if hasattr(part, "set_attn_implementation")]
+    for part in parts:
+        part.set_attn_implementation(implementation)
+    with ad.record() as decisions:
+        yield decisions
+    assert bool(decisions) == (implementation == OURS)
+
+
+def both(model, function):
+    """`function()` with our attention and with eager attention, and the calls that we saw."""
+    with using(model, "eager"):
+        expected = function()
+    with using(model, OURS) as decisions:
+        return function(), expected, [decision.call for decision in decisions]
+
+
+def assert_close(got, expected, tolerance=1e-4, floor=0.0):
+    assert got.shape == expected.shape
+    error, size = (got - expected).abs().max().item(), expected.abs().max().item()
+    assert error <= tolerance * size + floor
+
+
+def assert_same_training(model, inputs, real=..., tolerance=1e-4, output="logits"):
+    """Outputs at the `real` positions, and every parameter's gradient. Returns our calls."""
+
+    def step():
+        result = model(**inputs)[output][real]
+        weights = torch.randn(result.shape, generator=torch.Generator().manual_seed(0))
+        loss = (result * weights.to(result)).sum()
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return result.detach(), torch.autograd.grad(loss, trained, materialize_grads=True)
+
+    (got, gradients), (expected, expected_gradients), calls = both(model, step)
+    assert_close(got, expected, tolerance)
+    # A key's bias has no gradient but rounding error.
+    floor = 1e-6 * max(gradient.abs().max().item() for gradient in expected_gradients)
+    for ours, theirs in zip(gradients, expected_gradients, strict=True):
+        assert_close(ours, theirs, 10 * tolerance, floor)
+    return calls
+
+
+def assert_same_generation(model, inputs, tolerance=1e-4, **options):
+    """The tokens, and each step's logits. Returns our calls."""
+    options = {"max_new_tokens": 8, "do_sample": False, "disable_compile": True} | options
+    got, expected, calls = both(
+        model,
+        lambda: model.generate(
+            **inputs, return_dict_in_generate=True, output_logits=True, **options
+        ),
+    )
+    assert got.sequences.tolist() == expected.sequences.tolist()
+    assert_close(torch.stack(got.logits), torch.stack(expected.logits), tolerance)
+    return calls
+
+
+def is_structured(call):
+    """Whether no tensor of queries by keys came with the call."""
+    return call.bias_shape is None and (call.mask_shape is None or call.mask_shape[2] == 1)
