@@ -13,7 +13,7 @@ from attn_dispatch.bench.floor import count_work, too_large
 from attn_dispatch.bench.pattern import Pattern
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
 from attn_dispatch.bench.reference import Reference
-from attn_dispatch.bench.results import ATTENTION, SDPA, Ceilings, Result, Status, Timing
+from attn_dispatch.bench.results import ATTENTION, SDPA, Ceilings, Result, Timing
 from attn_dispatch.bench.timing import Lane, Track
 from attn_dispatch.bench.workloads import CallSpec, Case
 
@@ -28,43 +28,50 @@ class Job:
     mode: str
     lineup: Lineup
     seconds: float
-    # The contenders that took a worker down in this job, with the cause.
-    crashed: Mapping[str, str] = field(default_factory=dict)
+    # The contenders that failed to compile or took a worker down in this job, with the cause.
+    failed: Mapping[str, str] = field(default_factory=dict)
 
     def timing(self, contender: Contender) -> Timing:
-        cause = self.crashed.get(contender.name)
-        status: Status = "failed" if cause else "ok"
-        return Timing(contender=contender.name, kind=contender.kind, status=status, note=cause)
+        cause = self.failed.get(contender.name)
+        return Timing(
+            contender=contender.name,
+            kind=contender.kind,
+            optional=contender.package is not None,
+            status="failed" if cause else "ok",
+            note=cause,
+        )
 
 
 def compile_call(track: Track, job: Job) -> list[Timing]:
-    """Make the first call of whoever compiles, which fills the caches. Returns the failures."""
+    """Check whoever compiles, and rehearse its timed step. Returns who failed or was wrong."""
     assert isinstance(job.case.spec, CallSpec)
     problem = Problem(Pattern(job.case.spec, track.device), job.mode == "backward")
+    reference = Reference(problem)
     timings = []
     for contender, timing in _starters(job, problem):
         if timing.status == "ok" and contender.compiles:
             with track.turn(timing):
-                entry = _enter(contender, problem, timing)
-                if entry is not None:
-                    with entry.context():
-                        _lane(entry, problem, timing).step()
+                if entry := _enter(contender, problem, timing):
+                    lane = _checked_lane(entry, reference, timing)
+                    with lane.context():
+                        lane.step()
             timings.append(_excuse_missing_kernel(timing))
-    return [timing for timing in timings if timing.status == "failed"]
+    return [timing for timing in timings if timing.status in ("failed", "wrong")]
 
 
 def time_call(track: Track, job: Job, ceilings: Ceilings) -> Result:
     spec, training = job.case.spec, job.mode == "backward"
     assert isinstance(spec, CallSpec)
     pattern = Pattern(spec, track.device)
-    floor = count_work(pattern, training).seconds(ceilings, spec.dtype)
+    work = count_work(pattern, training)
+    floor = work.seconds(ceilings, spec.dtype)
     result = Result.of(job.case, job.mode, floor=floor, note=too_large(floor))
     if result.note:
         return result
     problem = Problem(pattern, training)
     reference = Reference(problem)
-    if ATTENTION in job.lineup.names:
-        result.chosen_untuned = _untuned_choice(problem)
+    result.memory_bound = work.is_memory_bound(ceilings, spec.dtype)
+    result.held_bytes = sum(tensor.nbytes for tensor in problem.qkv)
     lanes = []
     for contender, timing in _starters(job, problem):
         result.timings.append(timing)
@@ -75,7 +82,7 @@ def time_call(track: Track, job: Job, ceilings: Ceilings) -> Result:
                 lanes.append(_checked_lane(entry, reference, timing))
         _excuse_missing_kernel(timing)
         if contender.name == ATTENTION and decisions:
-            result.chosen = decisions[-1].chosen
+            result.ranking = _ranking(decisions[-1])
     del reference
     track.race(lanes, job.seconds)
     if track.device.type == "cuda" and not spec.host:
@@ -85,12 +92,16 @@ def time_call(track: Track, job: Job, ceilings: Ceilings) -> Result:
 
 def _starters(job: Job, problem: Problem) -> Iterator[tuple[Contender, Timing]]:
     """Each contender with its blank record, whose status says if it is to run."""
-    excuses = job.lineup.backend_excuses(problem)
+    estimated = _estimated(problem)
+    excuses = job.lineup.backend_excuses(estimated)
     for contender in job.lineup.contenders():
         timing = job.timing(contender)
-        if contender.kind == "backend" and contender.name in excuses:
-            timing.status, timing.note = excuses[contender.name]
-        elif problem.spec.host and contender.kind == "peer" and contender.name != SDPA:
+        if contender.kind == "backend":
+            timing.estimate = estimated.eligible.get(contender.name)
+            timing.status, timing.note = excuses.get(contender.name, (timing.status, timing.note))
+        elif contender.kind == "peer" and not problem.spec.peers:
+            timing.status, timing.note = "unsupported", "this case runs without peers"
+        elif contender.kind == "peer" and problem.spec.host and contender.name != SDPA:
             timing.status, timing.note = "unsupported", "a host case compares with SDPA only"
         yield contender, timing
 
@@ -129,9 +140,14 @@ def _step(entry: Entry, inputs: tuple[Tensor, ...], upstream: Tensor) -> None:
     torch.autograd.grad(entry.call(), inputs, upstream)
 
 
-def _untuned_choice(problem: Problem) -> str | None:
+def _ranking(decision: ad.Decision) -> list[str]:
+    return sorted(decision.eligible, key=lambda name: name != decision.chosen)
+
+
+def _estimated(problem: Problem) -> ad.Decision:
+    """The decision that nothing measured has a part in."""
     ad.configure(tune="off")
     try:
-        return problem.explain().chosen
+        return problem.explain()
     finally:
         ad.configure()

@@ -7,14 +7,16 @@ from functools import partial
 import torch
 from torch.nn.attention import SDPBackend
 
-from attn_dispatch import registry
+from attn_dispatch import Decision, registry
 from attn_dispatch.bench.peers import flash, flex, linear, sdpa
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
 from attn_dispatch.bench.results import ATTENTION, SDPA, Kind, Status
 from attn_dispatch.bench.workloads import UsageError, matching
 from attn_dispatch.machine import installed
+from attn_dispatch.requirements import Installed
 
-SDPA_NO_CUDNN = "sdpa_no_cudnn"
+SDPA_NO_CUDNN, EAGER = "sdpa_no_cudnn", "eager"
+OPTIONAL_PACKAGES = ("flash-attn", "flash-attn-4", "xformers", "fla-core")
 HOPELESS_SECONDS, HOPELESS_RATIO = 0.02, 20
 
 
@@ -23,7 +25,7 @@ class Contender:
     name: str
     build: Callable[[Problem], Entry]
     kind: Kind = "peer"
-    package: str | None = None
+    package: str | None = None  # one of OPTIONAL_PACKAGES
     needs_cuda: bool = True
     compiles: bool = True  # whether its first call is worth making ahead, in parallel
     on_request: bool = False  # it takes part only when named in full
@@ -56,6 +58,7 @@ PEERS = (
     _sdpa_kernel("sdpa_flash", SDPBackend.FLASH_ATTENTION),
     _sdpa_kernel("sdpa_efficient", SDPBackend.EFFICIENT_ATTENTION),
     Contender(SDPA_NO_CUDNN, _models_only, compiles=False),
+    Contender(EAGER, _models_only, needs_cuda=False, compiles=False),
     Contender("aten_flash", flash.torch_operator, compiles=False),
     Contender("flex", flex.default),
     Contender("flex_block", flex.at_layout_block),
@@ -74,7 +77,10 @@ PEERS = (
 
 def _backend(name: str) -> Contender:
     build = partial(Problem.dispatched, backend=name)
-    return Contender(name, build, "backend", needs_cuda=False, compiles=name != registry.REFERENCE)
+    needs = [n.distribution for n in registry.backends()[name].requires if isinstance(n, Installed)]
+    package = next((need for need in needs if need in OPTIONAL_PACKAGES), None)
+    compiles = name != registry.REFERENCE
+    return Contender(name, build, "backend", package, needs_cuda=False, compiles=compiles)
 
 
 def everyone() -> dict[str, Contender]:
@@ -94,9 +100,8 @@ class Lineup:
     def contenders(self) -> list[Contender]:
         return [contender for name, contender in everyone().items() if name in self.names]
 
-    def backend_excuses(self, problem: Problem) -> dict[str, tuple[Status, str]]:
-        """The status and the reason of each backend that sits this problem out."""
-        decision = problem.explain()
+    def backend_excuses(self, decision: Decision) -> dict[str, tuple[Status, str]]:
+        """The status and the reason of each backend that sits this call out."""
         excuses: dict[str, tuple[Status, str]] = {
             name: ("unsupported", "; ".join(map(str, reasons)))
             for name, reasons in decision.rejected.items()

@@ -21,6 +21,9 @@ class Work(NamedTuple):
     def seconds(self, ceilings: Ceilings, dtype: str) -> float:
         return max(self.operations / ceilings.matmul[dtype], self.bytes / ceilings.copy_bandwidth)
 
+    def is_memory_bound(self, ceilings: Ceilings, dtype: str) -> bool:
+        return self.bytes / ceilings.copy_bandwidth > self.operations / ceilings.matmul[dtype]
+
 
 def count_work(pattern: Pattern, training: bool) -> Work:
     """Each pass reads its inputs and writes its outputs once. Hidden pairs and keys are free."""

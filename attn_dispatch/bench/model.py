@@ -1,9 +1,12 @@
 """A whole transformers model: generation and a training step, at new lengths and at seen ones."""
 
 import functools
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -11,14 +14,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attn_dispatch as ad
 from attn_dispatch.bench.calls import Job
-from attn_dispatch.bench.contenders import SDPA_NO_CUDNN
-from attn_dispatch.bench.reference import Verdict, relative_error
-from attn_dispatch.bench.results import ATTENTION, SDPA, Result, Timing
+from attn_dispatch.bench.contenders import EAGER, SDPA_NO_CUDNN
+from attn_dispatch.bench.reference import Verdict, relative_errors
+from attn_dispatch.bench.results import ATTENTION, Result, Timing
 from attn_dispatch.bench.timing import Lane, Track, running
-from attn_dispatch.bench.workloads import ModelSpec, UsageError, unknown
+from attn_dispatch.bench.workloads import FIRST_GENERATE, ModelSpec, UsageError, unknown
 from attn_dispatch.machine import installed
 
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+CACHE_VARIABLES = (
+    "ATTN_DISPATCH_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
+)
+MOST_CPU_TOKENS = 4096
 WARM_UP_TOKENS = 3
 GAP = 8  # between the timed lengths, for a warm-up that shares no length with them
 FAR_BEHIND = 2  # times the leader: one sample is enough
@@ -57,7 +66,7 @@ class Subject:
 
     @contextmanager
     def using(self, contender: str) -> Iterator[None]:
-        implementation = {ATTENTION: "attn_dispatch", "eager": "eager"}.get(contender, "sdpa")
+        implementation = {ATTENTION: "attn_dispatch", EAGER: EAGER}.get(contender, "sdpa")
         self.model.set_attn_implementation(implementation)
         with sdpa_kernel(WITHOUT_CUDNN) if contender == SDPA_NO_CUDNN else nullcontext():
             yield
@@ -93,19 +102,19 @@ class Subject:
         if task == "train":
             with self.using(contender):
                 got = self.train(tokens, mask)[-1, -real:]
-            with self.using("eager"):
+            with self.using(EAGER):
                 expected = self.train(tokens[-1:, -real:], mask[-1:, -real:])[0]
         else:
             with self.using(contender):
                 options = {"return_dict_in_generate": True, "output_logits": True}
                 generated = self.generate(tokens, mask, WARM_UP_TOKENS, **options)
             got = torch.stack(generated.logits)[:, -1]
-            with self.using("eager"), torch.no_grad():
+            with self.using(EAGER), torch.no_grad():
                 alone = generated.sequences[-1:, length - real : -1]
                 expected = self.model(alone).logits[0, -WARM_UP_TOKENS:]
         name = "the embeddings' gradient" if task == "train" else "the logits"
         limit = torch.finfo(self.spec.torch_dtype).eps ** 0.5
-        return Verdict(name, relative_error(got, expected.float()), limit)
+        return Verdict(name, relative_errors([got], [expected.float()])[0], limit)
 
     def step(self, task: str, length: int) -> Callable[[], object]:
         tokens, mask = self.batch(length)
@@ -117,6 +126,7 @@ class Subject:
         """The first length of each repeat, and of one more. No two repeats share a length."""
         spec = self.spec
         first = spec.train_tokens if task == "train" else spec.prompt_tokens
+        assert first is not None
         stride = GAP if task == "train" else spec.new_tokens + GAP
         return [first + stride * repeat for repeat in range(spec.repeats + 1)]
 
@@ -134,21 +144,50 @@ def _subject(job: Job, device: torch.device) -> Subject:
 
 
 def time_model(track: Track, job: Job) -> Result:
-    assert isinstance(job.case.spec, ModelSpec)
+    spec = job.case.spec
+    assert isinstance(spec, ModelSpec)
     if not installed("transformers"):
         return Result.of(job.case, job.mode, note="needs transformers: pip install transformers")
-    if track.device.type == "cpu" and job.case.spec.batch * job.case.spec.train_tokens > 4096:
-        return Result.of(job.case, job.mode, note="too large for a CPU: over 4096 tokens a step")
+    tokens = spec.batch * max(spec.train_tokens or 0, spec.prompt_tokens or 0)
+    if track.device.type == "cpu" and tokens > MOST_CPU_TOKENS:
+        note = f"too large for a CPU: over {MOST_CPU_TOKENS} tokens a step"
+        return Result.of(job.case, job.mode, note=note)
     subject = _subject(job, track.device)
-    task, novelty = job.mode.split("-")
-    lengths = subject.lengths(task)
     # attention() leads, so that it gains nothing from the cuDNN plans that SDPA has paid for.
-    names = (ATTENTION, SDPA, SDPA_NO_CUDNN) if track.device.type == "cuda" else (ATTENTION, SDPA)
+    names = [ATTENTION] if job.mode == FIRST_GENERATE else [ATTENTION, *spec.against]
     lanes = [
         Lane(job.timing(contender), list, functools.partial(subject.using, contender.name))
         for contender in job.lineup.contenders()
-        if contender.name in names
+        if contender.name in names and (track.device.type == "cuda" or not contender.needs_cuda)
     ]
+    if job.mode == FIRST_GENERATE:
+        _time_first_generate(track, subject, lanes)
+    else:
+        _race(track, subject, lanes, *job.mode.split("-"))
+    for lane in running(lanes):
+        lane.record_wall()
+    weights = sum(parameter.nbytes for parameter in subject.model.parameters())
+    return Result.of(job.case, job.mode, held_bytes=weights, timings=[x.timing for x in lanes])
+
+
+def _time_first_generate(track: Track, subject: Subject, lanes: list[Lane]) -> None:
+    """With nothing measured or compiled. The process must be new, and is of no use afterwards."""
+    length = subject.lengths("generate")[0]
+    with subject.using(EAGER):  # what the model itself loads at first use is not our delay
+        subject.generate(*subject.batch(length), WARM_UP_TOKENS)
+    with tempfile.TemporaryDirectory() as folder:
+        with mock.patch.dict(os.environ, dict.fromkeys(CACHE_VARIABLES, folder)):
+            ad.configure()
+            for lane in running(lanes):
+                lane.step = subject.step("generate", length)
+                track.sample(lane)
+                with track.turn(lane.timing):
+                    subject.check(ATTENTION, "generate", length).record(lane.timing)
+        ad.configure()
+
+
+def _race(track: Track, subject: Subject, lanes: list[Lane], task: str, novelty: str) -> None:
+    lengths = subject.lengths(task)
     for lane in running(lanes):
         with track.turn(lane.timing):
             _warm_up(subject, lane.timing, task, lengths)
@@ -163,9 +202,6 @@ def time_model(track: Track, job: Job) -> Result:
                 track.sample(Lane(lane.timing, lane.step, lane.context))
             subject.met.add(meeting)
             track.sample(lane)
-    for lane in running(lanes):
-        lane.record_wall()
-    return Result.of(job.case, job.mode, timings=[lane.timing for lane in lanes])
 
 
 def _warm_up(subject: Subject, timing: Timing, task: str, lengths: list[int]) -> None:

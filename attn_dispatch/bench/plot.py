@@ -1,6 +1,5 @@
 """Pictures of a run: the speed-up in each case, and time against length."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -60,27 +59,14 @@ def _speedups(results: Sequence[Result]) -> Figure | None:
     return figure
 
 
-def length_series(results: Sequence[Result]) -> list[Result]:
-    """The most forward results that differ in nothing but their lengths, shortest first."""
-    families: dict[str, dict[int, Result]] = {}
-    for result in results:
-        if result.mode == "forward" and result.timings:
-            *heads, q_len, kv_len, head_dim = result.spec["shape"]
-            shape = [*heads, q_len != kv_len and q_len, head_dim]
-            family = json.dumps(result.spec | {"shape": shape, "train": None}, sort_keys=True)
-            families.setdefault(family, {})[kv_len] = result
-    longest = max(families.values(), key=len, default={})
-    return [longest[length] for length in sorted(longest)]
-
-
 def _lengths(results: Sequence[Result]) -> Figure | None:
-    series = length_series(results)
+    series = max(summary.length_series(results, "forward"), key=len, default=[])
     curves: dict[str, dict[int, float]] = {}
     for result in series:
         for timing in result.timings:
             if seconds := timing.on("wall"):
                 curves.setdefault(timing.contender, {})[result.spec["shape"][4]] = seconds * 1e3
-    if len(series) < 2 or not curves:
+    if not curves:
         return None
     figure = Figure((8, 5), layout="constrained")
     axes = figure.subplots()

@@ -67,10 +67,12 @@ def formula(
     return (weights.reshape(*by_group, key.shape[2]) @ value).view(*by_head, -1)
 
 
-def relative_error(got: Tensor, expected: Tensor) -> float:
-    """The error's norm over the reference's; the plain norm where the reference is all zeros."""
-    error, size = float((got.float() - expected).norm()), float(expected.norm())
-    return error / size if size > 1e-9 else error
+def relative_errors(found: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
+    """Each error's norm over its reference's; the plain norm where the reference is all zeros."""
+    pairs = zip(found, expected, strict=True)
+    norms = [x.norm() for got, want in pairs for x in (got.detach().float() - want, want)]
+    rows = torch.stack(norms).view(-1, 2).tolist()
+    return [error / size if size > 1e-9 else error for error, size in rows]
 
 
 class Reference:
@@ -86,8 +88,8 @@ class Reference:
         self.expected = self._compute(torch.float64)
         dtype = problem.spec.torch_dtype
         slack = 2 * max(torch.finfo(dtype).eps, 64 * torch.finfo(torch.float32).eps)
-        plain = zip(self._compute(dtype), self.expected, strict=True)
-        self.limits = [2 * relative_error(got, expected) + slack for got, expected in plain]
+        plain = relative_errors(self._compute(dtype), self.expected)
+        self.limits = [2 * error + slack for error in plain]
 
     def _sample(self, size: int, count: int) -> Tensor:
         """The last index, the first, then random ones."""
@@ -124,11 +126,9 @@ class Reference:
             compared += [*(gradient[self.batches] for gradient in gradients[:3]), *gradients[3:]]
         extra = ["dbias"] * (self.problem.spec.mask == "trainable_bias") + ["dsinks"]
         names = ["the output", "dq", "dk", "dv", *extra]
-        verdicts = []
-        for index, got in enumerate(compared):
-            error = relative_error(got.detach(), self.expected[index])
-            finite = bool(whole[index].isfinite().all())
-            verdicts.append(
-                Verdict(names[index], error if finite else torch.inf, self.limits[index])
-            )
+        finite = torch.stack([tensor.isfinite().all() for tensor in whole]).tolist()
+        verdicts = [
+            Verdict(names[index], error if finite[index] else torch.inf, self.limits[index])
+            for index, error in enumerate(relative_errors(compared, self.expected))
+        ]
         return max(verdicts, key=lambda verdict: verdict.error / verdict.limit)

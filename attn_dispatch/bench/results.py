@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, computed_field
 
 from attn_dispatch.bench.workloads import Case, UsageError, parse, select_cases
 
@@ -33,6 +33,7 @@ class Setup(BaseModel):
 class Timing(BaseModel):
     contender: str
     kind: Kind
+    optional: bool = False  # it needs one of the optional packages
     status: Status = "ok"
     note: str | None = None
     wall: float | None = None
@@ -40,6 +41,7 @@ class Timing(BaseModel):
     kernel: float | None = None
     peak_bytes: int | None = None
     error: float | None = None
+    estimate: float | None = None  # what a backend expected its wall time to be
 
     def on(self, clock: Clock) -> float | None:
         """Its time, if it may be ranked."""
@@ -58,8 +60,9 @@ class Result(BaseModel):
     note: str | None = None  # why nothing was timed
     failed: bool = False
     floor: float | None = None
-    chosen: str | None = None  # the backend that attention() ran
-    chosen_untuned: str | None = None  # the one that estimates alone would choose
+    memory_bound: bool = False  # whether bytes set the floor, not operations
+    held_bytes: int | None = None  # of query, key and value, or of a model's weights
+    ranking: list[str] = []  # the backends, as attention() ranked them
     timings: list[Timing] = []
 
     @classmethod
@@ -68,8 +71,38 @@ class Result(BaseModel):
         fields |= {"case": case.name, "group": case.group, "in_suite": case.in_suite}
         return cls(spec=spec, mode=mode, **fields)
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def chosen(self) -> str | None:
+        """The backend that attention() ran."""
+        return next(iter(self.ranking), None)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def chosen_untuned(self) -> str | None:
+        """The backend that estimates alone would choose."""
+        estimates = {t.contender: t.estimate for t in self.timings if t.estimate}
+        return min(sorted(estimates), key=estimates.__getitem__, default=None)
+
+    def timing(self, contender: str | None) -> Timing | None:
+        return next((timing for timing in self.timings if timing.contender == contender), None)
+
     def seconds(self, contender: str | None, clock: Clock) -> float | None:
-        return next((t.on(clock) for t in self.timings if t.contender == contender), None)
+        timing = self.timing(contender)
+        return timing.on(clock) if timing else None
+
+    def without_optional(self) -> "Result":
+        """As if the optional packages were absent. Where attention() ran one of them, the
+        figures of its next choice stand in for its own."""
+        dropped = {timing.contender for timing in self.timings if timing.optional}
+        ranking = [name for name in self.ranking if name not in dropped]
+        timings = [timing for timing in self.timings if not timing.optional]
+        if self.chosen in dropped:
+            timings = [timing for timing in timings if timing.contender != ATTENTION]
+            if ranking and (stand_in := self.timing(ranking[0])):
+                role = {"contender": ATTENTION, "kind": "attention", "estimate": None}
+                timings.insert(0, stand_in.model_copy(update=role))
+        return self.model_copy(update={"ranking": ranking, "timings": timings})
 
     def best(self, kind: Kind, clock: Clock) -> Timing | None:
         ranked = [t for t in self.timings if t.kind == kind and t.on(clock)]

@@ -4,21 +4,22 @@ import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import groupby
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
 import torch
 
 from attn_dispatch.bench.calls import Job, compile_call, time_call
-from attn_dispatch.bench.contenders import PEERS, Lineup
+from attn_dispatch.bench.contenders import OPTIONAL_PACKAGES, Lineup
 from attn_dispatch.bench.floor import measure_ceilings
 from attn_dispatch.bench.model import time_model
 from attn_dispatch.bench.results import Record, Result, Setup, Timing
 from attn_dispatch.bench.timing import Track
 from attn_dispatch.bench.worker import TaskError, Worker
-from attn_dispatch.bench.workloads import CallSpec, Case, UsageError
+from attn_dispatch.bench.workloads import FIRST_GENERATE, CallSpec, Case, UsageError
 from attn_dispatch.machine import installed, machine_of, version_text
 
 Value = TypeVar("Value")
@@ -40,19 +41,28 @@ class Plan:
     def calls(self) -> list[Case]:
         return [c for c in self.cases if isinstance(c.spec, CallSpec) and self.modes_of(c)]
 
+    @property
+    def models(self) -> list[Case]:
+        return [c for c in self.cases if not isinstance(c.spec, CallSpec) and self.modes_of(c)]
+
 
 class Session:
     def __init__(self, plan: Plan, workers: int) -> None:
         self.plan = plan
-        count = max(1, min(workers, len(plan.calls)))
-        self._workers = [Worker(plan.device, plan.patience) for _ in range(count)]
+        self._workers = [self._new_worker() for _ in range(min(workers, len(plan.calls)))]
         self._owners: dict[str, Worker] = {}
-        self._crashed: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        self._failed: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+
+    def _new_worker(self) -> Worker:
+        return Worker(self.plan.device, self.plan.patience)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._close_workers()
+
+    def _close_workers(self) -> None:
         for worker in self._workers:
             worker.close()
 
@@ -70,7 +80,7 @@ class Session:
             finally:
                 idle.put(worker)
 
-        pool = ThreadPoolExecutor(len(self._workers))
+        pool = ThreadPoolExecutor(len(self._workers) or 1)
         try:
             for done in as_completed([pool.submit(compile_case, case) for case in self.plan.calls]):
                 yield done.result()
@@ -79,15 +89,19 @@ class Session:
 
     def _compile(self, worker: Worker, case: Case, mode: str) -> list[str]:
         try:
-            failed: list[Timing] = self._survive(case, mode, lambda j: worker.run(compile_call, j))
+            faults: list[Timing] = self._survive(case, mode, lambda j: worker.run(compile_call, j))
         except TaskError as error:
             return [f"{mode}: {error}"]
-        causes = {t.contender: t.note for t in failed} | self._crashed[case.name, mode]
+        failed = self._failed[case.name, mode]
+        # With the card to itself, whoever ran out of memory here may not.
+        failed |= {t.contender: t.note or "" for t in faults if _would_fail_again(t)}
+        causes = {t.contender: t.note for t in faults} | failed
         return [f"{mode}, {contender}: {cause}" for contender, cause in causes.items()]
 
     def time(self) -> Iterator[Record]:
         """Yields the setup, then each result as it comes."""
         dtypes = sorted({case.spec.dtype for case in self.plan.calls})
+        self._workers = self._workers or [self._new_worker()]
         try:
             setup = self._workers[0].run(describe_setup, dtypes)
         except TaskError as error:
@@ -98,16 +112,16 @@ class Session:
             worker = self._owners.get(case.name, self._workers[0])
             for mode in self.plan.modes_of(case):
                 yield self._time(case, mode, worker, time_call, setup.ceilings)
-        for case in self.plan.cases:
-            if not isinstance(case.spec, CallSpec) and self.plan.modes_of(case):
-                yield from self._time_model(case)
+        for case in self.plan.models:
+            yield from self._time_model(case)
 
     def _time_model(self, case: Case) -> Iterator[Result]:
-        if self.plan.calls:  # a model needs the whole card, and a process that has seen no length
-            self.__exit__()
-            self._workers = [Worker(self.plan.device, self.plan.patience)]
-        for mode in self.plan.modes_of(case):
-            yield self._time(case, mode, self._workers[0], time_model)
+        """A model needs the whole card, and a process that has seen no length."""
+        for _, modes in groupby(self.plan.modes_of(case), lambda mode: mode == FIRST_GENERATE):
+            self._close_workers()
+            self._workers = [self._new_worker()]
+            for mode in modes:
+                yield self._time(case, mode, self._workers[0], time_model)
 
     def _time(
         self, case: Case, mode: str, worker: Worker, task: Callable[..., Result], *args: object
@@ -119,26 +133,29 @@ class Session:
 
     def _survive(self, case: Case, mode: str, attempt: Callable[[Job], Value]) -> Value:
         """Try a job again without each contender that takes its worker down."""
-        crashed = self._crashed[case.name, mode]
-        job = Job(case, mode, self.plan.lineup, self.plan.seconds, crashed)
+        failed = self._failed[case.name, mode]
         while True:
             try:
-                return attempt(replace(job, crashed=dict(crashed)))
+                return attempt(Job(case, mode, self.plan.lineup, self.plan.seconds, dict(failed)))
             except TaskError as error:
-                if error.contender is None or error.contender in crashed:
+                if error.contender is None or error.contender in failed:
                     raise
-                crashed[error.contender] = str(error)
+                failed[error.contender] = str(error)
+
+
+def _would_fail_again(timing: Timing) -> bool:
+    return timing.status == "failed" and not (timing.note or "").startswith("OutOfMemoryError")
 
 
 def describe_setup(track: Track, dtypes: Sequence[str]) -> Setup:
     machine = machine_of(track.device)
-    packages = ("attn-dispatch", "triton", "transformers", *(peer.package for peer in PEERS))
+    packages = ("attn-dispatch", "triton", "transformers", *OPTIONAL_PACKAGES)
     versions = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": machine.sm and torch.version.cuda,
         "cudnn": machine.cudnn and version_text(machine.cudnn),
-        **{package: installed(package) for package in packages if package},
+        **{package: installed(package) for package in packages},
     }
     return Setup(
         started=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -1,6 +1,7 @@
 """Wall time, kernel time and peak memory of several contenders, measured in turns."""
 
 import gc
+import math
 import random
 import statistics
 import time
@@ -14,9 +15,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from attn_dispatch.bench.results import Timing
 
-SAMPLE_SECONDS = 0.004  # calls run back to back for this long, so that the one sync is lost in it
+SAMPLE_SECONDS = 0.005  # calls run back to back for this long, so that the one sync is lost in it
 MIN_ROUNDS, MAX_ROUNDS = 5, 101
 KERNEL_ROUNDS, KERNEL_CALLS = 3, 8
+PROFILE_MARGIN = 0.005  # seconds; the profiler drops what its two clocks put outside the session
 OUT_OF_THE_RUNNING = 1.5  # times the leader
 
 Announce = Callable[[str | None], None]  # told whose code runs, so that a crash can be attributed
@@ -95,7 +97,7 @@ class Track:
         for lane in lanes:
             self.sample(lane)
         for lane in running(lanes):
-            lane.calls = max(1, round(SAMPLE_SECONDS / lane.wall))
+            lane.calls = math.ceil(SAMPLE_SECONDS / lane.wall)
         shuffler = random.Random(0)
         for done in count():
             contest = [lane for lane in running(lanes) if _needs_more(lane, lanes, done)]
@@ -117,17 +119,20 @@ class Track:
             if done == 0 or lane.wall < SAMPLE_SECONDS or not _is_behind(lane, lanes)
         ]
         with profile(activities=[ProfilerActivity.CUDA]) as session, _no_collection():
+            marker.zero_()
+            time.sleep(PROFILE_MARGIN)
             for lane in turns:
                 marker.bitwise_xor_(marker)
                 with self.turn(lane.timing), lane.context():
                     for _ in range(min(lane.calls, KERNEL_CALLS)):
                         lane.step()
+            time.sleep(PROFILE_MARGIN)
         busy = busy_between_markers(_device_events(session), "BitwiseXorFunctor<short>")
         if len(busy) != len(turns):
             return  # the profiler is unavailable, or lost events
         for lane in running(lanes):
             own = [seconds for turn, seconds in zip(turns, busy, strict=True) if turn is lane]
-            lane.timing.kernel = statistics.median(own) / min(lane.calls, KERNEL_CALLS)
+            lane.timing.kernel = statistics.median(own) / min(lane.calls, KERNEL_CALLS) or None
 
 
 def running(lanes: Sequence[Lane]) -> list[Lane]:

@@ -22,7 +22,10 @@ from pydantic import (
 from attn_dispatch.errors import choices
 
 CALL_MODES = ("forward", "backward")
-MODEL_MODES = ("generate-new", "generate-seen", "train-new", "train-seen")
+FIRST_GENERATE = "generate-first"
+GENERATE_MODES = (FIRST_GENERATE, "generate-new", "generate-seen")
+TRAIN_MODES = ("train-new", "train-seen")
+MODEL_MODES = (*GENERATE_MODES, *TRAIN_MODES)
 DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 MAX_SCORES_A_HEAD = 2**38
 MAX_ELEMENTS = 2**34
@@ -87,6 +90,7 @@ class CallSpec(_Spec):
     page: Count | None = None
     beams: Count | None = None
     host: bool = False
+    peers: bool = True
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -149,14 +153,21 @@ class ModelSpec(_Spec):
     model: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1)]
     config: dict[str, Any] = {}
     batch: Count
-    prompt_tokens: Annotated[Count, Field(ge=32)]
-    new_tokens: Count
-    train_tokens: Annotated[Count, Field(ge=32)]
+    prompt_tokens: Annotated[Count, Field(ge=32)] | None = None
+    new_tokens: Count = 64
+    train_tokens: Annotated[Count, Field(ge=32)] | None = None
+    against: tuple[Literal["sdpa", "sdpa_no_cudnn", "eager"], ...] = ("sdpa", "sdpa_no_cudnn")
     repeats: Count = 3
 
     @property
     def modes(self) -> tuple[str, ...]:
-        return MODEL_MODES
+        return GENERATE_MODES * bool(self.prompt_tokens) + TRAIN_MODES * bool(self.train_tokens)
+
+    @model_validator(mode="after")
+    def _check_tasks(self) -> Self:
+        if not self.modes:
+            raise ValueError("a model case takes prompt_tokens, train_tokens or both")
+        return self
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from attn_dispatch.bench.contenders import choose_lineup
 from attn_dispatch.bench.results import Record, Result, Setup
 from attn_dispatch.bench.session import Plan, Session
 from attn_dispatch.bench.workloads import UsageError
-from attn_dispatch.cli import options, report
+from attn_dispatch.cli import conclusions, options, report
 from attn_dispatch.cli.options import words
 from attn_dispatch.cli.output import progress, say, say_json
 from attn_dispatch.machine import installed
@@ -64,6 +64,12 @@ def bench(
             "--from", metavar="FILE", exists=True, dir_okay=False, help="Report on files of --out."
         ),
     ] = None,
+    no_optional: Annotated[
+        bool,
+        typer.Option(
+            "--no-optional", help="With --from: report as if no optional package were installed."
+        ),
+    ] = False,
     plot: Annotated[
         Path | None, typer.Option(file_okay=False, help="Draw pictures into this folder.")
     ] = None,
@@ -80,13 +86,18 @@ def bench(
     """
     if compile_only + skip_compile + bool(saved) > 1:
         raise UsageError("--compile-only, --skip-compile and --from exclude one another")
+    if no_optional and not saved:
+        raise UsageError("--no-optional goes with --from")
     if plot and not installed("matplotlib"):
         raise UsageError("--plot needs matplotlib: pip install matplotlib")
     modes = workloads.matching("mode", words(mode) or ["*"], ALL_MODES)
     lineup = choose_lineup(words(contender), words(without))
     if saved:
         kept = lineup.names if contender or without else None
-        source = results.select(results.read(saved), words(case), words(group), modes, kept)
+        source = results.read(saved)
+        if no_optional:
+            source = [r.without_optional() if isinstance(r, Result) else r for r in source]
+        source = results.select(source, words(case), words(group), modes, kept)
         records = _report(iter(source), out, json)
     else:
         cases = workloads.select_cases(workloads.load(file), words(case), words(group))
@@ -150,9 +161,13 @@ def _conclude(records: Sequence[Record], plot: Path | None, json: bool) -> None:
     setups = [record for record in records if isinstance(record, Setup)]
     timed = [record for record in records if isinstance(record, Result)]
     if json:
-        say_json({"setups": setups, "results": timed, "means": summary.group_means(timed)})
+        document = {"setups": setups, "results": timed, "means": summary.group_means(timed)}
+        say_json(
+            document
+            | {"growths": summary.growths(timed), "estimates": summary.estimate_fits(timed)}
+        )
     else:
-        say(report.summary_text(timed))
+        say(conclusions.summary_text(timed))
     if plot:
         from attn_dispatch.bench.plot import draw
 

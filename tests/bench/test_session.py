@@ -50,6 +50,7 @@ def test_a_crash_an_oom_and_wrong_numbers_each_cost_one_contender(broken_plugins
     assert sorted(failures) == [
         "forward, dies: the process died with exit status 9",
         "forward, runs_out: OutOfMemoryError: tried to allocate 1 TiB",
+        "forward, wrong: the output is off by 1; the limit is 1.6e-05",
     ]
     statuses = {timing.contender: timing.status for timing in result.timings}
     assert statuses == {

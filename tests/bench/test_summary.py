@@ -74,7 +74,6 @@ def test_pictures(tmp_path):
     from attn_dispatch.bench import plot
 
     timed = [result(f"${n}^$", {"attention": n, "sdpa": 2 * n}, length=n) for n in (64, 8, 16)]
-    assert [r.spec["shape"][4] for r in plot.length_series(timed)] == [8, 16, 64]
     pictures = plot.draw(timed, "a card", tmp_path / "new")
     assert [path.name for path in pictures] == ["speedup.png", "lengths.png"]
     assert all(path.read_bytes().startswith(b"\x89PNG") for path in pictures)

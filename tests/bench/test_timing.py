@@ -42,7 +42,7 @@ def test_those_far_behind_drop_out_but_attention_does_not(lane):
     fast, slow, ours = lane(lambda _: 1e-4), lane(lambda _: 0.05), lane(lambda _: 0.05, "attention")
     Track(CPU).race([fast, slow, ours], seconds=0)
     assert [len(each.samples) for each in (fast, slow, ours)] == [5, 1, 5]
-    assert (fast.calls, slow.timing.wall) == (40, pytest.approx(0.05))
+    assert (fast.calls, slow.timing.wall) == (pytest.approx(50, abs=1), pytest.approx(0.05))
 
 
 def test_a_failure_in_the_race_costs_one_contender(lane):
