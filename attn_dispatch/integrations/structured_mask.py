@@ -103,7 +103,9 @@ class StructuredMask:
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **keywords)
         if not like.is_floating_point():
             return self.additive().to(like)
-        return StructuredMask(self.structure.moved(like.device), self.shape, like.dtype, like.device)
+        return StructuredMask(
+            self.structure.moved(like.device), self.shape, like.dtype, like.device
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

@@ -110,7 +110,9 @@ def build_mask(
     hides_nothing = not is_causal and window is None and seqlens is None and allowed is None
     if hides_nothing and allow_is_bidirectional_skip:
         return None
-    return StructuredMask(Structure(is_causal, window, align, seqlens, allowed), shape, dtype, device)
+    return StructuredMask(
+        Structure(is_causal, window, align, seqlens, allowed), shape, dtype, device
+    )
 
 
 def _placed(

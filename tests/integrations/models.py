@@ -30,7 +30,11 @@ DECODERS = {
     "mistral": {"sliding_window": WINDOW},
     "qwen2": {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
     "qwen3": {},
-    "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gemma2": {
+        "sliding_window": WINDOW,
+        "attn_logit_softcapping": 2.0,
+        "query_pre_attn_scalar": 16,
+    },
     "gpt_oss": {
         "sliding_window": WINDOW,
         "num_local_experts": 2,

@@ -70,8 +70,6 @@ def test_whisper():
     features = torch.randn(1, 80, 3000) / 2
     prompt = torch.tensor([[50258, 50259, 50359, 50363]])  # English, transcribe, no timestamps
     assert_same_training(model, {"input_features": features, "decoder_input_ids": prompt})
-    with torch.no_grad():
-        encoded = model.get_encoder()(features)
     for options in DECODING.values():
-        inputs = {"encoder_outputs": type(encoded)(encoded.last_hidden_state)}
+        inputs = {"input_features": features}
         assert_same_generation(model, inputs, max_new_tokens=4, language="en", **options)

@@ -1,7 +1,6 @@
 """Small random models against eager attention."""
 
 import pytest
-import torch
 
 from tests.integrations.models import (
     DECODERS,
@@ -22,7 +21,9 @@ def test_logits_and_gradients(name, side):
     inputs = padded(side=side)
     calls = assert_same_training(small(name), inputs, inputs["attention_mask"].bool())
     assert all(call.is_causal and is_structured(call) for call in calls)
-    assert any(call.window == (WINDOW - 1, 0) for call in calls) == ("sliding_window" in DECODERS[name])
+    assert any(call.window == (WINDOW - 1, 0) for call in calls) == (
+        "sliding_window" in DECODERS[name]
+    )
 
 
 @every_decoder
