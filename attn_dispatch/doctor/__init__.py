@@ -1,0 +1,1 @@
+"""Finds what is broken on a machine, and says how to mend it."""

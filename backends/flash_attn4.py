@@ -1,0 +1,266 @@
+"""flash-attn 4 (`flash_attn.cute`), which compiles its kernels at first use."""
+
+import contextlib
+import functools
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import config, roofline
+from attn_dispatch.backend import Gradients, Inputs, Outputs, Runner
+from attn_dispatch.call import Call, Feature
+from attn_dispatch.kernel_backend import KernelBackend
+from attn_dispatch.machine import Machine
+from attn_dispatch.options import KVLengths, Packed, Paged
+from attn_dispatch.registry import register
+from attn_dispatch.requirements import DTypes, HeadDim, Installed, Rule, Sm
+
+from . import flash_common, repairs, torch_kernel
+from .flash_common import from_kernel, is_cached, kernel_qkv, to_kernel
+from .repairs import Inner, round_up
+
+CACHE_SWITCH = "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"
+CACHE_FOLDER = "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR"
+MLA_DIMS = (192, 128)
+# Its Python costs about half of this. The rest keeps calls that it cannot win from compiling it.
+HOST_LAUNCHES = 36
+
+
+@functools.cache
+def _interface() -> Any:
+    with _kernels_kept_on_disk():
+        import flash_attn.cute.interface as interface
+    if "learnable_sink" not in inspect.signature(interface._flash_attn_bwd).parameters:
+        raise ImportError(
+            "flash_attn.cute is an old copy: flash-attn 2 ships one, and overwrites flash-attn 4's"
+        )
+    # Its compiler says this of every kernel that it builds, and nothing is amiss.
+    warnings.filterwarnings("ignore", "Argument aux_data ", module="cutlass")
+    return interface
+
+
+@contextlib.contextmanager
+def _kernels_kept_on_disk() -> Iterator[None]:
+    """By default it compiles again in every process. It reads these variables at import."""
+    added = {}
+    if CACHE_SWITCH not in os.environ and CACHE_FOLDER not in os.environ:
+        folder = config.settings().cache_dir / "flash_attn4"
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            added = {CACHE_SWITCH: "1", CACHE_FOLDER: str(folder)}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@functools.cache
+def _soft_cap(cap: float | None) -> tuple[object, object]:
+    """Given `softcap=`, it builds these anew and hashes their source text at every call."""
+    if cap is None:
+        return None, None
+    utils = _interface().utils
+    return utils.create_softcap_scoremod(cap), utils.create_softcap_scoremod_bwd(cap)
+
+
+def _keeps_two_widths(call: Call) -> bool:
+    return (call.head_dim, call.value_dim) == MLA_DIMS and not (call.training and call.group > 1)
+
+
+def _multiple(call: Call) -> int:
+    return 16 if is_cached(call) else 8
+
+
+def _width(call: Call) -> int:
+    return round_up(max(call.head_dim, call.value_dim), _multiple(call))
+
+
+def _pad(call: Call, inner: Inner) -> Runner:
+    return repairs.pad_head_dim(_multiple(call), equal=not _keeps_two_widths(call))(call, inner)
+
+
+def _key_tiles(call: Call) -> tuple[int, ...]:
+    """The rows that a key tile may have. A page of just that size is read whole, garbage and
+    all, and a weight of 0 does not stop a NaN. Other pages are read row by row."""
+    width = _width(call)
+    return (128, 144) if width <= 128 else (96, 112, 128) if width <= 192 else (64, 80, 128)
+
+
+def _reads_as_pages(call: Call) -> bool:
+    return not call.training and call.kv_len not in _key_tiles(call)
+
+
+def _guard_cache(call: Call, inner: Inner) -> Runner:
+    """Read a padded cache as one page a sequence where that is safe, else from a clean copy."""
+    if call.seqlens != "kv_lengths":
+        return inner(call)
+    if not _reads_as_pages(call):
+        clean = inner(replace(call, aligned=False))
+        return lambda x: clean(repairs.without_garbage(call, x))
+    run = inner(replace(call, seqlens="paged", page_size=call.kv_len))
+
+    def paged(x: Inputs) -> Outputs:
+        assert isinstance(x.seqlens, KVLengths)
+        table = torch.arange(call.batch, dtype=torch.int32, device=x.query.device)[:, None]
+        return run(x._replace(seqlens=Paged(table, x.seqlens.lengths)))
+
+    return paged
+
+
+def _too_wide_for_blackwell(call: Call, machine: Machine) -> str | None:
+    if (machine.sm or 0) < 100 or _width(call) <= 128 or _keeps_two_widths(call):
+        return None
+    extras = call.window or call.softcap or call.sinks_grad or call.return_lse
+    if _width(call) == 256 and not (call.training and extras):
+        return None
+    return f"{call.head_dim} and {call.value_dim}"
+
+
+def _unfit_cache(call: Call, _: Machine) -> str | None:
+    if call.has_starts:
+        return "starts"
+    if call.page_size and call.training:
+        return "gradients through pages"
+    return f"pages of {call.page_size}" if call.page_size in _key_tiles(call) else None
+
+
+@register
+class FlashAttn4(KernelBackend):
+    """flash-attn 4, on Hopper and data-centre Blackwell."""
+
+    name = "flash_attn4"
+    requires = (
+        # Its sm80 and sm120 kernels are FlashAttention 2's design, which torch ships compiled.
+        Sm(min=90, max=110),
+        Installed("flash-attn-4"),
+        DTypes(torch.float16, torch.bfloat16),
+        HeadDim(max=256),
+        Rule(
+            "head_dim",
+            "from sm100: head dim to 128, 192 with values of 128, or 256 with plain gradients",
+            _too_wide_for_blackwell,
+        ),
+        flash_common.RIGHT_ALIGNED,
+        Rule(
+            "feature",
+            "a cache without starts; pages without gradients, and not of its key tile's size",
+            _unfit_cache,
+        ),
+        flash_common.SEQUENCES_FIT_THE_GRID,
+        torch_kernel.HEADS_FIT_THE_GRID,
+        torch_kernel.OFFSETS_FIT,
+    )
+    features = {
+        *(Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW, Feature.GQA, Feature.VALUE_DIM),
+        *(Feature.PACKED, Feature.KV_LENGTHS, Feature.PAGED, Feature.SOFTCAP, Feature.SINKS),
+        *(Feature.LSE, Feature.BACKWARD, Feature.LSE_GRAD, Feature.SINKS_GRAD),
+        Feature.DETERMINISTIC,
+    }
+    repairs = (_guard_cache, _pad, repairs.realign)
+
+    def load(self) -> None:
+        _interface()
+
+    def forward(self, call: Call, inputs: Inputs) -> Outputs:
+        return self.bind(call)(inputs)
+
+    def bind(self, call: Call) -> Runner:
+        wants_lse = call.training or call.return_lse
+        kernel = functools.partial(
+            _interface()._flash_attn_fwd, return_lse=wants_lse, **_keywords(call)
+        )
+
+        def run(x: Inputs) -> Outputs:
+            lengths = _lengths(call, x)
+            with torch.cuda.device(x.query.get_device()):
+                found = kernel(*kernel_qkv(call, *x[:3]), learnable_sink=x.sinks, **lengths)
+            output = from_kernel(call, found[0])
+            if not wants_lse:
+                return Outputs(output)
+            return Outputs(output, found[1][None] if call.packed_queries else found[1])
+
+        return run
+
+    def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
+        def rows(x: Tensor | None) -> Tensor | None:
+            return None if x is None else (x[0] if call.packed_queries else x).contiguous()
+
+        tensors = (*inputs[:3], outputs.output, repairs.aligned(grads.output))
+        found = _interface()._flash_attn_bwd(
+            *(to_kernel(call, x) for x in tensors),
+            rows(outputs.lse),
+            dlse=rows(grads.lse),
+            learnable_sink=inputs.sinks if call.sinks_grad else None,
+            score_mod_bwd=_soft_cap(call.softcap)[1],
+            deterministic=call.deterministic,
+            **_keywords(call),
+            **_lengths(call, inputs),
+        )
+        query, key, value = (from_kernel(call, gradient) for gradient in found[:3])
+        return Gradients(query, key, value, sinks=found[3] if call.sinks_grad else None)
+
+    def estimate(self, call: Call, machine: Machine) -> float:
+        # It does not split the keys, so a few queries leave most multiprocessors idle.
+        tiles = call.batch * call.kv_heads * math.ceil(call.group * call.q_len / 128)
+        idle = max(machine.multiprocessors / max(tiles, call.sequences * call.kv_heads) - 1, 0)
+        efficiency = 0.85 if _width(call) > 64 else 0.6 * _width(call) / 64
+        return roofline.seconds(
+            call,
+            machine,
+            efficiency=efficiency * (0.8 if call.softcap else 1),
+            extra_bytes=0.4 * idle * roofline.key_bytes(call),
+            launches=HOST_LAUNCHES,
+        )
+
+
+def _keywords(call: Call) -> dict[str, object]:
+    left, right = call.window or (None, None)
+    return {
+        "softmax_scale": call.scale,
+        "causal": call.is_causal,
+        "window_size_left": left,
+        "window_size_right": right,
+        "score_mod": _soft_cap(call.softcap)[0],
+    }
+
+
+def _lengths(call: Call, x: Inputs) -> dict[str, Tensor]:
+    """The kernel never writes a row that lies outside every sequence. So such rows become
+    sequences of their own that face nothing, which costs far less than a pass to zero them."""
+    seqlens = x.seqlens
+    if seqlens is None:
+        return {}
+    if isinstance(seqlens, KVLengths):
+        return {"seqused_k": seqlens.lengths}
+    if isinstance(seqlens, Packed):
+        zero, queries = _ends(call.q_len, seqlens.cu_q)
+        keys = queries if call.kv_len == call.q_len else _ends(call.kv_len, seqlens.cu_k)[1]
+        cu_k = seqlens.cu_k
+        return {
+            "cu_seqlens_q": torch.cat([zero, zero, seqlens.cu_q, queries, queries]),
+            "cu_seqlens_k": torch.cat([zero, cu_k[:1], cu_k, cu_k[-1:], keys]),
+        }
+    if seqlens.cu_q is None:
+        return {"page_table": seqlens.block_table, "seqused_k": seqlens.lengths}
+    zero, queries = _ends(call.q_len, seqlens.cu_q)
+    table = seqlens.block_table
+    return {
+        "cu_seqlens_q": torch.cat([zero, seqlens.cu_q, queries]),
+        "page_table": torch.cat([table[:1], table, table[:1]]),
+        "seqused_k": torch.cat([zero, seqlens.lengths, zero]),
+    }
+
+
+def _ends(total: int, like: Tensor) -> tuple[Tensor, ...]:
+    """[0] and [total], made on the device."""
+    return torch.arange(0, total + 1, total, dtype=like.dtype, device=like.device).chunk(2)

@@ -1,0 +1,214 @@
+"""xformers' memory-efficient attention, on whichever of its operators it picks."""
+
+import contextlib
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import geometry
+from attn_dispatch.backend import Gradients, Inputs, Outputs
+from attn_dispatch.call import Call, Feature
+from attn_dispatch.machine import Machine, installed
+from attn_dispatch.options import Packed
+from attn_dispatch.registry import register
+from attn_dispatch.requirements import BF16_NEEDS_SM80, DTypes, HeadDim, Installed, Rule, Sm
+
+from . import flash_common, repairs, torch_kernel
+from .repairs import round_up
+from .torch_kernel import GRID_LIMIT, TorchKernel, additive_mask, zero_idle_rows
+
+HOST_LAUNCHES = 20  # its own dispatch, on top of a kernel that is usually torch's
+
+
+@functools.cache
+def fmha() -> Any:
+    """`xformers.ops.fmha`, or an ImportError that says why it has no operators."""
+    with _flash_attn_4_hidden():
+        library = importlib.import_module("xformers._cpp_lib")
+        if failure := getattr(library, "_cpp_library_load_exception", None):
+            raise ImportError(f"xformers has no operators: {failure.__cause__ or failure}")
+        ops = importlib.import_module("xformers.ops")
+    if not hasattr(ops, "memory_efficient_attention"):
+        cause = getattr(ops, "_MSLK_ERROR", None)
+        raise ImportError(f"xformers keeps its attention in mslk, which did not import: {cause}")
+    return ops.fmha
+
+
+@contextlib.contextmanager
+def _flash_attn_4_hidden() -> Iterator[None]:
+    """xformers takes any `flash_attn` for version 2, and fails to import beside 4 alone."""
+    if installed("flash-attn") or not installed("flash-attn-4"):
+        yield
+        return
+    modules: dict[str, Any] = sys.modules
+    hidden, modules["flash_attn"] = modules.get("flash_attn"), None
+    try:
+        yield
+    finally:
+        del modules["flash_attn"]
+        if hidden is not None:
+            modules["flash_attn"] = hidden
+
+
+def _suits_flash(call: Call) -> bool:
+    """Whether its flash operator takes the call. The rest go to its CUTLASS operator."""
+    width = round_up(call.head_dim, 8)
+    return not (
+        call.dtype == torch.float32
+        or width != round_up(call.value_dim, 8)
+        or width > (192 if call.training else 256)
+        or call.mask_shape
+        or call.bias_shape
+        or call.block
+        or flash_common.is_cached(call)
+        or flash_common.left_aligned(call)
+        or flash_common.overhanging_window(call)
+        or (call.seqlens and call.window and not call.is_causal)  # it has no mask class for this
+        or call.sequences > GRID_LIMIT
+    )
+
+
+def _is_native(call: Call) -> bool:
+    if _suits_flash(call):
+        return True
+    if call.seqlens or call.block or call.window:
+        return False
+    return not call.is_causal or not (
+        call.mask_shape or call.bias_shape or call.align == "bottom_right"
+    )
+
+
+def _no_operator(call: Call, machine: Machine) -> str | None:
+    sm, flash = machine.sm or 80, _suits_flash(call)
+    needs_flash = flash and (call.window or call.seqlens or call.align == "bottom_right")
+    return f"sm{sm}" if (sm < 80 and needs_flash) or (sm > 90 and not flash) else None
+
+
+@register
+class Xformers(TorchKernel):
+    """The xformers package."""
+
+    name = "xformers"
+    empty_row_lse = math.inf
+    features = torch_kernel.COMMON_FEATURES | torch_kernel.MASK_FEATURES | {Feature.BIAS_GRAD}
+    requires = (
+        Sm(min=60, max=121),
+        Installed("xformers", min="0.0.35"),
+        DTypes(torch.float16, torch.bfloat16, torch.float32),
+        BF16_NEEDS_SM80,
+        HeadDim(max=65536),
+        Rule(
+            "feature",
+            "sm80 or newer for windows, packing and bottom_right; past sm90, a call that suits "
+            "FlashAttention",
+            _no_operator,
+        ),
+        torch_kernel.DROPOUT_LIMITS,
+        torch_kernel.BIAS_HAS_THE_QUERY_DTYPE,
+        torch_kernel.HEADS_FIT_THE_GRID,
+        torch_kernel.OFFSETS_FIT,
+        torch_kernel.mask_fits(_is_native),
+    )
+    repairs = (
+        repairs.gather_pages,
+        repairs.as_dense_mask(_is_native),
+        repairs.split_batch(torch_kernel.entries_within_offsets),
+        repairs.fold_query_heads,
+        repairs.repeat_kv_heads,
+        repairs.pad_head_dim(8),
+        repairs.realign,
+    )
+
+    def load(self) -> None:
+        fmha()
+
+    def forward(self, call: Call, inputs: Inputs) -> Outputs:
+        additive, packed = additive_mask(call, inputs), inputs.seqlens
+        given = _inputs(call, inputs, additive)
+        operator, context = None if _suits_flash(call) else fmha().cutlass.FwOp, None
+        if call.training or call.return_lse:
+            output, context = fmha()._memory_efficient_attention_forward_requires_grad(
+                given, operator
+            )
+        else:
+            output = fmha()._memory_efficient_attention_forward(given, operator)
+        output = output.transpose(1, 2)
+        if isinstance(packed, Packed):
+            zero_idle_rows(packed, [output], [])
+        if context is None:
+            return Outputs(output)
+        lse = context.lse[..., : call.q_len]
+        if call.return_lse:  # each operator marks a row with no key in its own way
+            rows = geometry.rows_of(call, inputs)
+            lse = lse.masked_fill((rows.first >= rows.end)[..., 0], -math.inf)
+            lse = torch_kernel.mark_empty_rows(lse, additive)
+        seeds = context.rng_state
+        return Outputs(output, lse, None, (seeds,) if isinstance(seeds, Tensor) else seeds or ())
+
+    def kernel_backward(self, call: Call, x: Inputs, outputs: Outputs, grad: Tensor) -> Gradients:
+        assert outputs.lse is not None
+        seeds = outputs.saved
+        context = fmha().common.Context(
+            lse=outputs.lse.contiguous(),
+            out=outputs.output.transpose(1, 2).contiguous(),
+            rng_state=seeds[0] if len(seeds) == 1 else seeds or None,
+        )
+        given = _inputs(call, x, additive_mask(call, x))
+        found = fmha()._memory_efficient_attention_backward(
+            context,
+            given,
+            grad.transpose(1, 2),
+            None if _suits_flash(call) else fmha().cutlass.BwOp,
+        )
+        query, key, value = (t.transpose(1, 2) for t in (found.dq, found.dk, found.dv))
+        if isinstance(x.seqlens, Packed):
+            zero_idle_rows(x.seqlens, [query], [key, value])
+        bias = found.db.sum_to_size(x.bias.shape) if call.bias_grad and x.bias is not None else None
+        return Gradients(query, key, value, bias)
+
+    def estimate(self, call: Call, machine: Machine) -> float:
+        efficiency = 0.45 if _suits_flash(call) or call.dtype == torch.float32 else 0.25
+        host = HOST_LAUNCHES * machine.launch * (3.5 if call.training else 1)
+        return host + torch_kernel.estimate(call, machine, _is_native(call), efficiency)
+
+
+def _inputs(call: Call, x: Inputs, additive: Tensor | None) -> object:
+    bias: object
+    if additive is None:
+        bias = _structured_bias(call, x)
+    else:
+        whole = additive.detach().expand(call.batch, call.heads, call.q_len, call.kv_len)
+        bias = whole.requires_grad_(call.bias_grad)
+    tensors = (t.detach().transpose(1, 2) for t in x[:3])
+    return fmha().Inputs(*tensors, attn_bias=bias, p=call.dropout_p, scale=call.scale)
+
+
+def _structured_bias(call: Call, x: Inputs) -> object:
+    biases = fmha().attn_bias
+    left, right = call.band
+    if isinstance(x.seqlens, Packed):
+        # The lists of offsets serve its checks alone; filling them would sync the device.
+        sides = (
+            biases._SeqLenInfo(seqstart=offsets, max_seqlen=longest, min_seqlen=0, seqstart_py=[])
+            for offsets, longest in ((x.seqlens.cu_q, call.max_q), (x.seqlens.cu_k, call.max_k))
+        )
+        blocks = biases.BlockDiagonalMask(*sides)
+        if left is not None:
+            return blocks.make_local_attention_from_bottomright(left + 1)
+        return blocks.make_causal_from_bottomright() if call.is_causal else blocks
+    if call.window:
+        reach = call.q_len + call.kv_len
+        return biases.LocalAttentionFromBottomRightMask(
+            reach if left is None else left, reach if right is None else right
+        )
+    if not call.is_causal:
+        return None
+    if call.align == "bottom_right":
+        return biases.LowerTriangularFromBottomRightMask()
+    return biases.LowerTriangularMask()
