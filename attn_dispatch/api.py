@@ -192,7 +192,9 @@ def explain(
     """
     x, options = _sorted(
         Inputs(query, key, value, seqlens=seqlens, alibi_slopes=alibi_slopes, sinks=sinks),
-        Options(dropout_p, is_causal, scale, enable_gqa, layout, align, window, softcap, return_lse),
+        Options(
+            dropout_p, is_causal, scale, enable_gqa, layout, align, window, softcap, return_lse
+        ),
         attn_mask,
         linear,
     )

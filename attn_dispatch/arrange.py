@@ -32,7 +32,9 @@ def arrange(frame: Frame, options: Options, x: Inputs) -> Inputs:
     state = None
     if x.state is not None:
         shape = (math.prod(frame.batch), frame.kv_heads, query.shape[3], value.shape[3])
-        state = LinearState(x.state.kv.to(wide).reshape(shape), x.state.k_sum.to(wide).reshape(shape[:3]))
+        state = LinearState(
+            x.state.kv.to(wide).reshape(shape), x.state.k_sum.to(wide).reshape(shape[:3])
+        )
     if slopes is not None and slopes.ndim == 1:
         slopes = slopes[None]
     sparse = None if x.sparse is None else _layout(frame, x.sparse)
@@ -145,7 +147,9 @@ def _seqlens(frame: Frame, given: SeqLens) -> SeqLens:
         return Packed(cu_q, cu_k, given.max_q, given.max_k)
     if isinstance(given, Paged):
         cu_q_or_none = None if given.cu_q is None else _indices(given.cu_q)
-        return Paged(_indices(given.block_table), _indices(given.lengths), cu_q_or_none, given.max_q)
+        return Paged(
+            _indices(given.block_table), _indices(given.lengths), cu_q_or_none, given.max_q
+        )
 
     def per_sequence(x: Tensor) -> Tensor:
         batch = _key_batch(frame)

@@ -4,7 +4,7 @@ Choosing while tracing would tie a graph to its lengths and ignore a later `use_
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -171,6 +171,16 @@ def _conformed(x: Tensor | None, blank: Tensor, device: torch.device) -> Tensor:
     return torch.zeros_like(blank, device=device)
 
 
+def _unshared(results: list[Tensor], given: Iterable[Any]) -> list[Tensor]:
+    """An operator's results may share memory neither with its arguments nor with each other."""
+    taken = {x.untyped_storage() for x in given if isinstance(x, Tensor)}
+    for place, x in enumerate(results):
+        if x.untyped_storage() in taken:
+            results[place] = x.clone()
+        taken.add(x.untyped_storage())
+    return results
+
+
 def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
     s, device = _Static(*arguments[_TENSORS:]), arguments[0].device
     with torch_private.no_autocast(), torch.no_grad():
@@ -180,6 +190,8 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
     blanks = _blank_results(arguments, "meta")
     pairs = zip(flat.results(outputs), blanks, strict=True)
     results = [_conformed(result, blank, device) for result, blank in pairs]
+    if s.linear:
+        results = _unshared(results, arguments[: flat.DIFFERENTIABLE])
     if not s.wanted[0]:
         return *results, torch.empty(0, dtype=torch.uint8, device=device)
     if plan.backend not in _numbered:
@@ -228,7 +240,7 @@ def _run_backward(
         else:
             gradients = _rerun(plan, x, grads, ticket[_HEADER:].to(torch.uint8))
     pairs = zip(gradients, _blank_gradients(arguments, "meta"), strict=True)
-    return [_conformed(gradient, blank, device) for gradient, blank in pairs]
+    return _unshared([_conformed(gradient, blank, device) for gradient, blank in pairs], grads)
 
 
 def _rerun(plan: Plan, x: Inputs, grads: Sequence[Tensor | None], seed: Tensor) -> flat.Tensors:
@@ -254,12 +266,16 @@ def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]
     given = [grad if used else None for grad, used in zip(grads, asked, strict=False)]
     found = _backward(given, list(saved[:_RESULTS]), *saved[_RESULTS:], *ctx.static)
     padded = (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
-    return tuple(x if needed else None for x, needed in zip(padded, ctx.needs_input_grad, strict=True))
+    return tuple(
+        x if needed else None for x, needed in zip(padded, ctx.needs_input_grad, strict=True)
+    )
 
 
 def _define_forward(name: str, *tags: torch.Tag) -> Any:
     schema = f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-    operator = torch.library.custom_op(name, _run_forward, mutates_args=(), schema=schema, tags=tags)
+    operator = torch.library.custom_op(
+        name, _run_forward, mutates_args=(), schema=schema, tags=tags
+    )
     operator.register_fake(_fake_forward)
     operator.register_autograd(_differentiate, setup_context=_save)
     return operator

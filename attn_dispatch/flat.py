@@ -46,7 +46,9 @@ def seqlens_tensors(seqlens: SeqLens | None) -> Tensors:
     return seqlens.block_table, seqlens.lengths, seqlens.cu_q
 
 
-def seqlens_from(kind: str | None, tensors: Sequence[Any], max_q: int, max_k: int) -> SeqLens | None:
+def seqlens_from(
+    kind: str | None, tensors: Sequence[Any], max_q: int, max_k: int
+) -> SeqLens | None:
     first, second, third = tensors
     if kind == "packed":
         return Packed(first, second, max_q, max_k)

@@ -27,11 +27,10 @@ class _Block:
 
 
 class _ThreadState(threading.local):
-    # Dynamo cannot read a ContextVar, but guards on these two.
-    mirror: Any = None  # so that a change of backend does not replay an old CUDA graph
-    traced: Any = None  # a block entered inside compiled code
-
     def __init__(self) -> None:
+        # Dynamo cannot read a ContextVar, but guards on these two.
+        self.mirror: Any = None  # so that a change of backend does not replay an old CUDA graph
+        self.traced: Any = None  # a block entered inside compiled code
         # Threads that only run backward passes for others have no identity of their own.
         self.identity = object() if torch_private.graph_task() == -1 else None
 

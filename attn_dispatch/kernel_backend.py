@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch import flat, registry, torch_private
-from attn_dispatch.backend import Backend, Gradients, Inputs, Outputs, Runner
+from attn_dispatch.backend import Backend, Inputs, Outputs, Runner
 from attn_dispatch.call import Call
 
 # A repair takes a call, and a way to prepare the rest of the chain for a call of its choosing.

@@ -181,4 +181,6 @@ def _sm_of(name: str) -> int:
     for pattern, sm in _CARDS.items():
         if re.search(pattern, squeezed):
             return sm
-    raise ConfigError(f"unknown GPU {name!r}. {choices(name.lower(), _CARD_EXAMPLES)}, or as 'sm86'")
+    raise ConfigError(
+        f"unknown GPU {name!r}. {choices(name.lower(), _CARD_EXAMPLES)}, or as 'sm86'"
+    )

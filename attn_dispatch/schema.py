@@ -96,7 +96,9 @@ def _count(text: str) -> int:
 def _length_comparisons(given: object) -> tuple[tuple[str, int], ...]:
     found = _comparisons(_count)(given)
     if len(found) > 1 and any(sign == "==" for sign, _ in found):
-        raise ValueError(f"{given!r} can never hold. Write 16384 with no comma, or a list [64, 128]")
+        raise ValueError(
+            f"{given!r} can never hold. Write 16384 with no comma, or a list [64, 128]"
+        )
     return found
 
 
@@ -243,7 +245,9 @@ def _validated(layer: Layer) -> Settings:
     except ValidationError as error:
         lines = []
         for problem in error.errors():
-            steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
+            steps = (
+                f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"]
+            )
             message = problem["msg"].removeprefix("Value error, ").removeprefix(": ")
             if problem["type"] == "tuple_type":
                 message = "expected a list of rules, each under a [[rules]] header"

@@ -17,7 +17,9 @@ _forward = torch._scaled_dot_product_cudnn_attention
 
 
 def _is_native(call: Call) -> bool:
-    return not (call.seqlens or call.block or call.window or (call.is_causal and call.align != "top_left"))
+    return not (
+        call.seqlens or call.block or call.window or (call.is_causal and call.align != "top_left")
+    )
 
 
 class _HeadDims(Requirement):

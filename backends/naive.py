@@ -140,10 +140,11 @@ def _weighted_sum(call: Call, scores: Tensor, x: Inputs) -> tuple[Tensor, Tensor
     total = weights.sum(-1, keepdim=True).masked_fill(empty, 1)
     if sinks is not None:
         total = total + (sinks - peak).exp()
+    weights = weights / total
     if call.dropout_p:
         weights = torch.nn.functional.dropout(weights, call.dropout_p)
     lse = (total.log() + peak).masked_fill(empty, -math.inf)
-    return _grouped(weights, x.value) / total, lse[..., 0]
+    return _grouped(weights, x.value), lse[..., 0]
 
 
 def _features(name: str | None, x: Tensor) -> Tensor:

@@ -76,7 +76,8 @@ def fold_query_heads(call: Call, inner: Inner) -> Runner:
         query = x.query.reshape(call.batch, call.kv_heads, rows, call.head_dim)
         output, lse, *_ = run(Inputs(query, *x[1:]))
         return Outputs(
-            output.reshape(*unfolded, call.value_dim), None if lse is None else lse.reshape(unfolded)
+            output.reshape(*unfolded, call.value_dim),
+            None if lse is None else lse.reshape(unfolded),
         )
 
     return folded

@@ -88,7 +88,9 @@ class TorchEfficient(TorchKernel):
             zero_idle_rows(packed, [output], [])
         if not wants_lse:
             return Outputs(output)
-        lse = _packed_lse(call, lse, packed) if isinstance(packed, Packed) else lse[..., : call.q_len]
+        lse = (
+            _packed_lse(call, lse, packed) if isinstance(packed, Packed) else lse[..., : call.q_len]
+        )
         if call.return_lse:
             lse = torch_kernel.mark_empty_rows(lse, additive)
         return Outputs(output, lse, None, tuple(seeds))

@@ -89,7 +89,11 @@ class TorchFlash(TorchKernel):
             output = _from_kernel(call, output)
         if isinstance(inputs.seqlens, Packed):
             zero_idle_rows(inputs.seqlens, [output], [])
-            lse = torch_kernel.mark_idle_rows(lse[None], inputs.seqlens) if call.return_lse else lse[None]
+            lse = (
+                torch_kernel.mark_idle_rows(lse[None], inputs.seqlens)
+                if call.return_lse
+                else lse[None]
+            )
         if call.return_lse:
             lse = lse.masked_fill(lse == math.inf, -math.inf)
         return Outputs(output, lse, None, tuple(seeds))

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch import geometry, roofline
+from attn_dispatch import geometry, roofline, torch_private
 from attn_dispatch.backend import Gradients, Inputs, Outputs
 from attn_dispatch.call import Call, Feature
 from attn_dispatch.kernel_backend import KernelBackend
 from attn_dispatch.machine import Machine
 from attn_dispatch.options import Packed
 from attn_dispatch.requirements import Rule
-from attn_dispatch.strides import is_aligned
+from attn_dispatch.strides import ALIGNMENT, is_aligned
 
 from .repairs import dense_mask_shape, round_up
 
@@ -170,7 +170,7 @@ class TorchKernel(KernelBackend):
         if call.return_lse:
             outputs = outputs._replace(lse=lse.masked_fill(lse == -math.inf, self.empty_row_lse))
         # cuDNN reuses a plan whatever the gradient's strides, and all three fault if misaligned.
-        if grad.stride() != output.stride() or grad.data_ptr() % 16:
+        if grad.stride() != output.stride() or torch_private.address(grad) % ALIGNMENT:
             grad = torch.empty_like(output).copy_(grad)
         found = self.kernel_backward(call, inputs, outputs, grad)
         if grads.lse is None:

@@ -48,7 +48,12 @@ def _through_sdpa(call: Call, inner: Inner) -> Runner:
             empty = ~(mask if x.bias is None else mask != -math.inf).any(-1, keepdim=True)
             mask = mask.masked_fill(empty, 1).expand(-1, -1, -1, call.kv_len)
         output = torch_private.sdpa(
-            *x[:3], mask, call.dropout_p, call.is_causal, scale=call.scale, enable_gqa=call.group > 1
+            *x[:3],
+            mask,
+            call.dropout_p,
+            call.is_causal,
+            scale=call.scale,
+            enable_gqa=call.group > 1,
         )
         return Outputs(output if empty is None else output.masked_fill(empty, 0))
 
@@ -112,7 +117,9 @@ class TorchSdpa(TorchKernel):
         mask = additive_mask(call, inputs)
         if mask is None:
             return self.bind(call)(inputs)
-        output, lse = _cpu_forward(*inputs[:3], 0.0, call.is_causal, attn_mask=mask, scale=call.scale)
+        output, lse = _cpu_forward(
+            *inputs[:3], 0.0, call.is_causal, attn_mask=mask, scale=call.scale
+        )
         return Outputs(output, torch_kernel.mark_empty_rows(lse, mask) if call.return_lse else lse)
 
     def kernel_backward(self, call: Call, x: Inputs, outputs: Outputs, grad: Tensor) -> Gradients:

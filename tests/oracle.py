@@ -76,7 +76,15 @@ def _sequences(query, key, value, seqlens):
         cu_q, cu_k = seqlens.cu_q.tolist(), seqlens.cu_k.tolist()
         for s in range(len(cu_q) - 1):
             keys, length = slice(cu_k[s], cu_k[s + 1]), cu_k[s + 1] - cu_k[s]
-            yield 0, slice(cu_q[s], cu_q[s + 1]), keys, key[0, :, keys], value[0, :, keys], 0, length
+            yield (
+                0,
+                slice(cu_q[s], cu_q[s + 1]),
+                keys,
+                key[0, :, keys],
+                value[0, :, keys],
+                0,
+                length,
+            )
     elif isinstance(seqlens, Paged):
         cu_q = None if seqlens.cu_q is None else seqlens.cu_q.tolist()
         for s, length in enumerate(seqlens.lengths.tolist()):
@@ -158,7 +166,9 @@ def _evaluate(function, tensors, options, convert, backward):
     qkv = [leaf(name, x, True) for name, x in zip("qkv", tensors, strict=True)]
     options = {name: leaf(name, x) for name, x in options.items()}
     if isinstance(options.get("attn_mask"), tuple):
-        options["attn_mask"] = tuple(leaf(f"mask {i}", x) for i, x in enumerate(options["attn_mask"]))
+        options["attn_mask"] = tuple(
+            leaf(f"mask {i}", x) for i, x in enumerate(options["attn_mask"])
+        )
     if (linear := options.get("linear")) and linear.state is not None:
         state = LinearState(*(leaf(name, x, True) for name, x in linear.state._asdict().items()))
         options["linear"] = dataclasses.replace(linear, state=state)

@@ -5,19 +5,35 @@ import itertools
 import math
 import random
 
+import pytest
 import torch
 
 import attn_dispatch as ad
 from attn_dispatch import registry
 from tests.oracle import assert_matches
 
-BACKENDS = sorted(registry.backends())
-
 
 def qkv(shape=(1, 2, 16, 8), kv_len=None, kv_heads=None, value_dim=None, **options):
     batch, heads, q_len, dim = shape
     keys = (batch, kv_heads or heads, q_len if kv_len is None else kv_len)
-    return tuple(torch.randn(size, **options) for size in (shape, (*keys, dim), (*keys, value_dim or dim)))
+    return tuple(
+        torch.randn(size, **options) for size in (shape, (*keys, dim), (*keys, value_dim or dim))
+    )
+
+
+def targets(*leaving_out):
+    """Parametrize a test over each backend, on each kind of device that can run it here."""
+    pairs = []
+    for device, marks in (("cpu", ()), ("cuda", pytest.mark.gpu)):
+        real = device == "cpu" or torch.cuda.is_available()
+        tensors = qkv(device=device if real else "meta")
+        rejected = ad.explain(*tensors, gpu=None if real else "sm90").rejected
+        for name in sorted(registry.backends().keys() - set(leaving_out)):
+            if not any(
+                why.code in ("device", "sm", "unavailable") for why in rejected.get(name, ())
+            ):
+                pairs.append(pytest.param(name, device, marks=marks, id=f"{name}-{device}"))
+    return pytest.mark.parametrize(("backend", "device"), pairs)
 
 
 def is_eligible(backend, query, key, value, backward=True, **options):
@@ -40,6 +56,16 @@ def check_if_eligible(backend, query, key, value, **options):
     return False
 
 
+def skip_unless_eligible(backend, *tensors, **options):
+    if not is_eligible(backend, *tensors, **options):
+        pytest.skip(f"{backend} refuses this call")
+
+
+def check_or_skip(backend, *tensors, **options):
+    if not check_if_eligible(backend, *tensors, **options):
+        pytest.skip(f"{backend} refuses this call")
+
+
 def random_problem(seed, device):
     """(query, key, value), options. Every option appears, alone and with others."""
     rng = random.Random(seed)
@@ -57,7 +83,9 @@ def random_problem(seed, device):
     value_dim = rng.choice([16, 64, 72]) if chance(0.15) else dim
     batch, kv_heads = rng.choice([1, 2, 3]), rng.choice([1, 2])
     heads = kv_heads * rng.choice([1, 1, 2, 3])
-    kind = rng.choice(["dense"] * 7 + ["sparse", "linear"] * 2 + ["packed", "packed", "lengths", "paged"])
+    kind = rng.choice(
+        ["dense"] * 7 + ["sparse", "linear"] * 2 + ["packed", "packed", "lengths", "paged"]
+    )
     options = {"enable_gqa": True, "is_causal": chance(0.45)}
 
     def normal(*shape, dtype=dtype):
@@ -91,7 +119,9 @@ def random_problem(seed, device):
         table = torch.randperm(sequences * width).view(sequences, width)
         garbage = torch.zeros(sequences * width, page, dtype=torch.bool)
         garbage[table.flatten()] = (torch.arange(kv_len) >= ends[:, None]).view(-1, page)
-        table = table.masked_fill(torch.arange(width) * page >= ends[:, None], rng.choice([-1, 10**6]))
+        table = table.masked_fill(
+            torch.arange(width) * page >= ends[:, None], rng.choice([-1, 10**6])
+        )
         packing = offsets(q_len) if chance(0.4) else ()
         options["seqlens"] = ad.Paged(indices(table.tolist()), indices(ends.tolist()), *packing)
         q_batch = 1 if packing else sequences
@@ -100,19 +130,25 @@ def random_problem(seed, device):
         pool, kv_len = (batch, kv_heads, q_len), q_len
     tensors = [normal(q_batch, heads, q_len, dim), normal(*pool, dim), normal(*pool, value_dim)]
     if garbage is not None:
-        tensors[1:] = [x.masked_fill(garbage[:, None, :, None].to(device), math.nan) for x in tensors[1:]]
+        tensors[1:] = [
+            x.masked_fill(garbage[:, None, :, None].to(device), math.nan) for x in tensors[1:]
+        ]
 
     if kind == "linear":
         state = None
         if chance(0.4):
             sums = (batch, kv_heads, dim)
             wide = torch.promote_types(dtype, torch.float32)
-            state = ad.LinearState(normal(*sums, value_dim, dtype=wide), normal(*sums, dtype=wide).abs())
+            state = ad.LinearState(
+                normal(*sums, value_dim, dtype=wide), normal(*sums, dtype=wide).abs()
+            )
         feature_map = rng.choice(["elu", "relu", None])
         if feature_map != "elu":  # keeps the denominator away from 0, where no dtype is accurate
             for x in tensors[:2]:
                 x[..., 0 if feature_map else slice(None)].abs_().add_(0.5)
-        options["linear"] = ad.Linear(feature_map, chance(0.8), state=state, return_state=chance(0.4))
+        options["linear"] = ad.Linear(
+            feature_map, chance(0.8), state=state, return_state=chance(0.4)
+        )
         if chance(0.3):
             options["attn_mask"] = (torch.rand(batch, 1, 1, kv_len) < 0.7).to(device)
             options["attn_mask"][..., 0] = True
@@ -121,7 +157,10 @@ def random_problem(seed, device):
 
         def mask_shape():
             full = (q_batch, heads, q_len, kv_len)
-            return [size if chance(p) else 1 for size, p in zip(full, (0.5, 0.4, 0.7, 0.95), strict=True)]
+            return [
+                size if chance(p) else 1
+                for size, p in zip(full, (0.5, 0.4, 0.7, 0.95), strict=True)
+            ]
 
         def holes(shape):
             return ((torch.rand(shape) < 0.7) & (torch.rand(*shape[:3], 1) < 0.9)).to(device)

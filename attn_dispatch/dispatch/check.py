@@ -31,7 +31,9 @@ def check(backend: Backend, call: Call, machine: Machine, device: torch.device) 
     wide = torch.promote_types(call.dtype, torch.float32)
     widened = [None if x is None else x.to(wide) for x in flat.differentiable(inputs)]
     expected = _evaluate(
-        registry.reference(), replace(call, dtype=wide), flat.replace_differentiable(inputs, widened)
+        registry.reference(),
+        replace(call, dtype=wide),
+        flat.replace_differentiable(inputs, widened),
     )
     found = _evaluate(backend, call, inputs)
     if found[0] is not None and found[0].dtype != call.dtype:
@@ -168,4 +170,8 @@ class _Problem:
             return KVLengths(lengths, lengths // 3 if call.has_starts else None)
         pages = call.sequences * call.kv_len // call.page_size
         table = self._indices(list(range(pages))[::-1]).view(call.sequences, -1)
-        return Paged(table, lengths, cu_q, call.max_q) if call.packed_queries else Paged(table, lengths)
+        return (
+            Paged(table, lengths, cu_q, call.max_q)
+            if call.packed_queries
+            else Paged(table, lengths)
+        )

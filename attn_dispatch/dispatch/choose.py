@@ -182,7 +182,5 @@ def _readings(call: Call) -> list[tuple[Call, Call]]:
     if not call.dropout_p:
         return [(call, call)]
     training = replace(call, training=True)
-    judged = replace(
-        training, bias_grad=call.bias_shape is not None, sinks_grad=call.has_sinks
-    )
+    judged = replace(training, bias_grad=call.bias_shape is not None, sinks_grad=call.has_sinks)
     return [(training, judged), (call, call)]

@@ -71,8 +71,13 @@ def _seqlens_signature(x: Inputs) -> Hashable:
     seqlens = x.seqlens
     first, second, third = flat.seqlens_tensors(seqlens)
     longest = getattr(seqlens, "max_q", None), isinstance(seqlens, Packed) and seqlens.max_k
-    return type(seqlens), _signature(first), _signature(second), _signature(third), longest, (
-        first is second
+    return (
+        type(seqlens),
+        _signature(first),
+        _signature(second),
+        _signature(third),
+        longest,
+        (first is second),
     )
 
 

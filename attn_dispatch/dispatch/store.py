@@ -94,7 +94,14 @@ class Store:
             }
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+        ) as error:
             self._warn(f"cannot be read ({type(error).__name__}: {error}); starting afresh")
             return {}
 

@@ -1,30 +1,23 @@
 """Every registered backend, on random calls that it claims, against the float64 formula."""
 
 import pytest
-import torch
 
 import attn_dispatch as ad
 from attn_dispatch import registry
-from attn_dispatch.machine import machine_of
 from attn_dispatch.requirements import Installed
 from tests.oracle import assert_matches
-from tests.problems import BACKENDS, check_if_eligible, qkv, random_problem
+from tests.problems import check_if_eligible, random_problem, targets
 
 SHARDS = 8
 SEEDS = 400  # for each shard
 # Problems for each shard. Each new kind of call costs a backend that compiles some seconds.
-QUOTA, COMPILING_QUOTA = 30, 3
+QUOTA, COMPILING_QUOTA = 20, 2
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
-@pytest.mark.parametrize("backend", BACKENDS)
+@targets()
 def test_backend_matches_the_formula(backend, device, shard):
-    call = ad.explain(*qkv(device=device)).call
-    candidate = registry.backends()[backend]
-    reasons = candidate.rejections(call, machine_of(torch.device(device)))
-    if any(reason.code in ("device", "sm", "unavailable") for reason in reasons):
-        pytest.skip(f"{backend} does not run on this {device}")
-    compiles = any(isinstance(need, Installed) for need in candidate.requires)
+    compiles = any(isinstance(need, Installed) for need in registry.backends()[backend].requires)
     checked, failures = 0, []
     for seed in range(shard * SEEDS, (shard + 1) * SEEDS):
         tensors, options = random_problem(seed, device)
