@@ -1,0 +1,107 @@
+"""Split-KV attention for a few queries against a long or paged cache."""
+
+import functools
+from types import ModuleType
+
+import torch
+
+from attn_dispatch import roofline
+from attn_dispatch.backend import Inputs, Outputs, Runner
+from attn_dispatch.call import Call, Feature
+from attn_dispatch.kernel_backend import KernelBackend
+from attn_dispatch.machine import Machine
+from attn_dispatch.registry import register
+from attn_dispatch.requirements import (
+    BF16_NEEDS_SM80,
+    DTypes,
+    HeadDim,
+    Installed,
+    Rule,
+    SeqLen,
+    Sm,
+)
+
+from ..repairs import pad_head_dim
+from .plan import MAX_LENGTH, MAX_PACKED_SEQUENCES
+
+
+def _too_wide(call: Call, machine: Machine) -> int:
+    widest = max(call.head_dim, call.value_dim)
+    return widest if call.dtype == torch.float32 and widest > 256 else 0
+
+
+def _too_many_sequences(call: Call, machine: Machine) -> int:
+    return call.sequences if call.packed_queries and call.sequences > MAX_PACKED_SEQUENCES else 0
+
+
+def _too_large(call: Call, machine: Machine) -> int:
+    rows = call.batch * call.heads * call.q_len
+    return rows if rows > 2**30 else 0
+
+
+@register
+class TritonDecode(KernelBackend):
+    """Our split-KV kernel for a few queries against a long or paged cache."""
+
+    name = "triton_decode"
+    requires = (
+        Sm(min=75, max=121),
+        Installed("triton", min="3.6"),
+        DTypes(torch.float16, torch.bfloat16, torch.float32),
+        BF16_NEEDS_SM80,
+        HeadDim(max=512),
+        Rule("head_dim", "head dim at most 256 in float32", _too_wide),
+        SeqLen(max=MAX_LENGTH),
+        Rule("seqlen", f"at most {MAX_PACKED_SEQUENCES} packed sequences", _too_many_sequences),
+        Rule("seqlen", "at most 2^30 query rows", _too_large),
+    )
+    features = {
+        Feature.CAUSAL,
+        Feature.BOTTOM_RIGHT,
+        Feature.WINDOW,
+        Feature.MASK,
+        Feature.BIAS,
+        Feature.KV_LENGTHS,
+        Feature.PAGED,
+        Feature.SOFTCAP,
+        Feature.ALIBI,
+        Feature.SINKS,
+        Feature.LSE,
+        Feature.GQA,
+        Feature.VALUE_DIM,
+        Feature.DETERMINISTIC,
+    }
+    repairs = (pad_head_dim(8),)
+
+    def forward(self, call: Call, inputs: Inputs) -> Outputs:
+        return self.bind(call)(inputs)
+
+    def bind(self, call: Call) -> Runner:
+        runners: dict[int, Runner] = {}
+
+        def run(inputs: Inputs) -> Outputs:
+            index = inputs[0].get_device()
+            if (runner := runners.get(index)) is None:
+                runner = runners[index] = _host().runner_for(call, inputs.query.device)
+            return runner(inputs)
+
+        return run
+
+    def estimate(self, call: Call, machine: Machine) -> float:
+        # A tile is computed whole, however few of its rows hold a query.
+        rows = call.group * call.q_len
+        pairs = roofline.live_pairs(call) * max(16 / rows, 1)
+        has_tensor_cores = (machine.sm or 0) >= 80 or call.dtype == torch.float32
+        efficiency = 0.4 if has_tensor_cores else 0.05
+        seen = min(roofline.live_pairs(call) / roofline.all_pairs(call) * call.q_len, 1)
+        skipped = (1 - seen) * roofline.key_bytes(call)
+        return roofline.seconds(
+            call, machine, efficiency=efficiency, pairs=pairs, extra_bytes=-skipped, launches=3
+        )
+
+
+@functools.cache
+def _host() -> ModuleType:
+    from . import host  # imports Triton
+
+    return host

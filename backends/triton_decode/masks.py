@@ -1,0 +1,53 @@
+"""Device code: dense masks and biases, and the keys that they let a split skip."""
+
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def trim(first, end, options, batch, head, token, variant: tl.constexpr):
+    """Narrow keys `first:end` to those between the first and the last that some row sees.
+
+    Also returns whether the mask and the bias change nothing there, so need not be read again.
+    """
+    step = tl.arange(0, variant.scan_keys)
+    lowest = end + step * 0
+    highest = first - 1 + step * 0
+    plain = step * 0
+    for start in range(first, end, variant.scan_keys):
+        keys = start + step
+        added = addend(keys, end, options, batch, head, token)
+        seen = tl.max((added != float("-inf")).to(tl.int32), 0) > 0
+        lowest = tl.minimum(lowest, tl.where(seen, keys, end))
+        highest = tl.where(seen, keys, highest)
+        plain += tl.min((added == 0).to(tl.int32), 0)
+    first, end = tl.min(lowest), tl.max(highest) + 1
+    return first, end, tl.sum(plain) == end - first
+
+
+@triton.jit
+def addend(keys, end, options, batch, head, token):
+    """What the mask and the bias add to the scores: -inf where they hide a key."""
+    exists = (keys < end)[None, :]
+    added = tl.zeros((head.shape[0], keys.shape[0]), tl.float32)
+    if options.bias is not None:
+        bias = tl.load(_cells(options.bias, batch, head, token, keys), exists, float("-inf"))
+        added = bias.to(tl.float32)
+        # Models write "hidden" as their dtype's lowest value.
+        if bias.dtype == tl.float16:
+            added = tl.where(added <= -65504.0, float("-inf"), added)
+        else:
+            added = tl.where(added <= -3.38e38, float("-inf"), added)
+    if options.mask is not None:
+        allowed = tl.load(_cells(options.mask, batch, head, token, keys), exists, 0)
+        added = tl.where(allowed, added, float("-inf"))
+    return added
+
+
+@triton.jit
+def _cells(tensor, batch, head, token, keys):
+    rows = head.to(tl.int64) * tensor.head_stride + token.to(tl.int64) * tensor.row_stride
+    rows += batch.to(tl.int64) * tensor.batch_stride
+    return tensor.pointer + rows[:, None] + (keys.to(tl.int64) * tensor.column_stride)[None, :]

@@ -1,0 +1,80 @@
+"""Join the splits of a row tile inside the launch that computed them.
+
+Each program leaves its partial softmax in a slot of the scratch buffer, and the last to arrive
+merges them all, in a fixed order. A slot holds float32: (live_rows, value_width) sums, then the
+rows' peaks and totals, then a 64-bit counter in a cache line of its own.
+"""
+
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+
+import triton
+import triton.language as tl
+
+# The scratch buffer is uninitialised: clearing it would take a second launch, and keeping one
+# between calls would tie streams and graphs together. So a counter is valid only while its upper
+# 52 bits hold this tag (NaNs that no arithmetic produces, in any float format), and the last
+# program to arrive wipes it.
+TAG = tl.constexpr(0x7FB5_FFD3_7FE9_B000)
+COUNT_BITS = tl.constexpr(0xFFF)
+
+
+@triton.jit
+def counter_of(slot, variant: tl.constexpr):
+    return (slot + variant.slot_size - 32).to(tl.pointer_type(tl.int64))
+
+
+@triton.jit
+def open_counter(counter, found):
+    """Make a counter in which this program `found` some value valid, unless another has."""
+    # A valid counter is never 0, so the exchange then does nothing.
+    expected = tl.where((found & ~COUNT_BITS) == TAG, 0, found)
+    tl.atomic_cas(counter, expected, tl.full((), TAG, tl.int64), sem="relaxed")
+
+
+@triton.jit
+def arrive(slot, counter, splits, weighted, peak, total, variant: tl.constexpr):
+    """Leave a partial result in `slot`. Returns whether all the splits have now done so."""
+    row = tl.arange(0, variant.rows)
+    live = row < variant.live_rows
+    cell = row[:, None] * variant.value_width + tl.arange(0, variant.value_width)[None, :]
+    statistics = slot + variant.live_rows * variant.value_width + row
+    tl.store(slot + cell, weighted, live[:, None])
+    tl.store(statistics, peak, live)
+    tl.store(statistics + variant.live_rows, total, live)
+    tl.debug_barrier()  # one thread releases what all have stored
+    arrived = (tl.atomic_add(counter, 1, sem="acq_rel") & COUNT_BITS) + 1
+    return arrived == splits
+
+
+@triton.jit
+def merged(slots, counter, splits, variant: tl.constexpr):
+    """The weighted sums, peaks and totals of `splits` consecutive slots, as one softmax."""
+    tl.store(counter, 0)
+    row = tl.arange(0, variant.live_rows)
+    column = tl.arange(0, variant.value_width)
+    weighted = tl.zeros((variant.live_rows, variant.value_width), tl.float32)
+    peak = tl.full((variant.live_rows,), float("-inf"), tl.float32)
+    total = tl.zeros((variant.live_rows,), tl.float32)
+    for start in range(0, splits, variant.merge_step):
+        split = start + tl.arange(0, variant.merge_step)[:, None]
+        live = split < splits
+        slot = slots + split * variant.slot_size
+        statistics = slot + variant.live_rows * variant.value_width + row[None, :]
+        cells = (slot + row[None, :] * variant.value_width)[:, :, None] + column[None, None, :]
+        parts = tl.load(cells, live[:, :, None], 0.0, cache_modifier=".cg")
+        peaks = tl.load(statistics, live, float("-inf"), cache_modifier=".cg")
+        totals = tl.load(statistics + variant.live_rows, live, 0.0, cache_modifier=".cg")
+
+        new_peak = tl.maximum(peak, tl.max(peaks, 0))
+        origin = finite_or_zero(new_peak)
+        decay, shares = tl.exp(peak - origin), tl.exp(peaks - origin[None, :])
+        weighted = weighted * decay[:, None] + tl.sum(parts * shares[:, :, None], 0)
+        total = total * decay + tl.sum(totals * shares, 0)
+        peak = new_peak
+    return weighted, peak, total
+
+
+@triton.jit
+def finite_or_zero(peak):
+    """What to subtract from a row's scores: -inf from -inf would be NaN."""
+    return tl.where(peak == float("-inf"), 0.0, peak)

@@ -1,0 +1,143 @@
+"""Tile sizes and the grid for a call: arithmetic on its description, with nothing measured."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from attn_dispatch.call import Call
+from attn_dispatch.machine import Machine
+
+from .arguments import Sizes, Variant
+
+# Positions and the distances between them stay within int32.
+MAX_LENGTH = 2**29
+# Widths of the plan that the kernel makes for a ragged batch. Two places are for packed queries.
+PLAN_WIDTHS = (128, 1024, 4096)
+MAX_PACKED_SEQUENCES = PLAN_WIDTHS[-1] - 2
+# A larger batch fills the GPU without splits, so it needs a plan only to find packed queries.
+_MAX_BALANCED_SEQUENCES = PLAN_WIDTHS[1] - 2
+_HOPPER_SHARED_MEMORY = 200_000
+
+
+class Plan(NamedTuple):
+    variant: Variant
+    sizes: Sizes
+    programs: int
+    slots: int  # of scratch, for each key head
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    residents: int  # programs that one multiprocessor runs at once
+
+
+def plan_for(call: Call, machine: Machine) -> Plan:
+    rows = call.group * (call.max_q if call.packed_queries else call.q_len)
+    row_bytes = (_width(call.head_dim) + _width(call.value_dim)) * call.dtype.itemsize
+    tiles = tiles_for(
+        min(_power_of_two(rows), 128),
+        row_bytes,
+        call.dtype.itemsize,
+        call.page_size > 0,
+        machine.shared_memory,
+    )
+    variant = _variant(call, tiles, min(_power_of_two(rows), tiles.rows))
+    sequences = call.sequences if call.packed_queries else call.batch
+    row_tiles = _ceil(call.group * call.q_len, tiles.rows)
+    wave = max(machine.multiprocessors * tiles.residents // call.kv_heads, 1)
+    if variant.sequences:
+        splits = pieces_for(wave)
+        units = row_tiles + sequences + 2 if call.packed_queries else row_tiles * sequences
+        items, slots = units + splits, 2 * splits
+    else:
+        splits = splits_for(call, variant, sequences * row_tiles, wave)
+        items = sequences * row_tiles * splits
+        slots = items if splits > 1 else 0
+    left, right = (
+        2 * MAX_LENGTH if side is None else min(side, 2 * MAX_LENGTH) for side in call.band
+    )
+    softcap = float(call.softcap) if call.softcap else None
+    sizes = Sizes(
+        sequences, call.q_len, call.kv_len, call.kv_heads, call.group, row_tiles, splits,
+        left, right, float(call.scale), softcap,
+    )  # fmt: skip
+    return Plan(variant, sizes, items * call.kv_heads, slots)
+
+
+@functools.cache
+def tiles_for(rows: int, row_bytes: int, itemsize: int, paged: bool, shared_memory: int) -> Tiles:
+    """`row_bytes` is the size of one key with its value."""
+    roomy = shared_memory >= _HOPPER_SHARED_MEMORY
+    most_rows = (65536 if roomy else 32768) // row_bytes if itemsize == 2 else 16384 // row_bytes
+    rows = max(min(rows, most_rows, 128 if roomy else 64), 16)
+    step_bytes = 32768 if roomy else 16384
+    keys = max(min(step_bytes // row_bytes, 128 if itemsize == 2 else 32), 16)
+    buffers = 2 if 3 * keys * row_bytes < shared_memory else 1
+    # Looking a page up takes its own stages of the pipeline.
+    stages = 2 * buffers + 1 if paged and rows < 64 else buffers + 1
+    return Tiles(rows, keys, 8 if rows > 64 else 4, stages, 1 if rows > 64 else 2)
+
+
+def pieces_for(wave: int) -> int:
+    """How many like pieces a ragged batch is cut into, for each key head."""
+    return 2 * wave
+
+
+def splits_for(call: Call, variant: Variant, units: int, wave: int) -> int:
+    """How many programs share the keys of a row tile, when all tiles are cut alike."""
+    keys = call.kv_len
+    left, right = call.band
+    if left is not None and right is not None:
+        keys = min(keys, left + right + call.q_len)
+    # What a mask hides is unknown here. Smaller pieces let the GPU even the work out.
+    wanted = (4 * wave if call.mask_shape or call.bias_shape else wave) // units
+    # One program merges the splits, so past the root they cost more than they save.
+    return max(min(wanted, math.isqrt(keys // variant.live_rows), keys // variant.keys, 1024), 1)
+
+
+def _variant(call: Call, tiles: Tiles, live_rows: int) -> Variant:
+    value_width = _width(call.value_dim)
+    shapes = (call.mask_shape, call.bias_shape)
+    by_row = any(shape and shape[1:3] != (1, 1) for shape in shapes)
+    mask_rows = live_rows if by_row else 1
+    balanced = call.packed_queries or (call.seqlens and call.sequences <= _MAX_BALANCED_SEQUENCES)
+    threads = 32 * tiles.warps
+    return Variant(
+        rows=tiles.rows,
+        live_rows=live_rows,
+        keys=tiles.keys,
+        head_dim=call.head_dim,
+        value_dim=call.value_dim,
+        head_width=_width(call.head_dim),
+        value_width=value_width,
+        page_size=call.page_size,
+        sequences=next(w for w in PLAN_WIDTHS if w >= call.sequences + 2) if balanced else 0,
+        packed=call.packed_queries,
+        bottom_right=call.align == "bottom_right",
+        banded=call.band != (None, None),
+        mask_rows=mask_rows,
+        scan_keys=min(8 * threads, 32 * threads // mask_rows),
+        slot_size=_ceil(live_rows * (value_width + 2), 32) * 32 + 32,
+        merge_step=min(max(64 * threads // (live_rows * value_width), 1), 32),
+        precision="tf32" if call.allow_tf32 or call.dtype != torch.float32 else "ieee",
+        fast_tanh=False,
+        warps=tiles.warps,
+        stages=tiles.stages,
+    )
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _width(dim: int) -> int:
+    return max(_power_of_two(dim), 16)
+
+
+def _ceil(size: int, step: int) -> int:
+    return -(-size // step)

@@ -1,0 +1,156 @@
+"""Seeded decode calls, and a way to run them on any device."""
+
+import itertools
+import math
+from dataclasses import dataclass, field, replace
+from unittest import mock
+
+import torch
+
+import attn_dispatch as ad
+from attn_dispatch.arguments import Options, checked_options, with_masks
+from attn_dispatch.arrange import arrange, restore
+from attn_dispatch.backend import Inputs
+from attn_dispatch.backends.triton_decode import TritonDecode
+from attn_dispatch.describe import Wanted, describe
+from attn_dispatch.frame import frame_of
+from attn_dispatch.machine import imagined
+from tests.oracle import assert_matches
+
+FROM_THE_END = {"is_causal": True, "align": "bottom_right"}
+
+
+def attention(
+    query, key, value, attn_mask=None, seqlens=None, alibi_slopes=None, sinks=None, **options
+):
+    """`ad.attention` on `triton_decode`, without the dispatcher, which would refuse the CPU."""
+    x = Inputs(query, key, value, seqlens=seqlens, alibi_slopes=alibi_slopes, sinks=sinks)
+    x, options = with_masks(x, Options(**options | {"enable_gqa": True}), attn_mask)
+    options = checked_options(x, options)
+    frame = frame_of(x, options)
+    inputs = arrange(frame, options, x)
+    call = describe(inputs, options, Wanted(), "cuda")
+    return restore(frame, options, TritonDecode().run(call, inputs))
+
+
+def planned_for(sm, multiprocessors=6):
+    """Plan as that card would. With few multiprocessors, small calls are split and still quick."""
+    from attn_dispatch.backends.triton_decode import host
+
+    machine = replace(imagined(sm), multiprocessors=multiprocessors)
+    return mock.patch.object(host, "machine_of", lambda _: machine)
+
+
+@dataclass(frozen=True)
+class Case:
+    """Whatever lies outside `starts:lengths` is NaN, and unused table entries are out of range."""
+
+    shape: tuple  # sequences, heads, kv heads, queries, keys, head dim
+    options: dict = field(default_factory=dict)
+    dtype: torch.dtype = torch.float16
+    value_dim: int | None = None
+    lengths: tuple | None = None
+    starts: tuple | None = None
+    page: int | None = None
+    cu_q: tuple | None = None
+    mask: str | None = None  # "right" or "left" padding, "holes" in each row, or "lowest" bias
+    bias: bool = False
+    alibi: bool = False
+    sinks: bool = False
+    seed: int = 0
+
+    def build(self, device):
+        """Query, key and value, and the options."""
+        sequences, heads, kv_heads, q_len, kv_len, dim = self.shape
+        torch.manual_seed(self.seed)
+        query = torch.randn(1 if self.cu_q else sequences, heads, q_len, dim)
+        cache = [torch.randn(sequences, kv_heads, kv_len, d) for d in (dim, self.value_dim or dim)]
+        options = {"enable_gqa": True, "attn_mask": tuple(x.to(device) for x in self._masks())}
+        if self.lengths:
+            cache, options["seqlens"] = self._ragged(cache, device)
+        if self.alibi:
+            options["alibi_slopes"] = torch.rand(heads).to(device) / 16
+        if self.sinks:
+            options["sinks"] = torch.randn(heads).to(device) + 3
+        tensors = [x.to(device, self.dtype) for x in (query, *cache)]
+        if self.options.get("layout") == "bshd":
+            tensors = [x.transpose(1, 2).contiguous() for x in tensors]
+        return tensors, options | self.options
+
+    def _masks(self):
+        sequences, heads, _, q_len, kv_len, _ = self.shape
+        kept = torch.linspace(kv_len, 0, sequences).view(-1, 1, 1, 1)
+        padding = torch.arange(kv_len) < kept
+        if self.mask in ("right", "left"):
+            yield padding if self.mask == "right" else padding.flip(-1)
+        elif self.mask == "lowest":
+            padding[..., 0] = True
+            yield torch.where(padding, 0, torch.finfo(self.dtype).min).to(self.dtype)
+        elif self.mask == "holes":
+            yield padding & (torch.rand(sequences, 1, q_len, kv_len) < 0.6)
+        if self.bias:
+            yield torch.randn(1, heads, q_len, kv_len)
+
+    def _ragged(self, cache, device):
+        def indices(values):
+            return None if values is None else torch.as_tensor(values).to(device, torch.int32)
+
+        keys, lengths = torch.arange(self.shape[4]), torch.tensor(self.lengths)[:, None]
+        gone = (keys >= lengths) | (keys < torch.tensor(self.starts or (0,))[:, None])
+        cache = [x.masked_fill(gone[:, None, :, None], math.nan) for x in cache]
+        if not self.page:
+            return cache, ad.KVLengths(indices(self.lengths), indices(self.starts))
+        pools = [x.unflatten(2, (-1, self.page)).transpose(1, 2).flatten(0, 1) for x in cache]
+        order = torch.randperm(len(pools[0]))
+        table = order.argsort().view(len(lengths), -1).masked_fill(gone[:, :: self.page], 10**9)
+        longest = self.cu_q and max(b - a for a, b in itertools.pairwise(self.cu_q))
+        paged = ad.Paged(indices(table), indices(self.lengths), indices(self.cu_q), longest)
+        return [pool[order].contiguous() for pool in pools], paged
+
+
+CASES = {
+    "one query": Case((1, 8, 2, 1, 700, 128)),
+    "one key": Case((3, 8, 2, 1, 1, 128)),
+    "draft": Case((2, 4, 1, 4, 333, 128), FROM_THE_END | {"layout": "bshd", "return_lse": True}),
+    "more queries than keys": Case((1, 3, 1, 16, 5, 64), FROM_THE_END | {"return_lse": True}),
+    "right padding": Case((3, 4, 1, 1, 400, 128), mask="right"),
+    "left padding": Case((3, 4, 1, 1, 400, 128), mask="left"),
+    "lowest padding": Case((3, 2, 2, 1, 300, 64), mask="lowest"),
+    "holes and bias": Case((3, 2, 1, 3, 300, 40), mask="holes", bias=True, value_dim=20),
+    "lengths": Case((4, 4, 1, 1, 600, 128), lengths=(600, 0, 1, 257), starts=(70, 0, 0, 257)),
+    "window, sinks, cap and alibi": Case(
+        (3, 4, 2, 2, 600, 64),
+        {"window": (300, 0), "align": "bottom_right", "softcap": 2.0, "return_lse": True},
+        lengths=(600, 0, 90),
+        sinks=True,
+        alibi=True,
+    ),
+    "pages of 16": Case((3, 4, 1, 1, 512, 128), lengths=(512, 17, 0), page=16),
+    "pages of 7 in float32": Case(
+        (2, 2, 2, 2, 140, 32), FROM_THE_END, torch.float32, lengths=(139, 1), page=7
+    ),
+    "prefill beside decode": Case(
+        (4, 4, 1, 45, 400, 64),
+        FROM_THE_END | {"return_lse": True},
+        lengths=(40, 400, 9, 300),
+        page=1,
+        cu_q=(1, 41, 42, 42, 43),
+    ),
+    "wide heads": Case((1, 2, 1, 1, 100, 512)),
+}
+
+
+def check(case, device):
+    tensors, options = case.build(device)
+    assert_matches(attention, *tensors, backward=False, **options)
+
+
+def check_interpreted(case):
+    with planned_for(90):
+        check(case, "cpu")
+
+
+def run_for(sm, case):
+    tensors, options = case.build("cpu")
+    with planned_for(sm):
+        attention(*tensors, **options)

@@ -1,0 +1,62 @@
+"""The decode kernel, interpreted and compiled for each card."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import attn_dispatch as ad
+from tests.backends.triton_decode import cases
+from tests.backends.triton_decode.cases import CASES, FROM_THE_END, Case
+from tests.backends.triton_workers import SHARED_MEMORY, interpreted, shared_memory_used
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_interpreted_kernel_matches_the_formula(name):
+    interpreted(cases.check_interpreted, CASES[name])
+
+
+PAGED = CASES["pages of 16"]
+PREFILL = Case((2, 4, 1, 65, 64, 128), FROM_THE_END, lengths=(64, 9), page=16, cu_q=(0, 64, 65))
+WIDEST_FLOAT32 = Case((1, 8, 1, 8, 64, 256), dtype=torch.float32)
+# Every card compiles a decode step. The largest tiles go to one card of each size of memory.
+COMPILED = [
+    *((sm, PAGED) for sm in SHARED_MEMORY),
+    *((sm, PREFILL) for sm in (75, 86, 90, 100)),
+    (75, CASES["wide heads"]),
+    (75, WIDEST_FLOAT32),
+    (89, replace(CASES["holes and bias"], shape=(3, 8, 1, 8, 64, 256), value_dim=None)),
+]
+
+
+@pytest.mark.parametrize(("sm", "case"), COMPILED)
+def test_kernel_compiles_within_shared_memory(sm, case):
+    [(_, used)] = shared_memory_used(sm, cases.run_for, sm, case)
+    assert 0 < used <= SHARED_MEMORY[sm]
+
+
+def _explain(q_shape, kv_shape, gpu="sm90", dtype=torch.float16, **options):
+    query, key = (torch.empty(shape, dtype=dtype, device="meta") for shape in (q_shape, kv_shape))
+    return ad.explain(query, key, key, enable_gqa=True, gpu=gpu, **options)
+
+
+def test_beams_become_one_call_on_the_shared_keys():
+    call = _explain((8, 4, 32, 1, 128), (8, 1, 8, 8192, 128), backend="triton_decode").call
+    assert (call.batch, call.kv_heads, call.group * call.q_len) == (8, 8, 16)
+
+
+@pytest.mark.parametrize(
+    ("code", "dim", "options"),
+    [
+        ("sm", 64, {"gpu": "sm70"}),
+        ("dtype", 64, {"gpu": "sm75", "dtype": torch.bfloat16}),
+        ("head_dim", 520, {}),
+        ("head_dim", 264, {"dtype": torch.float32}),
+        ("feature", 64, {"dropout_p": 0.1}),
+    ],
+)
+def test_limits_are_refused(code, dim, options):
+    decision = _explain((1, 4, 1, dim), (1, 1, 512, dim), **options)
+    assert {reason.code for reason in decision.rejected["triton_decode"]} == {code}
