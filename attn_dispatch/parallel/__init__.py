@@ -1,0 +1,6 @@
+"""One sequence across the ranks of a `torch.distributed` group."""
+
+from attn_dispatch.parallel.api import attention, explain
+from attn_dispatch.parallel.sharding import shard, unshard
+
+__all__ = ["attention", "explain", "shard", "unshard"]

@@ -1,0 +1,124 @@
+"""Ulysses: each rank trades its part of the sequence for all of it in a few heads."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backend import Inputs, Outputs
+from attn_dispatch.parallel import local
+from attn_dispatch.parallel.local import Job
+from attn_dispatch.parallel.peers import Peers
+from attn_dispatch.parallel.zigzag import Zigzag, even_parts, part_of
+
+
+def attention(job: Job, x: Inputs, peers: Peers) -> Outputs:
+    call = job.call
+    heads = even_parts(call.heads, peers.size)
+    own = heads[peers.rank]
+    queries = _Trade(peers, job.queries, heads)
+    keys = _Trade(peers, job.keys, [local.kv_heads_of(part, call.group) for part in heads])
+    query = _ToHeads.apply(x.query, queries)
+    key, value = _ToHeads.apply(x.key, keys), _ToHeads.apply(x.value, keys)
+    piece = Inputs(
+        query,
+        local.regrouped(key, 1, own, call.group),
+        local.regrouped(value, 1, own, call.group),
+        local.part_unless_broadcast(x.mask, 1, own),
+        local.part_unless_broadcast(x.bias, 1, own),
+        x.sparse and local.sparse_part(x.sparse, range(call.batch), own),
+        x.seqlens,
+        local.part_unless_broadcast(x.alibi_slopes, 1, own),
+        local.part_unless_broadcast(x.sinks, 0, own),
+    )
+    result = local.attend(piece, job.options, job.backend)
+    if not job.options.return_lse:
+        return Outputs(_ToSequence.apply(result, queries))
+    output = _ToSequence.apply(result[0], queries)
+    return Outputs(output, _ToSequence.apply(result[1][..., None], queries)[..., 0])
+
+
+def bytes_sent(job: Job) -> int:
+    """The most that a rank sends to the others in a forward pass."""
+    call, heads = job.call, even_parts(job.call.heads, job.ranks)
+    kv_heads = [len(local.kv_heads_of(part, call.group)) for part in heads]
+    elements = max(
+        queries * (call.heads - len(own)) * call.head_dim
+        + keys * (sum(kv_heads) - kept) * (call.head_dim + call.value_dim)
+        + (call.q_len - queries) * len(own) * call.value_dim
+        for own, kept, queries, keys in zip(
+            heads, kv_heads, job.queries.sizes, job.keys.sizes, strict=True
+        )
+    )
+    return elements * call.batch * call.dtype.itemsize
+
+
+class _Trade(NamedTuple):
+    """Tensors are (batch, heads, length, dim). They travel with the length outermost."""
+
+    peers: Peers
+    zigzag: Zigzag
+    heads: list[range]  # of each rank; several ranks may share a key head
+
+    def to_heads(self, shard: Tensor) -> Tensor:
+        batch, _, _, dim = shard.shape
+        own = len(self.heads[self.peers.rank])
+        by_heads, by_rows = self._counts(batch * dim)
+        packed = shard.new_empty(sum(by_heads))
+        for heads, slot in zip(self.heads, self._slots(packed, batch, dim), strict=True):
+            slot.copy_(part_of(shard, 1, heads))
+        rows = self.peers.all_to_all(packed, by_heads, by_rows)
+        rows = rows.view(self.zigzag.length, batch, own, dim)
+        return self.zigzag.by_position(rows, 0).permute(1, 2, 0, 3)
+
+    def to_sequence(self, whole: Tensor) -> Tensor:
+        """The transpose of `to_heads`: the copies of a shared head are summed."""
+        batch, _, _, dim = whole.shape
+        by_heads, by_rows = self._counts(batch * dim)
+        rows = self.zigzag.by_rank(whole.permute(2, 0, 1, 3), 0)
+        slots = self._slots(self.peers.all_to_all(rows.flatten(), by_rows, by_heads), batch, dim)
+        count = self.heads[-1].stop
+        if sum(map(len, self.heads)) == count:
+            return torch.cat(slots, 1)
+        wide = torch.promote_types(whole.dtype, torch.float32)
+        total = whole.new_zeros(batch, count, slots[0].shape[2], dim, dtype=wide)
+        for heads, slot in zip(self.heads, slots, strict=True):
+            part_of(total, 1, heads).add_(slot)
+        return total.to(whole.dtype)
+
+    def _counts(self, width: int) -> tuple[list[int], list[int]]:
+        """For each rank, the elements of our rows in its heads, and of its rows in our heads."""
+        rank, sizes = self.peers.rank, self.zigzag.sizes
+        by_heads = [sizes[rank] * len(heads) * width for heads in self.heads]
+        return by_heads, [size * len(self.heads[rank]) * width for size in sizes]
+
+    def _slots(self, packed: Tensor, batch: int, dim: int) -> list[Tensor]:
+        """Views of our rows in each rank's heads."""
+        rows = self.zigzag.sizes[self.peers.rank]
+        parts = packed.split_with_sizes(self._counts(batch * dim)[0])
+        return [
+            part.view(rows, batch, len(heads), dim).permute(1, 2, 0, 3)
+            for part, heads in zip(parts, self.heads, strict=True)
+        ]
+
+
+class _ToHeads(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, trade: _Trade) -> Tensor:
+        ctx.trade = trade
+        return trade.to_heads(shard)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _ToSequence.apply(grad, ctx.trade), None
+
+
+class _ToSequence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, trade: _Trade) -> Tensor:
+        ctx.trade = trade
+        return trade.to_sequence(whole)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _ToHeads.apply(grad, ctx.trade), None

@@ -1,0 +1,133 @@
+"""`parallel.attention()` and `parallel.explain()`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import torch_private
+from attn_dispatch.arguments import Masks, checked_count
+from attn_dispatch.arrange import restore
+from attn_dispatch.call import Window
+from attn_dispatch.dispatch.decision import Decision, recordings
+from attn_dispatch.machine import machine_of
+from attn_dispatch.options import Linear, SeqLens
+from attn_dispatch.parallel.agreement import agree, fact, length_of
+from attn_dispatch.parallel.peers import Peers
+from attn_dispatch.parallel.strategy import STRATEGIES, checked_strategy, decide, decide_to_run
+from attn_dispatch.parallel.whole import Arguments, checked
+from attn_dispatch.parallel.zigzag import Zigzag, zigzag_of
+
+if TYPE_CHECKING:
+    from attn_dispatch.parallel.peers import Group
+
+Strategy = Literal["auto", "all_to_all", "ring"]
+SHARDED = ("query", "key", "value")
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Masks = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    layout: Literal["bhsd", "bshd"] = "bhsd",
+    align: Literal["top_left", "bottom_right"] = "top_left",
+    window: Window | None = None,
+    seqlens: SeqLens | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    linear: Linear | None = None,
+    return_lse: bool = False,
+    backend: str | Sequence[str] | None = None,
+    group: Group = None,
+    strategy: Strategy = "auto",
+    unchecked_length: int | None = None,
+) -> Any:
+    """`attn_dispatch.attention()` on a sequence that `shard()` has cut across a group.
+
+    Every rank calls it, and later its backward pass. `query`, `key` and `value` are this rank's
+    shards, and so are the output and the LSE. All other arguments describe the whole sequence and
+    are the same on every rank; their gradients are this rank's share, to be summed.
+
+    Args:
+        group: A process group or one dimension of a `DeviceMesh`. None is the default group.
+        strategy: "all_to_all" trades sequence for heads, and "ring" sends the keys round. Linear
+            attention exchanges only its state, whatever is named.
+        unchecked_length: The length of the whole query and key. Given this, the ranks do not
+            compare their calls, and may hang if they differ.
+    """
+    given = Arguments(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, layout, align,
+        window, seqlens, softcap, alibi_slopes, sinks, linear, return_lse, backend,
+    )  # fmt: skip
+    run = torch_private.outside_dynamo(_run) if torch.compiler.is_compiling() else _run
+    return run(given, group, strategy, unchecked_length)
+
+
+def explain(*arguments: Any, ranks: int, strategy: Strategy = "auto", **options: Any) -> Decision:
+    """The strategy that `ranks` ranks would choose, and why. It needs no process group.
+
+    The other arguments are those of `attn_dispatch.attention()` for the whole sequence. Meta
+    tensors will do.
+    """
+    if checked_count("ranks", ranks) == 0:
+        raise ValueError("ranks must be at least 1, got 0")
+    given = Arguments(*arguments, **options)
+    given.check_tensors()
+    job = checked(given, [x.shape[given.length_dim] for x in given[:3]], int(ranks)).job
+    return decide(job, checked_strategy(strategy), machine_of(given.query.device))
+
+
+def _run(given: Arguments, group: Group, strategy: str, unchecked_length: int | None) -> Any:
+    peers = Peers(group)
+    if unchecked_length is None:
+        lengths = _agreed_lengths(given, strategy, peers)
+    else:
+        lengths = _trusted_lengths(
+            given, checked_count("unchecked_length", unchecked_length), peers
+        )
+    job, shards, frame, options = checked(given, lengths, peers.size)
+    decision = decide_to_run(job, checked_strategy(strategy), machine_of(given.query.device))
+    for decisions in recordings.get():
+        decisions.append(decision)
+    assert decision.chosen is not None
+    return restore(frame, options, STRATEGIES[decision.chosen].attention(job, shards, peers))
+
+
+def _agreed_lengths(given: Arguments, strategy: str, peers: Peers) -> list[int]:
+    # Nothing is checked before the ranks have met. After that, any error arises on all alike.
+    home, dim = getattr(given.query, "device", None), given.length_dim
+    facts = {"the function": "attention", "strategy": fact(strategy, home)}
+    for name, value in given._asdict().items():
+        facts[name] = fact(value, home, dim if name in SHARDED else None)
+    facts["autocast"] = _autocast(home)
+    sizes = agree(peers, facts, [length_of(x, dim) for x in given[:3]])
+    given.check_tensors()
+    return [zigzag_of(name, column).length for name, column in zip(SHARDED, sizes, strict=True)]
+
+
+def _autocast(device: torch.device | None) -> str:
+    kind = getattr(device, "type", "cpu")
+    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return str(torch.get_autocast_dtype(kind)) if enabled else "off"
+
+
+def _trusted_lengths(given: Arguments, length: int, peers: Peers) -> list[int]:
+    given.check_tensors()
+    rows = Zigzag(length, peers.size).sizes[peers.rank]
+    for name, tensor in zip(SHARDED, given[:3], strict=True):
+        if tensor.shape[given.length_dim] != rows:
+            raise ValueError(
+                f"with unchecked_length={length}, rank {peers.rank} holds {rows} rows, "
+                f"but {name} has {tensor.shape[given.length_dim]}"
+            )
+    return [length] * len(SHARDED)

@@ -1,0 +1,91 @@
+"""Linear attention across ranks: no key travels, only the sums over each chunk."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import registry
+from attn_dispatch.backend import Inputs, Outputs
+from attn_dispatch.options import LinearState
+from attn_dispatch.parallel import local
+from attn_dispatch.parallel.local import Job
+from attn_dispatch.parallel.peers import Peers
+
+
+def attention(job: Job, x: Inputs, peers: Peers) -> Outputs:
+    assert job.options.linear is not None
+    chunks = _chunks(job, x, peers.rank)
+    sums = _Gather.apply(torch.stack([_sums(job, chunk) for chunk in chunks]), peers)
+    start = None if x.state is None else _joined(x.state)
+    if job.call.is_causal:
+        in_order = torch.cat([sums[::2], sums[1::2].flip(0)])
+        seen = [in_order[: peers.rank], in_order[: -1 - peers.rank]]
+    else:
+        seen = [torch.cat([sums[: peers.rank], sums[peers.rank + 1 :]])]
+    outputs = [
+        _attend(job, chunk._replace(state=_state(others, start)), job.call.is_causal, False)
+        for chunk, others in zip(chunks, seen, strict=True)
+    ]
+    state = _state(sums, start) if job.options.linear.return_state else None
+    return Outputs(torch.cat(outputs, 2), state=state)
+
+
+def bytes_sent(job: Job) -> int:
+    """What a rank sends to the others in a forward pass."""
+    call = job.call
+    elements = call.batch * call.kv_heads * call.head_dim * (call.value_dim + 1)
+    return (job.ranks - 1) * (1 + call.is_causal) * elements * max(call.dtype.itemsize, 4)
+
+
+def _chunks(job: Job, x: Inputs, rank: int) -> list[Inputs]:
+    """A shard's early and late chunk, or all of it when the order does not matter."""
+    mask = x.mask
+    if mask is not None:
+        mask = job.keys.shard(mask.expand(-1, -1, -1, job.call.kv_len), 3, rank)
+    if not job.call.is_causal:
+        return [Inputs(x.query, x.key, x.value, mask)]
+    sizes = [len(chunk) for chunk in job.keys.chunks(rank)]
+    query, key, value = (tensor.split_with_sizes(sizes, 2) for tensor in x[:3])
+    masks = (None, None) if mask is None else mask.split_with_sizes(sizes, 3)
+    return [Inputs(*tensors) for tensors in zip(query, key, value, masks, strict=True)]
+
+
+def _sums(job: Job, chunk: Inputs) -> Tensor:
+    # The fast kernels are causal and want as many queries as keys. The output is not used.
+    _, state = _attend(job, chunk._replace(query=chunk.key.detach()), True, True)
+    return _joined(state)
+
+
+def _attend(job: Job, x: Inputs, causal: bool, return_state: bool) -> Any:
+    assert job.options.linear is not None
+    linear = job.options.linear._replace(return_state=return_state)
+    # An empty chunk is run too, so that its rank takes part in the backward pass.
+    backend = job.backend if x.query.shape[2] and x.key.shape[2] else registry.REFERENCE
+    return local.attend(x, job.options._replace(is_causal=causal, linear=linear), backend)
+
+
+def _joined(state: LinearState) -> Tensor:
+    return torch.cat([state.kv, state.k_sum[..., None]], -1)
+
+
+def _state(sums: Tensor, start: Tensor | None) -> LinearState:
+    total = sums.sum(0) if start is None else sums.sum(0) + start
+    return LinearState(total[..., :-1].contiguous(), total[..., -1].contiguous())
+
+
+class _Gather(torch.autograd.Function):
+    """Every rank's rows, end to end. Each rank uses them differently, so gradients are summed."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, peers: Peers) -> Tensor:
+        ctx.peers = peers
+        return peers.all_gather(rows, [len(rows)] * peers.size)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        counts = [len(grad) // ctx.peers.size] * ctx.peers.size
+        return ctx.peers.all_to_all(grad, counts, counts).unflatten(0, (len(counts), -1)).sum(
+            0
+        ), None

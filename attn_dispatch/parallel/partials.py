@@ -1,0 +1,120 @@
+"""Attention over some of the keys: adding it to a running result, and its share of the gradients."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import flat, torch_private
+from attn_dispatch.arguments import Options
+from attn_dispatch.backend import Gradients, Inputs, Outputs
+from attn_dispatch.describe import Wanted
+from attn_dispatch.dispatch.plans import Plan, forced_by, keep, key_of, plans
+from attn_dispatch.errors import logger
+from attn_dispatch.kernel_backend import KernelBackend
+from attn_dispatch.machine import installed
+from attn_dispatch.parallel import local
+from attn_dispatch.parallel.zigzag import part_of
+
+Fold = Callable[[Tensor, Tensor, Tensor, Tensor], None]
+
+
+def fold(output: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
+    """`merge` a part into a running output and LSE, which are float32 or wider, in place."""
+    fused = output.is_cuda and output.dtype == torch.float32 and output.numel()
+    (_fused_fold(output.device) if fused else plain_fold)(output, lse, part, part_lse)
+
+
+def plain_fold(output: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
+    total = torch.logaddexp(lse, part_lse)
+    finite = _finite(total)
+    output.mul_((lse - finite).exp_()[..., None])
+    output.addcmul_(part, (part_lse - finite).exp_()[..., None])
+    lse.copy_(total)
+
+
+@functools.cache
+def _fused_fold(device: torch.device) -> Fold:
+    """The one-pass kernel, if Triton is here and can build it."""
+    if not installed("triton"):
+        return plain_fold
+    try:
+        from attn_dispatch.parallel.fold_kernel import fused_fold
+
+        output, part = torch.zeros(2, 1, 1, 1, 16, dtype=torch.float32, device=device)
+        fused_fold(output, output.sum(3), part, part.sum(3))
+    except Exception as error:
+        logger.warning("the ring merges in plain PyTorch, since Triton failed: %r", error)
+        return plain_fold
+    return fused_fold
+
+
+def _finite(lse: Tensor) -> Tensor:
+    """A row with no key has no weights whatever its LSE is, unless that is `-inf`."""
+    return lse.masked_fill(lse == -math.inf, 0)
+
+
+class Merged(NamedTuple):
+    """The result over all the keys, and its gradients."""
+
+    output: Tensor
+    lse: Tensor
+    output_grad: Tensor
+    lse_grad: Tensor | None
+
+    def rows(self, queries: range) -> "Merged":
+        output, lse, output_grad = (part_of(x, 2, queries) for x in self[:3])
+        lse_grad = None if self.lse_grad is None else part_of(self.lse_grad, 2, queries)
+        return Merged(output, _finite(lse), output_grad, lse_grad)
+
+    def sinks_gradient(self, sinks: Tensor) -> Tensor:
+        weights = (sinks[:, None] - _finite(self.lse)).exp()
+        return (weights * self._slope(-self.output.to(self.lse.dtype))).sum((0, 2))
+
+    def gradients(
+        self, x: Inputs, options: Options, backend: local.Names, bias_grad: bool
+    ) -> Gradients:
+        """What the keys of `x` add to the gradients.
+
+        A backward kernel takes its weights from the LSE that it is given. With the merged output
+        and LSE in place of its own, it computes exactly this share.
+        """
+        asked = options._replace(return_lse=self.lse_grad is not None)
+        wanted = Wanted(training=True, bias_grad=bias_grad)
+        key = key_of(x, asked, backend), wanted
+        plan = plans.get(key) or keep(key, Plan(x, asked, forced_by(backend), wanted))
+        if not (isinstance(plan.backend, KernelBackend) and plan.has_backward):
+            return self._by_autograd(x, options, backend, bias_grad)
+        output, grad = (_laid_out_as(x.query, t) for t in (self.output, self.output_grad))
+        lse_grad = None if self.lse_grad is None else self.lse_grad.contiguous()
+        outputs = Outputs(output, self.lse.contiguous())
+        return plan.backend.backward(plan.choice.call, x, outputs, Outputs(grad, lse_grad))
+
+    def _by_autograd(
+        self, x: Inputs, options: Options, backend: local.Names, bias_grad: bool
+    ) -> Gradients:
+        """For any other backend: run the part again, and differentiate its merge by hand."""
+        with torch_private.autograd_restored():
+            query, key, value = (t.detach().requires_grad_() for t in x[:3])
+            bias = None if x.bias is None else x.bias.detach().requires_grad_(bias_grad)
+            part, part_lse = local.attend(Inputs(query, key, value, x.mask, bias), options, backend)
+        weight = (part_lse - self.lse).exp()
+        grad = (self.output_grad * weight[..., None]).to(part.dtype)
+        lse_grad = weight * self._slope(part.to(weight.dtype) - self.output)
+        found = flat.gradients((part, part_lse), (query, key, value, bias), (grad, lse_grad))
+        return Gradients(*found)  # type: ignore[arg-type]
+
+    def _slope(self, departure: Tensor) -> Tensor:
+        """The loss's slope in a part's weight, given how its output departs from the merged one."""
+        slope = (departure * self.output_grad).sum(3)
+        return slope if self.lse_grad is None else slope + self.lse_grad
+
+
+def _laid_out_as(query: Tensor, x: Tensor) -> Tensor:
+    """Dense, and ordered as a kernel's own output would be: cuDNN's plans take that for granted."""
+    order = sorted(range(3), key=query.stride, reverse=True)
+    blank = torch.empty_permuted(x.shape, (*order, 3), dtype=x.dtype, device=x.device)
+    return x if x.stride() == blank.stride() and x.data_ptr() % 16 == 0 else blank.copy_(x)
