@@ -7,12 +7,14 @@ from attn_dispatch.backend import Backend, Gradients, Inputs, Outputs
 from attn_dispatch.block_sparse import BlockSparse
 from attn_dispatch.call import Call, Feature
 from attn_dispatch.config import configure
-from attn_dispatch.dispatch.decision import Decision, record
+from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.errors import ConfigError, NoBackendError
 from attn_dispatch.favor import Favor
 from attn_dispatch.forcing import use_backend
+from attn_dispatch.integrations.sdpa import patch_sdpa
 from attn_dispatch.machine import Gpu, Machine
 from attn_dispatch.options import KVLengths, Linear, LinearState, Packed, Paged
+from attn_dispatch.recording import record
 from attn_dispatch.registry import register
 from attn_dispatch.requirements import (
     Devices,
@@ -55,6 +57,7 @@ __all__ = [
     "attention",
     "configure",
     "explain",
+    "patch_sdpa",
     "record",
     "register",
     "use_backend",

@@ -1,6 +1,6 @@
 """`attention()` and `explain()`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -81,14 +81,15 @@ def attention(
     x = _new(Inputs, tensors)
     if attn_mask is not None or linear is not None:
         x, options = _sorted(x, _new(Options, options), attn_mask, linear)
+    plan = identity = None
     if type(query) in PLAIN_TENSORS and not dispatch_modes():
         try:
-            plan = plans.get(key_of(x, options, backend))
+            plan = plans.get(identity := key_of(x, options, backend))
         except (AttributeError, TypeError, RuntimeError):  # the slow path finds out why
-            plan = None
-        if plan is not None:
-            return plan.result(x)
-    return _unplanned(x, Options(*options), backend)
+            identity = None
+    if plan is None:
+        return _unplanned(x, _new(Options, options), backend, identity)
+    return plan.result(x)
 
 
 def _sorted(
@@ -116,7 +117,9 @@ def _traced(x: Inputs, options: Options, backend: str | Sequence[str] | None) ->
     return compiled.attention(x, options, backend)
 
 
-def _unplanned(x: Inputs, options: Options, backend: str | Sequence[str] | None) -> Any:
+def _unplanned(
+    x: Inputs, options: Options, backend: str | Sequence[str] | None, key: Hashable = None
+) -> Any:
     if _belongs_to_sdpa(x) or torch_private.jit_tracing():
         return _hand_to_sdpa(x, options)
     forced = forced_by(backend)
@@ -125,9 +128,10 @@ def _unplanned(x: Inputs, options: Options, backend: str | Sequence[str] | None)
     if x.query.is_meta or torch_private.tracing(x.query):
         return compiled.attention(x, options, backend)
     # A list, or a number in a tensor, cannot be part of a key; its plain form can.
-    options = checked_options(x, options)
-    frame_of(x, options)
-    key = key_of(x, options, tuple(backend) if isinstance(backend, list) else backend)
+    if key is None or Tensor in map(type, options):
+        options = checked_options(x, options)
+        frame_of(x, options)
+        key = key_of(x, options, tuple(backend) if isinstance(backend, list) else backend)
     return (plans.get(key) or keep(key, Plan(x, options, forced))).result(x)
 
 

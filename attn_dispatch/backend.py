@@ -71,6 +71,9 @@ class Backend(abc.ABC):
     def run(self, call: Call, inputs: Inputs) -> Outputs:
         """Compute the call, differentiably if `Feature.BACKWARD` is listed."""
 
+    def load(self) -> None:  # noqa: B027
+        """Optional. Import the kernel library: `doctor` calls this where it cannot call `run`."""
+
     def prepare(self, call: Call) -> Runner:
         """Bind `run` to a call. The result is kept, so work done here is done once."""
         return functools.partial(self.run, call)

@@ -135,6 +135,13 @@ class Call:
         )
         object.__setattr__(self, "features", frozenset(filter(None, asked)))
 
+    def but(self, **changes: object) -> "Call":
+        """`dataclasses.replace` at a quarter of the cost, which each new length pays."""
+        changed = object.__new__(Call)
+        changed.__dict__.update(self.__dict__, **changes)
+        changed.__post_init__()
+        return changed
+
     @property
     def kind(self) -> Literal["softmax", "sparse", "linear"]:
         return "linear" if self.linear else "sparse" if self.block else "softmax"

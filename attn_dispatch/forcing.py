@@ -81,10 +81,10 @@ def _activate(block: _Block | None) -> None:
 
 def forced_names() -> tuple[str, ...] | None:
     """The names that `use_backend` forces here."""
-    block, own = _active.get(), thread_state.identity
-    if _history and (task := torch_private.graph_task()) != -1:
-        if block is None or block.graph_task != task:
-            block = _block_of_running_node(own)
+    block = _active.get()
+    task = torch_private.graph_task() if _history else -1
+    if task != -1 and (block is None or block.graph_task != task):
+        block = _block_of_running_node(thread_state.identity)
     return None if block is None else block.names
 
 

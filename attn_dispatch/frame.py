@@ -89,7 +89,7 @@ def _check_beside(x: Inputs, name: str, tensor: Tensor, dtypes: tuple[torch.dtyp
 def _dtype(x: Inputs) -> tuple[torch.dtype, bool]:
     device = x.query.device.type
     dtypes = [x.query.dtype, x.key.dtype, x.value.dtype]
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    autocast = device != "meta" and torch.is_autocast_enabled(device)
     if autocast:
         low = torch.get_autocast_dtype(device)
         dtypes = [dtype if dtype == torch.float64 else low for dtype in dtypes]

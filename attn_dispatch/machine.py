@@ -64,6 +64,9 @@ def parse_version(text: str) -> Version:
     return tuple(map(int, numbers[0].split(".")))
 
 
+_TORCH = parse_version(torch.__version__)
+
+
 def version_text(version: Version) -> str:
     return ".".join(map(str, version))
 
@@ -100,7 +103,7 @@ class Machine:
     device: str  # torch's device type; ROCm calls itself "cuda" too
     name: str
     sm: int | None = None  # set on NVIDIA cards only
-    torch: Version = parse_version(torch.__version__)
+    torch: Version = _TORCH
     cudnn: Version | None = None
     torch_has_flash: bool = True  # Windows builds lack it
     shared_memory: int = 0  # bytes that one block may use

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ dispatch_modes = _C._len_torch_dispatch_stack
 outside_dynamo: Any = torch._disable_dynamo
 # Unlike the name in torch.nn.functional, this one cannot have been patched.
 sdpa = _C._nn.scaled_dot_product_attention
+sdpa_choice = torch._fused_sdp_choice
 
 
 def allows_tf32() -> bool:
@@ -55,6 +56,11 @@ def tracing(x: Tensor) -> bool:
 def version_of(x: Tensor) -> int:
     """A count of the changes made in place."""
     return 0 if x.is_inference() else int(x._version)
+
+
+def script_as(function: Callable[..., Any], operator: str) -> None:
+    """Make TorchScript compile calls of a Python function to an operator."""
+    torch.jit._builtins._register_builtin(function, operator)
 
 
 def running_sequence_number() -> int | None:

@@ -5,7 +5,6 @@ Where it is not needed, it returns `inner(call)` and so costs nothing at run tim
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -34,7 +33,7 @@ def realign(call: Call, inner: Inner) -> Runner:
     """Copy a query, key or value whose rows are strided, misaligned or expanded."""
     if call.aligned:
         return inner(call)
-    run = inner(replace(call, aligned=True))
+    run = inner(call.but(aligned=True))
     return lambda x: run(Inputs(aligned(x.query), aligned(x.key), aligned(x.value), *x[3:]))
 
 
@@ -47,7 +46,7 @@ def pad_head_dim(multiple: int = 8, *, equal: bool = False) -> Repair:
             head_dim = value_dim = max(head_dim, value_dim)
         if (head_dim, value_dim) == (call.head_dim, call.value_dim):
             return inner(call)
-        run = inner(replace(call, head_dim=head_dim, value_dim=value_dim, aligned=False))
+        run = inner(call.but(head_dim=head_dim, value_dim=value_dim, aligned=False))
 
         def widen(x: Tensor, width: int) -> Tensor:
             return x if x.shape[3] == width else pad(x, (0, width - x.shape[3]))
@@ -69,7 +68,7 @@ def fold_query_heads(call: Call, inner: Inner) -> Runner:
     if call.group == 1 or by_row_or_head or call.seqlens or any(s[1:3] != (1, 1) for s in shapes):
         return inner(call)
     rows = call.group * call.q_len
-    run = inner(replace(call, heads=call.kv_heads, q_len=rows))
+    run = inner(call.but(heads=call.kv_heads, q_len=rows))
     unfolded = (call.batch, call.heads, call.q_len)
 
     def folded(x: Inputs) -> Outputs:
@@ -87,7 +86,7 @@ def repeat_kv_heads(call: Call, inner: Inner) -> Runner:
     """Give each query head a copy of its keys and values."""
     if call.group == 1:
         return inner(call)
-    run = inner(replace(call, kv_heads=call.heads))
+    run = inner(call.but(kv_heads=call.heads))
 
     def repeat(x: Tensor) -> Tensor:
         return x[:, :, None].expand(-1, -1, call.group, -1, -1).contiguous().flatten(1, 2)
@@ -109,8 +108,7 @@ def split_batch(limit: Callable[[Call], int]) -> Repair:
         sizes = [min(size, call.batch - start) for start in range(0, call.batch, size)]
         runs = {
             batch: inner(
-                replace(
-                    call,
+                call.but(
                     batch=batch,
                     mask_shape=resized(call.mask_shape, batch),
                     bias_shape=resized(call.bias_shape, batch),
@@ -155,8 +153,8 @@ def as_dense_mask(is_native: Callable[[Call], bool]) -> Repair:
         if is_native(call):
             return inner(call)
         shape = dense_mask_shape(call)
-        plain = replace(call, is_causal=False, window=None, align="top_left", block=None)
-        run = inner(replace(plain, mask_shape=shape, seqlens=None, packed_queries=False))
+        plain = call.but(is_causal=False, window=None, align="top_left", block=None)
+        run = inner(plain.but(mask_shape=shape, seqlens=None, packed_queries=False))
 
         def masked(x: Inputs) -> Outputs:
             keys = torch.arange(call.kv_len, device=x.key.device)
@@ -185,14 +183,14 @@ def gather_pages(call: Call, inner: Inner) -> Runner:
     """Copy a paged cache into a padded batch, and packed queries with it."""
     if call.seqlens != "paged":
         return inner(call)
-    padded = replace(call, seqlens="kv_lengths", page_size=0, packed_queries=False, aligned=False)
+    padded = call.but(seqlens="kv_lengths", page_size=0, packed_queries=False, aligned=False)
     if call.packed_queries:
         mask, bias = (
             shape and (call.sequences, shape[1], call.max_q, shape[3])
             for shape in (call.mask_shape, call.bias_shape)
         )
-        padded = replace(
-            padded, batch=call.sequences, q_len=call.max_q, mask_shape=mask, bias_shape=bias
+        padded = padded.but(
+            batch=call.sequences, q_len=call.max_q, mask_shape=mask, bias_shape=bias
         )
     run = inner(padded)
 

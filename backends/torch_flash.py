@@ -12,22 +12,11 @@ from attn_dispatch.options import Packed
 from attn_dispatch.registry import register
 from attn_dispatch.requirements import DTypes, HeadDim, Rule, Sm
 
-from . import repairs, torch_kernel
-from .torch_kernel import GRID_LIMIT, TorchKernel, aten, lengths, zero_idle_rows
+from . import flash_common, repairs, torch_kernel
+from .flash_common import from_kernel, to_kernel
+from .torch_kernel import GRID_LIMIT, TorchKernel, aten, zero_idle_rows
 
 _dense_forward = torch._scaled_dot_product_flash_attention
-
-
-def _misaligned_band(call: Call, _: Machine) -> str | None:
-    if call.band == (None, None) or call.square or call.align == "bottom_right":
-        return None
-    return "cu_q and cu_k as two tensors" if call.seqlens else f"{call.q_len} by {call.kv_len}"
-
-
-def _overhanging_window(call: Call, _: Machine) -> str | None:
-    # The kernel takes a reach of the key length or more for no limit, which needs Lq <= Lk.
-    queries, keys = (call.max_q, call.max_k) if call.seqlens else (call.q_len, call.kv_len)
-    return f"{queries} by {keys}" if call.window and not call.is_causal and queries > keys else None
 
 
 def _too_wide_to_train(call: Call, machine: Machine) -> str | None:
@@ -58,8 +47,8 @@ class TorchFlash(TorchKernel):
             "to train on sm86, sm89 or sm12x: head dim to 192, or over 224 without dropout",
             _too_wide_to_train,
         ),
-        Rule("feature", "equal lengths for a top-left causal mask or window", _misaligned_band),
-        Rule("feature", "no more queries than keys for a two-sided window", _overhanging_window),
+        flash_common.RIGHT_ALIGNED,
+        flash_common.WINDOW_WITHIN_KEYS,
         Rule(
             "seqlen",
             f"at most {GRID_LIMIT} packed sequences",
@@ -83,10 +72,10 @@ class TorchFlash(TorchKernel):
             output, lse, seeds = result[0], result[1], result[6:8]
         else:
             output, lse, *seeds, _ = aten._flash_attention_forward.default(
-                *(_to_kernel(call, x) for x in (query, key, value)), *lengths(call, inputs),
+                *(to_kernel(call, x) for x in (query, key, value)), *_lengths(call, inputs),
                 call.dropout_p, call.is_causal, False, **_keywords(call),
             )  # fmt: skip
-            output = _from_kernel(call, output)
+            output = from_kernel(call, output)
         if isinstance(inputs.seqlens, Packed):
             zero_idle_rows(inputs.seqlens, [output], [])
             lse = (
@@ -102,11 +91,11 @@ class TorchFlash(TorchKernel):
         assert outputs.lse is not None
         seeds = outputs.saved or (grad.new_empty(2, dtype=torch.uint64),) * 2
         found = aten._flash_attention_backward.default(
-            *(_to_kernel(call, t) for t in (grad, x.query, x.key, x.value, outputs.output)),
-            (outputs.lse[0] if call.seqlens else outputs.lse).contiguous(), *lengths(call, x),
+            *(to_kernel(call, t) for t in (grad, x.query, x.key, x.value, outputs.output)),
+            (outputs.lse[0] if call.seqlens else outputs.lse).contiguous(), *_lengths(call, x),
             call.dropout_p, call.is_causal, *seeds, **_keywords(call),
         )  # fmt: skip
-        query, key, value = (_from_kernel(call, gradient) for gradient in found)
+        query, key, value = (from_kernel(call, gradient) for gradient in found)
         if isinstance(x.seqlens, Packed):
             zero_idle_rows(x.seqlens, [query], [key, value])
         return Gradients(query, key, value)
@@ -116,12 +105,10 @@ class TorchFlash(TorchKernel):
         return torch_kernel.estimate(call, machine, True, efficiency)
 
 
-def _to_kernel(call: Call, x: Tensor) -> Tensor:
-    return x[0].transpose(0, 1) if call.seqlens else x.transpose(1, 2)
-
-
-def _from_kernel(call: Call, x: Tensor) -> Tensor:
-    return (x[None] if call.seqlens else x).transpose(1, 2)
+def _lengths(call: Call, x: Inputs) -> tuple[Tensor | None, Tensor | None, int, int]:
+    cu_q, cu_k, max_q, max_k = torch_kernel.lengths(call, x)
+    # Told that no sequence has two queries, the kernel takes each to have exactly one.
+    return cu_q, cu_k, max(max_q, 2) if call.seqlens else max_q, max_k
 
 
 def _keywords(call: Call) -> dict[str, float | None]:

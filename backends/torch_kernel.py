@@ -48,6 +48,12 @@ DROPOUT_LIMITS = Rule(
         and f"dropout_p {call.dropout_p}"
     ),
 )
+# A lone key's weight has no gradient, but a fused backward leaves rounding error from each row.
+SEVERAL_KEYS_TO_TRAIN = Rule(
+    "seqlen",
+    "at least 2 keys for gradients in float32",
+    lambda call, _: call.training and call.kv_len == 1 and call.dtype == torch.float32 and "1 key",
+)
 BIAS_HAS_THE_QUERY_DTYPE = Rule(
     "dtype",
     "an additive mask in the query's dtype",

@@ -1,7 +1,6 @@
 """torch's own choice of kernel, on every device but NVIDIA's."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -63,7 +62,7 @@ def _through_sdpa(call: Call, inner: Inner) -> Runner:
 def _dense_rows(call: Call, inner: Inner) -> Runner:
     """The CPU kernel needs no alignment, but takes the last stride for 1."""
     dense = not call.seqlens and all(strides[3] == 1 for strides in call.strides)
-    return repairs.realign(replace(call, aligned=call.aligned or dense), inner)
+    return repairs.realign(call.but(aligned=call.aligned or dense), inner)
 
 
 def _bias_is_rounded(call: Call, _: Machine) -> torch.dtype | None:
@@ -90,6 +89,7 @@ class TorchSdpa(TorchKernel):
             lambda call, _: call.return_lse and not _has_cpu_kernel(call) and "lse",
         ),
         Rule("dtype", "an additive mask in the query's dtype", _bias_is_rounded),
+        torch_kernel.SEVERAL_KEYS_TO_TRAIN,
         torch_kernel.mask_fits(_is_native),
     )
     repairs = (

@@ -1,7 +1,6 @@
 """A backend's first use: compare it with the reference on a small problem of the same kind."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -26,13 +25,13 @@ class DisagreementError(RuntimeError):
 def check(backend: Backend, call: Call, machine: Machine, device: torch.device) -> None:
     """Raise if the backend fails or disagrees. Run it inside `trial.aside`."""
     smaller = (_shrunk(call, lengths=True), _shrunk(call, lengths=False))
-    call = next((c for c in smaller if backend.serves(c, machine)), replace(call, dropout_p=0.0))
+    call = next((c for c in smaller if backend.serves(c, machine)), call.but(dropout_p=0.0))
     inputs = _Problem(call, device).inputs()
     wide = torch.promote_types(call.dtype, torch.float32)
     widened = [None if x is None else x.to(wide) for x in flat.differentiable(inputs)]
     expected = _evaluate(
         registry.reference(),
-        replace(call, dtype=wide),
+        call.but(dtype=wide),
         flat.replace_differentiable(inputs, widened),
     )
     found = _evaluate(backend, call, inputs)
@@ -85,8 +84,7 @@ def _shrunk(call: Call, lengths: bool) -> Call:
         return shape and tuple(1 if old == 1 else new for old, new in zip(shape, full, strict=True))
 
     left, right = call.window or (None, None)
-    return replace(
-        call,
+    return call.but(
         batch=batch,
         heads=heads,
         kv_heads=kv_heads,

@@ -1,7 +1,6 @@
 """From a `Call` to a backend: eligibility, then overrides, then the ranking."""
 
 import functools
-from dataclasses import replace
 from typing import NamedTuple
 
 from attn_dispatch import config, registry
@@ -181,6 +180,6 @@ def _readings(call: Call) -> list[tuple[Call, Call]]:
     """
     if not call.dropout_p:
         return [(call, call)]
-    training = replace(call, training=True)
-    judged = replace(training, bias_grad=call.bias_shape is not None, sinks_grad=call.has_sinks)
+    training = call.but(training=True)
+    judged = training.but(bias_grad=call.bias_shape is not None, sinks_grad=call.has_sinks)
     return [(training, judged), (call, call)]

@@ -1,8 +1,6 @@
 """`Decision`: what was chosen for a call, and why nothing else was."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
@@ -66,17 +64,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     return asdict(value) if hasattr(value, "__dataclass_fields__") else dtype_name(value)
-
-
-recordings: ContextVar[tuple[list[Decision], ...]] = ContextVar("attn_dispatch_record", default=())
-
-
-@contextlib.contextmanager
-def record() -> Iterator[list[Decision]]:
-    """Collect one `Decision` for each call that this thread or task makes inside the block."""
-    decisions: list[Decision] = []
-    token = recordings.set((*recordings.get(), decisions))
-    try:
-        yield decisions
-    finally:
-        recordings.reset(token)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from attn_dispatch.backend import Backend
 from attn_dispatch.call import Call
 from attn_dispatch.dispatch.store import Store
+from attn_dispatch.doctor import remedies
 from attn_dispatch.errors import logger
 from attn_dispatch.frame import DECODE_QUERIES
 from attn_dispatch.requirements import Rejection
@@ -37,14 +38,15 @@ class Ledger:
         """Keep a backend from calls of this kind; from all, if it cannot even be imported."""
         cause = f"{type(error).__name__}: {error}".strip()
         broken = isinstance(error, ImportError)
-        fix = "reinstall it, built for this torch and CUDA" if broken else None
+        why, fix = remedies.remedy(cause, backend.name, remedies.package_of(backend))
         reason = Rejection("failed", "a clean run", " ".join(cause.split())[:400], fix)
         self._failures[backend, EVERY_KIND if broken else kind] = reason
         # One cause is one warning, whatever figures its message holds.
         gist = (backend.name, "".join(filter(str.isalpha, cause))[:60])
         if gist not in self._warned:
             self._warned.add(gist)
-            logger.warning("%s failed on [%s] and is set aside. %s", backend.name, kind, cause)
+            message = "%s failed on [%s] and is set aside. %s Cause: %s. Fix: %s"
+            logger.warning(message, backend.name, kind, cause, why, fix)
 
     def may_plan(self, call: Call, kind: str, bucket: str, claim: bool) -> bool:
         """Whether this exact shape may go to a backend that plans each one."""

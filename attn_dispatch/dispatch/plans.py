@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,16 +11,16 @@ from torch import Tensor
 from attn_dispatch import config, flat, registry, torch_private
 from attn_dispatch.arguments import Options, checked_options
 from attn_dispatch.arrange import arrange, restore
-from attn_dispatch.backend import Backend, Inputs, Outputs
+from attn_dispatch.backend import Backend, Inputs, Outputs, Runner
 from attn_dispatch.describe import Wanted, check_lengths, describe, wanted_gradients
 from attn_dispatch.dispatch.choose import Choice, Forced
-from attn_dispatch.dispatch.decision import recordings
 from attn_dispatch.dispatch.rank import can_run_trials
 from attn_dispatch.errors import NoBackendError, logger
 from attn_dispatch.forcing import forced_names
 from attn_dispatch.frame import frame_of
 from attn_dispatch.machine import machine_of
 from attn_dispatch.options import Packed
+from attn_dispatch.recording import recordings
 from attn_dispatch.torch_private import any_autocast, deterministic, transformed
 
 MOST_PLANS = 4096
@@ -123,7 +123,9 @@ class Plan:
         if choice.backend is None:
             raise NoBackendError(choice.refusal())
         self.backend = choice.backend
-        self._runner: Callable[[Inputs], Outputs] | None = None
+        self._runner: Runner | None = None
+        self._direct: Runner | None = None  # the same, where a call needs nothing else
+        self.blanks: dict[object, list[Tensor]] = {}  # the layouts that compiled graphs expect
         self._arranged = _is_untouched(x, inputs) and not frame.autocast
         returns_pair = options.return_lse or (options.linear and options.linear.return_state)
         self._bare = frame.rank == 4 and not (frame.bshd or frame.shared or returns_pair)
@@ -137,6 +139,8 @@ class Plan:
         run = self._runner
         if run is None:
             run = self._runner = self.backend.prepare(self.choice.call)
+            if self._bare and self._arranged and not self._checks_lengths:
+                self._direct = run
         if not self._arranged:
             x = arrange(self._frame, self.options, x)
         if self._checks_lengths:
@@ -158,6 +162,11 @@ class Plan:
 
     def result(self, x: Inputs) -> Any:
         """What `attention()` returns."""
+        if self._direct and not recordings.get():
+            try:
+                return self._direct(x)[0]
+            except Exception as error:
+                return self._fall_back(x, error, {})[1][0]
         outputs = self.run(x)[1]
         return outputs[0] if self._bare else restore(self._frame, self.options, outputs)
 

@@ -1,0 +1,205 @@
+"""What the operators do when a compiled graph runs.
+
+The forward one returns a ticket, on the CPU, that tells the backward one which backend ran.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import flat, torch_private
+from attn_dispatch.arguments import LinearOptions, Options
+from attn_dispatch.backend import Backend, Inputs
+from attn_dispatch.block_sparse import BlockSparse
+from attn_dispatch.compiled.signature import (
+    ARGUMENTS,
+    TENSORS,
+    Static,
+    blank_gradients,
+    blank_results,
+    conformed,
+    unshared,
+)
+from attn_dispatch.describe import Wanted
+from attn_dispatch.dispatch import trial
+from attn_dispatch.dispatch.choose import Forced
+from attn_dispatch.dispatch.plans import Plan, forced_by, keep, key_of, plans
+
+_RESULTS = 4
+_HEADER = 3  # of a ticket: the backend's number, whether `backward` serves, whether there is an LSE
+
+_numbered: list[Backend] = []
+_layouts: dict[int, BlockSparse] = {}
+
+
+def _sparse_of(layout: Tensor, block: int) -> BlockSparse:
+    """One BlockSparse for each layout tensor, so that its tables are built once."""
+    known = _layouts.get(id(layout))
+    stamp = (block, torch_private.version_of(layout))
+    if known is None or known.derived("stamp", lambda: None) != stamp:
+        if known is None:
+            weakref.finalize(layout, _layouts.pop, id(layout), None)
+        known = _layouts[id(layout)] = BlockSparse(layout, block)
+        known.derived("stamp", lambda: stamp)
+    return known
+
+
+def _plan(arguments: Sequence[Any], backend: Backend | None = None) -> tuple[Plan, Inputs]:
+    s = Static(*arguments[TENSORS:])
+    mask, first, second, third, layout = arguments[flat.DIFFERENTIABLE : TENSORS]
+    second = first if second is None and s.seqlens == "packed" else second
+    seqlens = flat.seqlens_from(s.seqlens, (first, second, third), s.max_q, s.max_k)
+    sparse = None if layout is None else _sparse_of(layout, s.block)
+    x = flat.replace_differentiable(
+        Inputs(*arguments[:3], mask, None, sparse, seqlens), arguments[: flat.DIFFERENTIABLE]
+    )
+    linear = LinearOptions(s.feature_map, s.normalize, s.eps, s.return_state) if s.linear else None
+    window = None if s.left is None and s.right is None else (s.left, s.right)
+    options = Options(
+        s.dropout_p, s.is_causal, s.scale, True, "bhsd", s.align, window, s.softcap, s.return_lse,
+        linear,
+    )  # fmt: skip
+    wanted = Wanted(*s.wanted)
+    key = key_of(x, options, backend or s.backend), wanted
+    plan = plans.get(key)
+    if plan is None:
+        forced = Forced((backend.name,), "the forward pass") if backend else forced_by(s.backend)
+        plan = keep(key, Plan(x, options, forced, wanted))
+    return plan, x
+
+
+def _generator_state(device: torch.device) -> Tensor:
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)  # type: ignore[no-any-return]
+
+
+def _laid_out(
+    found: flat.Tensors,
+    plan: Plan,
+    blanks_of: Callable[..., list[Tensor]],
+    arguments: Sequence[Any],
+) -> list[Tensor]:
+    if (blanks := plan.blanks.get(blanks_of)) is None:
+        blanks = plan.blanks[blanks_of] = blanks_of(arguments, "meta")
+    device = arguments[0].device
+    return [conformed(x, blank, device) for x, blank in zip(found, blanks, strict=True)]
+
+
+def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    s, device = Static(*arguments[TENSORS:]), arguments[0].device
+    with torch_private.no_autocast(), torch.no_grad():
+        plan, x = _plan(arguments)
+        seed = _generator_state(device) if s.dropout_p and s.wanted[0] else None
+        plan, outputs = plan.run(x)
+    results = _laid_out(flat.results(outputs), plan, blank_results, arguments)
+    if s.linear:
+        results = unshared(results, arguments[: flat.DIFFERENTIABLE])
+    if not s.wanted[0]:
+        return *results, torch.empty(0, dtype=torch.uint8, device=device)
+    if plan.backend not in _numbered:
+        _numbered.append(plan.backend)
+    explicit = not s.dropout_p and plan.has_backward
+    header = [_numbered.index(plan.backend), explicit, outputs.lse is not None]
+    ticket = torch.tensor(header, dtype=torch.int32, device="cpu")
+    return *results, ticket if seed is None else torch.cat([ticket, seed.int()])
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    s, device = Static(*arguments[TENSORS:]), arguments[0].device
+    ticket = torch.empty(0, dtype=torch.uint8, device=device)
+    if s.wanted[0]:
+        with torch_private.unobserved():
+            seed = len(_generator_state(device)) if s.dropout_p else 0
+        ticket = torch.empty(_HEADER + seed, dtype=torch.int32, device="cpu")
+    return *blank_results(arguments, device), ticket
+
+
+def _run_backward(
+    grads: Sequence[Tensor | None], results: Sequence[Tensor], ticket: Tensor, *arguments: Any
+) -> list[Tensor]:
+    number, explicit, has_lse = ticket[:_HEADER].tolist()
+    backend = _numbered[number]
+    with torch_private.no_autocast(), torch.no_grad():
+        plan, x = _plan(arguments, backend)
+        call = plan.choice.call
+        if explicit:
+            output, lse, *state = results
+            kept = state if call.linear and call.linear.return_state else (None, None)
+            outputs = flat.outputs((output, lse if has_lse else None, *kept))
+            found = backend.backward(call, x, outputs, flat.output_grads(outputs, grads))
+            gradients = flat.differentiable(found)
+        else:
+            gradients = _rerun(plan, x, grads, ticket[_HEADER:].to(torch.uint8))
+    return unshared(_laid_out(gradients, plan, blank_gradients, arguments), grads)
+
+
+def _rerun(plan: Plan, x: Inputs, grads: Sequence[Tensor | None], seed: Tensor) -> flat.Tensors:
+    device = x.query.device
+    with trial.aside(device, training=True) if len(seed) else torch_private.autograd_restored():
+        if len(seed) and device.type == "cpu":
+            torch.set_rng_state(seed)
+        elif len(seed):
+            torch.get_device_module(device).set_rng_state(seed, device)
+        leaves = trial.as_leaves(plan.choice.call, x)
+        outputs = plan.outputs(leaves)
+        return flat.gradients(flat.results(outputs), flat.differentiable(leaves), grads)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:TENSORS])
+    ctx.static = inputs[TENSORS:]
+
+
+def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    s, saved = Static(*ctx.static), ctx.saved_tensors
+    asked = (True, s.return_lse, s.return_state, s.return_state)
+    given = [grad if used else None for grad, used in zip(grads, asked, strict=False)]
+    found = _backward(given, list(saved[:_RESULTS]), *saved[_RESULTS:], *ctx.static)
+    padded = (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
+    return tuple(
+        x if needed else None for x, needed in zip(padded, ctx.needs_input_grad, strict=True)
+    )
+
+
+def _fake_backward(grads: Any, results: Any, ticket: Tensor, *arguments: Any) -> list[Tensor]:
+    return blank_gradients(arguments, arguments[0].device)
+
+
+# torch.library.custom_op would add its own layers of Python to every call.
+_library = torch.library.Library("attn_dispatch", "DEF")
+
+
+def _define(name: str, schema: str, run: Any, fake: Any, *tags: torch.Tag) -> Any:
+    _library.define(name + schema, tags=(torch.Tag.needs_exact_strides, *tags))
+    _library.impl(name, torch_private.outside_dynamo(run), "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.attn_dispatch, name).default
+    torch.library.register_fake(operator, fake, lib=_library)
+    return operator
+
+
+_FORWARD = (
+    f"({ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _run_forward,
+    _fake_forward,
+)
+inference = _define("attention", *_FORWARD)
+training = _define("attention_for_training", *_FORWARD)
+# Tagged so that two like calls are not merged, and that a checkpoint replays the generator.
+with_dropout = _define(
+    "attention_with_dropout",
+    *_FORWARD,
+    torch.Tag.nondeterministic_seeded,
+    torch.Tag.cudagraph_unsafe,
+)
+_backward = _define(
+    "attention_backward",
+    f"(Tensor?[] grads, Tensor[] results, Tensor ticket, {ARGUMENTS}) -> Tensor[]",
+    _run_backward,
+    _fake_backward,
+)
+for _operator in (training, with_dropout):
+    torch.library.register_autograd(_operator, _differentiate, setup_context=_save, lib=_library)
