@@ -5,7 +5,7 @@ import sys
 import typer
 
 from attn_dispatch.bench.workloads import UsageError
-from attn_dispatch.cli import backends, bench, demo, explain, tune
+from attn_dispatch.cli import backends, bench, demo, explain, run, tune
 from attn_dispatch.errors import ConfigError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for command in (demo.demo, explain.explain, backends.backends, tune.tune, bench.bench):
     app.command()(command)
+app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -68,9 +68,9 @@ def _standing(result: Result) -> Row:
 
 def _models(results: Sequence[Result]) -> str:
     header = ("model", "row", "wall", "peak GiB", "best peer", "wall", "peak GiB")
-    header += ("times as fast", "of its memory")
+    header += ("times as fast", "of its memory", "as SDPA")
     title = "Models on attention(), against the best peer of each row. Memory includes the weights"
-    return _table(title, header, "<<>><>>>>", [_model_row(result) for result in results])
+    return _table(title, header, "<<>><>>>>>", [_model_row(result) for result in results])
 
 
 def _model_row(result: Result) -> Row:
@@ -83,6 +83,7 @@ def _model_row(result: Result) -> Row:
         *(result.case, result.mode, walls[0], sizes[0], names[1], walls[1], sizes[1]),
         times(summary.speedup(result, summary.best_peer, "wall")),
         f"{ours / theirs:.0%}" if ours and theirs else "",
+        times(summary.speedup(result, summary.default_sdpa, "wall")),
     )
 
 

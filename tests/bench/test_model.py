@@ -24,8 +24,8 @@ SPEC = ModelSpec(
 )
 
 
-def timed(mode, *contenders, name="tiny"):
-    job = Job(Case(name, "model", SPEC), mode, choose_lineup(contenders, []), seconds=0)
+def timed(mode, *contenders, name="tiny", spec=SPEC):
+    job = Job(Case(name, "model", spec), mode, choose_lineup(contenders, []), seconds=0)
     return model.time_model(Track(CPU), job)
 
 
@@ -34,6 +34,19 @@ def test_each_row_is_checked_and_timed(mode):
     timings = timed(mode).timings
     assert [(t.contender, t.status) for t in timings] == [("attention", "ok"), ("sdpa", "ok")]
     assert all(t.wall > 0 and t.error < 1e-5 for t in timings)
+
+
+def test_a_model_meets_only_the_peers_that_it_names():
+    spec = SPEC.model_copy(update={"against": ("eager",), "prompt_tokens": None})
+    assert spec.modes == ("train-new", "train-seen")
+    timings = timed("train-seen", name="eager", spec=spec).timings
+    assert [(t.contender, t.status) for t in timings] == [("attention", "ok"), ("eager", "ok")]
+
+
+def test_the_first_generate_neither_reads_nor_fills_the_users_cache(empty_cache):
+    (timing,) = timed("generate-first").timings
+    assert (timing.contender, timing.status, timing.wall > 0) == ("attention", "ok", True)
+    assert not empty_cache.exists()
 
 
 def test_no_new_length_was_met_before():
@@ -60,7 +73,11 @@ def test_a_misspelt_config_key_is_refused():
         model.Subject(spec, CPU)
 
 
-def test_the_shipped_model_has_1_1_billion_parameters():
-    (spec,) = (case.spec for case in load() if case.name == "llama-1b")
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("llama-1b", 1.1e9), ("gemma2-8k", 2.61e9 * 4 / 26), ("gpt-oss-8k", 20.9e9 * 2 / 24)],
+)
+def test_the_shipped_models_have_the_size_of_their_originals(name, parameters):
+    (spec,) = (case.spec for case in load() if case.name == name)
     subject = model.Subject(spec, torch.device("meta"))
-    assert subject.model.num_parameters() == pytest.approx(1.1e9, rel=0.01)
+    assert subject.model.num_parameters() == pytest.approx(parameters, rel=0.01)

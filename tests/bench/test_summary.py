@@ -3,10 +3,11 @@ import pytest
 from attn_dispatch.bench import results, summary
 from attn_dispatch.bench.results import Result, Timing
 from attn_dispatch.bench.workloads import UsageError
+from attn_dispatch.cli.conclusions import summary_text
 
 
 def result(case, walls, group="g", in_suite=True, wrong=(), length=8):
-    kinds = {"attention": "attention", "naive": "backend"}
+    kinds = {"attention": "attention", "naive": "backend", "flash_attn4": "backend"}
     timings = [
         Timing(
             contender=name,
@@ -53,6 +54,47 @@ def test_a_wrong_result_is_never_ranked():
 def test_behind_means_over_five_percent_and_over_ten_microseconds(ours, theirs, behind):
     timed = result("a", {"attention": ours, "sdpa": theirs})
     assert summary.is_behind(timed, summary.default_sdpa) is behind
+
+
+def test_without_optional_packages_the_next_choice_stands_in():
+    timed = result("a", {"attention": 1, "flash_attn4": 1, "naive": 3, "fa4": 1.5, "sdpa": 6})
+    timed.ranking = ["flash_attn4", "naive"]
+    for timing, estimate in zip(timed.timings, (None, 1, 2, None, None), strict=True):
+        timing.optional, timing.estimate = timing.contender in ("flash_attn4", "fa4"), estimate
+    plain = timed.without_optional()
+    assert (timed.chosen_untuned, plain.chosen_untuned) == ("flash_attn4", "naive")
+    assert (plain.chosen, summary.speedup(plain, summary.best_peer, "wall")) == ("naive", 2)
+    timed.ranking.reverse()
+    assert timed.without_optional().seconds("attention", "wall") == 1
+
+
+def test_growth_pairs_cases_with_as_many_live_keys_in_a_row():
+    short, long, denser = (result(f"n{n}", {"attention": n**2}, length=n) for n in (8, 80, 800))
+    for timed, density in ((short, 0.5), (long, 0.05), (denser, 0.5)):
+        timed.spec["density"] = density
+        timed.timings[0].peak_bytes = timed.spec["shape"][4]
+    (growth,) = summary.growths([long, denser, short])
+    assert (growth.longest, growth.length, growth.time, growth.memory) == ("n80", 10, 100, 10)
+
+
+def test_estimates_are_compared_with_wall_times():
+    timed = [result(case, {"naive": wall}) for case, wall in (("a", 1), ("b", 16))]
+    for each in timed:
+        each.timings[0].estimate = 2
+    (fit,) = summary.estimate_fits(timed)
+    assert (fit.mean.ratio, fit.lowest, fit.highest) == (pytest.approx(2), (0.5, "a"), (8, "b"))
+
+
+def test_the_summary_ranks_by_the_floor_and_counts_a_models_weights():
+    near, far = (result(case, {"attention": 2}) for case in ("near", "far"))
+    near.floor, near.memory_bound, far.floor = 0.8, True, 0.1
+    model = result("m", {"attention": 1, "eager": 3})
+    model.mode, model.held_bytes = "train-seen", 2**30
+    model.timings[0].peak_bytes, model.timings[1].peak_bytes = 2**30, 7 * 2**30
+    text = " ".join(summary_text([near, far, model]).split())
+    assert "far forward 100.000 ms operations 10.00x 20.00x near forward 800.000 ms bytes" in text
+    assert "on live bytes: near 80%" in text
+    assert "m train-seen 1.00 s 2.0 eager 3.00 s 8.0 3.00x 25%" in text
 
 
 def test_a_later_saved_result_replaces_an_earlier_one(tmp_path):

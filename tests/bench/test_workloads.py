@@ -46,6 +46,11 @@ def test_dtype_spellings(tmp_path, spelling):
         ("causal = true", "beams = 2", "beams needs a query length of 1, got 8"),
         ("causal = true", "docs = 9", "docs=9 needs"),
         ("shape = [1, 4, 2, 8, 8, 16], causal = true", "config = {}", "model: Field required"),
+        (
+            "shape = [1, 4, 2, 8, 8, 16], causal = true",
+            'model = "llama", batch = 1',
+            "takes prompt_tokens, train_tokens or both",
+        ),
         ("[g]\n", "", "c: expected a [group]"),
         ("[g]", 'suite = ["h"]\n[g]', "suite: unknown group 'h'"),
         ("[g]", ONE_CASE.replace("[g]", "[h]") + "[g]", "the case c is in both h and g"),

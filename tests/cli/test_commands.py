@@ -1,5 +1,6 @@
 import json
 import shlex
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -101,6 +102,7 @@ def test_explain_fails_when_nothing_allowed_is_eligible(run):
         ("bench w.toml --contender sdpa --without peers", "no contender is left"),
         ("bench w.toml --out no/folder/r.jsonl", "--out: "),
         ("bench --compile-only --skip-compile", "exclude one another"),
+        ("bench --no-optional", "goes with --from"),
         ("bench --from w.toml", "w.toml:2: not a line of `bench --out`"),
     ],
 )
@@ -134,6 +136,25 @@ def test_the_support_table_follows_the_predicates(run):
     assert "| `a_little` | sm80 to sm90; a\\|b |" in table
     assert "| `causal` | yes |" in table
     assert "| `window` |  |" in table
+
+
+def test_the_manual_has_todays_support_table():
+    page = (Path(__file__).parents[2] / "docs" / "backends.md").read_text(encoding="utf-8")
+    assert page.endswith(support_table() + "\n"), "paste in `attn-dispatch backends --markdown`"
+    described = page.partition("## Support tables")[0]
+    assert [name for name in registry.backends() if f"`{name}`" not in described] == []
+
+
+@pytest.mark.parametrize(
+    ("card", "sm"),
+    [("V100", 70), ("RTX 2080 Ti", 75), ("8.6", 86), ("B200", 100), ("GeForce RTX 5090", 120)],
+)
+def test_a_gpu_goes_by_its_name_or_its_sm(run, card, sm):
+    decision = json.loads(run(f"explain --shape 1,8,512,64 --dtype fp16 --gpu '{card}' --json").out)
+    listing = json.loads(run(f"backends --gpu '{card}' --json").out)
+    assert decision["machine"] == listing["machine"] == f"sm{sm}"
+    assert decision["chosen"] != "naive"
+    assert all(not listing["backends"][name]["obstacles"] for name in decision["eligible"])
 
 
 def test_tune_leaves_measurements_for_later_programs(run, monkeypatch):

@@ -1,8 +1,6 @@
 """The kernels that take (batch, length, heads, dim): torch's flash operator, flash-attn 4 and
 xformers. Each gets contiguous inputs in that layout."""
 
-import importlib.util
-import sys
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_dispatch.backends import xformers as xformers_backend
 from attn_dispatch.bench.peers.sdpa import repeated
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError, swap_heads
 
@@ -90,7 +89,7 @@ def flash_attn4(problem: Problem) -> Entry:
 def xformers(problem: Problem) -> Entry:
     problem.refuse("linear", "block", "softcap", "sinks")
     _require_right_aligned(problem)
-    fmha = _import_xformers()
+    fmha = xformers_backend.fmha()
     spec, group = problem.spec, problem.group_size
     query, key, value = inputs = problem.length_major
     bias = _xformers_bias(problem, fmha.attn_bias)
@@ -111,20 +110,6 @@ def xformers(problem: Problem) -> Entry:
         key, value = (t.unsqueeze(3).expand(-1, -1, -1, group, -1) for t in (key, value))
     shape = (*inputs[0].shape[:-1], spec.value_dim)
     return Entry(partial(attend, query, key, value), inputs, lambda o: swap_heads(o.reshape(shape)))
-
-
-def _import_xformers() -> ModuleType:
-    # xformers takes any `flash_attn` for version 2, and fails to import beside version 4 alone.
-    modules: dict[str, Any] = sys.modules
-    if "xformers.ops" in modules or importlib.util.find_spec("flash_attn_2_cuda"):
-        return importlib.import_module("xformers.ops.fmha")
-    hidden, modules["flash_attn"] = modules.get("flash_attn"), None
-    try:
-        return importlib.import_module("xformers.ops.fmha")
-    finally:
-        del modules["flash_attn"]
-        if hidden is not None:
-            modules["flash_attn"] = hidden
 
 
 def _xformers_bias(problem: Problem, biases: ModuleType) -> object:
