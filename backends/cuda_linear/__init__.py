@@ -84,9 +84,11 @@ class CudaLinear(KernelBackend):
 
     def estimate(self, call: Call, machine: Machine) -> float:
         scan = passes.forward_scan(call, machine)
-        is_split = scan.split.segments > 1
+        is_split = scan.plan.split.segments > 1
         peak = machine.half_flops if call.dtype.itemsize == 2 else machine.float_flops
-        reached = 0.25 * peak if scan.tiling.tensor_cores else 0.3 * machine.float_flops
+        reached = (
+            0.25 * peak if scan.plan.scan.jobs[0][0].tensor_cores else 0.3 * machine.float_flops
+        )
         moved = roofline.least_bytes(call) + is_split * roofline.key_bytes(call)
         return roofline.seconds(
             call,

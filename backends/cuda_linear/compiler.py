@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,33 +17,42 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 logger = logging.getLogger("attn_dispatch")
 
+# An upper-case name becomes a macro, and a nested tuple a namespace.
+Constants = tuple[tuple[str, "int | enum.Enum | Constants"], ...]
+
 
 class Kernel(NamedTuple):
     """A file of csrc/, the constants that it is compiled with, and the size of its blocks."""
 
     name: str  # csrc/{name}.cu defines linear_{name}
-    constants: tuple[tuple[str, int | enum.Enum], ...]
+    constants: Constants
     threads: int
     shared_bytes: int = 0
 
     @property
     def text(self) -> str:
-        lines = [_declaration(name, value) for name, value in self.constants]
-        return "\n".join([*lines, f'#include "{self.name}.cu"', ""])
+        enums: dict[type[enum.Enum], None] = {}
+        lines = list(_declarations(self.constants, enums))
+        types = (
+            f"enum class {kind.__name__} {{ {', '.join(x.name.lower() for x in kind)} }};"
+            for kind in enums
+        )
+        return "\n".join([*types, *lines, f'#include "{self.name}.cu"', ""])
 
 
-def _declaration(name: str, value: int | enum.Enum) -> str:
-    if name.isupper():
-        return f"#define {name} {value:d}"
-    name = "k" + name.title().replace("_", "")
-    if not isinstance(value, enum.Enum):
-        return f"constexpr {type(value).__name__} {name} = {value:d};"
-    kind = type(value)
-    members = ", ".join(member.name.lower() for member in kind)
-    return (
-        f"enum class {kind.__name__} {{ {members} }};\n"
-        f"constexpr auto {name} = {kind.__name__}::{value.name.lower()};"
-    )
+def _declarations(constants: Constants, enums: dict[type[enum.Enum], None]) -> Iterator[str]:
+    """Lines of C++. The enumerations that they use are added to `enums`."""
+    for name, value in constants:
+        constant = "k" + name.title().replace("_", "")
+        if isinstance(value, tuple):
+            yield from (f"namespace {name} {{", *_declarations(value, enums), "}")
+        elif isinstance(value, enum.Enum):
+            enums[type(value)] = None
+            yield f"constexpr auto {constant} = {type(value).__name__}::{value.name.lower()};"
+        elif name.isupper():
+            yield f"#define {name} {value:d}"
+        else:
+            yield f"constexpr {type(value).__name__} {constant} = {value:d};"
 
 
 def binary(kernel: Kernel, sm: int) -> bytes:

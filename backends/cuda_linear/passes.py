@@ -10,7 +10,8 @@ from attn_dispatch.call import Call
 from attn_dispatch.machine import Machine
 from attn_dispatch.options import LinearState
 
-from .scan import NO_ROWS, Operands, Pass, Rows, Scan, offsets, rows
+from . import plan
+from .scan import NO_ROWS, Rows, Scan, operands, rows
 
 
 def forward(scan: Scan, x: Inputs) -> Outputs:
@@ -19,57 +20,54 @@ def forward(scan: Scan, x: Inputs) -> Outputs:
     assert linear is not None
     query, key, value = _dense_rows(x.query), _dense_rows(x.key), _dense_rows(x.value)
     output = _laid_out_like(query, call.value_dim)
-    weight = None
-    if call.training:
-        new = query.new_empty if linear.normalize else query.new_ones
-        weight = new(query.shape[:3], dtype=torch.float32)
+    weight = query.new_empty(query.shape[:3], dtype=torch.float32) if call.training else None
     initial = _contiguous(x.state)
     final = _empty_state(call, query) if linear.return_state else None
-    weights = NO_ROWS if weight is None else rows(weight)
-    operands = Operands(
-        rows(query), rows(key), rows(value), rows(output), NO_ROWS, weights, NO_ROWS, _keep(x.mask)
+    tensors = operands(
+        call,
+        query.device,
+        features=rows(query) + rows(key) + NO_ROWS * 2,
+        values=rows(value) + rows(output) + NO_ROWS * 2,
+        by_token=(NO_ROWS if weight is None else rows(weight)) + NO_ROWS + _keep(x.mask),
     )
-    sums = scan.run(query.device, operands, initial, final)
+    sums = scan.run(tensors, initial, final)
     return Outputs(output, weight, final, (sums,) if call.training else ())
 
 
 def backward(call: Call, machine: Machine, x: Inputs, given: Outputs, grads: Outputs) -> Gradients:
-    assert call.linear is not None and given.lse is not None
-    for_q, for_k, for_v = _gradient_scans(call, machine)
-    tensors = [_dense_rows(t) for t in (x.query, x.key, x.value, grads.output)]
-    if call.linear.normalize:
-        offset = offsets(tensors[3], _dense_rows(given.output))
-    else:
-        offset = torch.zeros_like(given.lse)
-    gradients = [_laid_out_like(t, t.shape[3]) for t in tensors[:3]]
-    q, k, v, do, dq, dk, dv = map(rows, tensors + gradients)
-    by_row, device = (rows(given.lse), rows(offset), _keep(x.mask)), offset.device
-
-    # dq runs through the same states as the forward pass, and dv through the same as dk.
-    reusable = given.saved and for_q.split == forward_scan(call, machine).split
+    assert given.lse is not None
+    for_dq, for_dk_and_dv = _backward_scans(call, machine)
+    query, key, value, output, grad_output = map(_dense_rows, (*x[:3], given.output, grads.output))
+    dq, dk, dv = (_laid_out_like(t, t.shape[3]) for t in (query, key, value))
+    offset = torch.empty_like(given.lse)
+    tensors = operands(
+        call,
+        query.device,
+        features=rows(query) + rows(key) + rows(dq) + rows(dk),
+        values=rows(value) + rows(output) + rows(dv) + rows(grad_output),
+        by_token=rows(given.lse) + rows(offset) + _keep(x.mask),
+    )
     state = _contiguous(x.state)
-    sums = given.saved[0] if reusable else None
-    for_q.run(device, Operands(do, v, k, dq, q, *by_row), state, sums=sums)
-    seed = _contiguous(grads.state)
-    grad_state = None if state is None else _empty_state(call, offset)
-    sums = for_k.run(device, Operands(v, do, q, dk, k, *by_row), seed, grad_state)
-    sums = sums if for_v.split == for_k.split else None
-    for_v.run(device, Operands(k, q, do, dv, NO_ROWS, *by_row), seed, sums=sums)
-    return Gradients(gradients[0], gradients[1], gradients[2], state=grad_state)
+    for_dq.run(tensors, state, sums=given.saved[0] if given.saved else None)
+    grad_state = None if state is None else _empty_state(call, query)
+    for_dk_and_dv.run(tensors, _contiguous(grads.state), grad_state)
+    return Gradients(dq, dk, dv, state=grad_state)
 
 
 @functools.lru_cache(maxsize=256)
 def forward_scan(call: Call, machine: Machine) -> Scan:
-    return Scan(Pass.FORWARD, call, machine)
+    return Scan(call, plan.forward_plan(call, machine))
 
 
 @functools.lru_cache(maxsize=256)
-def _gradient_scans(call: Call, machine: Machine) -> list[Scan]:
-    return [Scan(which, call, machine) for which in (Pass.DQ, Pass.DK, Pass.DV)]
+def _backward_scans(call: Call, machine: Machine) -> list[Scan]:
+    return [Scan(call, each) for each in plan.backward_plans(call, machine)]
 
 
 def _dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride(3) == 1 else x.contiguous()
+    """The kernels need dense rows, less than 4 GiB apart."""
+    _, _, token_stride, stride = x.stride()
+    return x if stride == 1 and token_stride < 2**30 else x.contiguous()
 
 
 def _contiguous(state: LinearState | None) -> LinearState | None:

@@ -1,22 +1,45 @@
-"""How a scan is cut up among blocks and warps. The terms are those of csrc/scan.cu."""
+"""The shape of one block: its warps and its shared memory. The terms are those of csrc/scan.cu."""
 
+import enum
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from attn_dispatch.machine import Machine
+import torch
+
+Pass = enum.Enum("Pass", "FORWARD DQ DK DV")
 
 FEW_ROWS = 4  # up to here a scan is a decoding step: all its time goes into moving the state
-MIN_SEGMENT = 256  # rows; below this the extra launches cost more than splitting gains
+BLOCK_RESERVE = 1024  # bytes of shared memory that the driver keeps for each further block
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-class Tiling(NamedTuple):
-    """The shape of one block."""
+class Job(NamedTuple):
+    """What a block has to do, whatever the length."""
 
+    which: Pass
+    sums_only: bool
+    dtype: torch.dtype
+    features: int
+    values: int
     tensor_cores: bool
+    is_step: bool
+
+    @property
+    def inner(self) -> int:
+        return self.values if self.which in (Pass.DQ, Pass.DK) else self.features
+
+    @property
+    def outer(self) -> int:
+        return self.features + self.values - self.inner
+
+
+class Tiling(NamedTuple):
+    """How a block does it."""
+
     inner_warps: int
     outer_warps: int
     warp_inner: int
@@ -33,71 +56,64 @@ class Tiling(NamedTuple):
     def columns(self) -> int:
         return self.outer_warps * self.warp_outer
 
-    def shared_bytes(self, itemsize: int) -> int:
+    def column_blocks(self, job: Job) -> int:
+        return ceil_div(job.outer, self.columns)
+
+    def shared_bytes(self, job: Job) -> int:
         """The size of `Shared` in csrc/layout.cuh, which asserts that the two agree."""
 
         def pitch(width: int) -> int:
-            padded = self.tensor_cores and width * itemsize % 128
-            return width * itemsize + (16 if padded else 0)
+            size = width * job.dtype.itemsize
+            return size + (16 if job.tensor_cores and size % 128 else 0)
 
-        stage = 2 * pitch(self.inner_warps * self.warp_inner) + pitch(self.columns) + 8
-        partials = 4 * self.inner_warps * (self.columns + 8 + self.outer_warps)
-        return self.chunk * (self.stages * stage + 2 * partials)
-
-
-class Split(NamedTuple):
-    """Segments are scanned at once. All but the last are totalled first, each in some parts."""
-
-    segments: int
-    parts_per_segment: int
-    part_length: int
-
-    @property
-    def parts(self) -> int:
-        return (self.segments - 1) * self.parts_per_segment
-
-    @property
-    def segment_length(self) -> int:
-        return self.parts_per_segment * self.part_length
+        inner_tiles = 1 if job.sums_only else 3 if job.which is Pass.DQ else 2
+        row = inner_tiles * pitch(self.inner_warps * self.warp_inner) + pitch(self.columns) + 8
+        scores = 1024 * ceil_div(self.chunk, 16)
+        partials = 4 * self.chunk * self.inner_warps * (self.columns + 8 + self.outer_warps)
+        return self.stages * self.chunk * row + (0 if job.sums_only else 2 * (scores + partials))
 
 
-def tiling_for(inner: int, outer: int, itemsize: int, rows: int, machine: Machine) -> Tiling:
-    """The best shape that fits the machine's shared memory."""
-    if itemsize == 2 and (machine.sm or 0) >= 80 and rows > FEW_ROWS:
-        candidates = _on_tensor_cores(inner, outer)
+@functools.cache
+def tilings(job: Job, shared_memory: int) -> list[Tiling]:
+    """The shapes worth a thought, from the one that takes the most columns to the narrowest."""
+    shapes = _on_tensor_cores(job) if job.tensor_cores else _recurrent(job)
+    found = (_deepest(job, shape, shared_memory) for shape in shapes)
+    return [tiling for tiling in found if tiling]
+
+
+Shape = tuple[int, int, int, int]  # the first fields of a Tiling
+
+
+def _on_tensor_cores(job: Job) -> Iterator[Shape]:
+    slices, tiles = ceil_div(job.inner, 16), ceil_div(job.outer, 16)
+    inner_warps = ceil_div(slices, 8)
+    inner_warps += inner_warps == 3
+    warp_slices = ceil_div(slices, inner_warps)
+    # A warp keeps this many 16 x 16 squares of the state in registers. TF32 operands need more.
+    squares = 8 if job.dtype == torch.float16 else 16
+    outer_warps = 4 // inner_warps
+    warp_tiles = min(squares // warp_slices, 4)
+    widths = [(outer_warps, n) for n in range(warp_tiles, 0, -1)]
+    for warps, each in widths:
+        needed = ceil_div(tiles, ceil_div(tiles, warps * each))
+        if each == 1 or needed > warps * (each - 1):
+            yield inner_warps, ceil_div(needed, each), 16 * warp_slices, 16 * each
+
+
+def _recurrent(job: Job) -> Iterator[Shape]:
+    inner_warps = min(ceil_div(job.inner, 16), 8)
+    warp_inner = 8 * ceil_div(job.inner, 8 * inner_warps)
+    shape = ceil_div(job.inner, warp_inner), 1, warp_inner
+    if job.outer > 32 and warp_inner <= 40:
+        yield *shape, 64
+    yield *shape, 32
+
+
+def _deepest(job: Job, shape: Shape, shared_memory: int) -> Tiling | None:
+    if job.tensor_cores:
+        depths = [(64, 4), (32, 6), (32, 5), (32, 4), (32, 3), (16, 4), (16, 3), (16, 2)]
     else:
-        candidates = _recurrent(inner, outer, rows)
-    return next(x for x in candidates if x.shared_bytes(itemsize) <= machine.shared_memory)
-
-
-def _on_tensor_cores(inner: int, outer: int) -> Iterator[Tiling]:
-    slices = ceil_div(inner, 16)
-    inner_warps = min(ceil_div(slices, 4), 4)
-    warp_inner = 16 * ceil_div(slices, inner_warps)
-    columns = min(16 * ceil_div(outer, 16), 64 if warp_inner <= 96 else 32)
-    # Wide warps share their reads of a and b; narrow ones keep four warps busy, or spare registers.
-    warp_outer = 32 if inner_warps > 1 and columns == 64 else 16
-    shape = inner_warps, columns // warp_outer, warp_inner, warp_outer
-    for chunk, stages in ((64, 4), (32, 4), (32, 3), (16, 4), (16, 3), (16, 2)):
-        yield Tiling(True, *shape, chunk, stages)
-
-
-def _recurrent(inner: int, outer: int, rows: int) -> Iterator[Tiling]:
-    inner_warps = min(ceil_div(inner, 16), 8)
-    warp_inner = 8 * ceil_div(inner, 8 * inner_warps)
-    warp_outer = 64 if outer > 32 and warp_inner <= 40 else 32
-    shape = ceil_div(inner, warp_inner), 1, warp_inner, warp_outer
-    if rows > FEW_ROWS:
-        for chunk, stages in ((16, 4), (16, 3), (8, 3), (8, 2)):
-            yield Tiling(False, *shape, chunk, stages)
-    yield Tiling(False, *shape, FEW_ROWS, 2)
-
-
-def split_for(rows: int, blocks: int, machine: Machine) -> Split:
-    """Cut the sequence when `blocks`, the count without a cut, would leave the GPU half empty."""
-    segments = min(machine.multiprocessors // blocks, rows // MIN_SEGMENT)
-    if segments < 2:
-        return Split(1, 1, rows)
-    parts = max(machine.multiprocessors // (blocks * (segments - 1)), 1)
-    part_length = 64 * ceil_div(rows, 64 * segments * parts)  # whole chunks, whatever their size
-    return Split(ceil_div(rows, parts * part_length), parts, part_length)
+        depths = [] if job.is_step else [(16, 4), (16, 3), (8, 3), (8, 2)]
+        depths.append((FEW_ROWS, 2))
+    candidates = (Tiling(*shape, *depth) for depth in depths)
+    return next((x for x in candidates if x.shared_bytes(job) <= shared_memory), None)

@@ -65,13 +65,3 @@ struct alignas(kCount * kElementBytes) Piece {
     return piece;
   }
 };
-
-// A (batch, heads, tokens, ...) tensor whose rows are contiguous. Strides are in bytes.
-struct Rows {
-  char* data;
-  long long batch_stride, head_stride, token_stride;
-
-  DEVICE char* row(int batch, int head, unsigned token) const {
-    return data + batch * batch_stride + head * head_stride + token * token_stride;
-  }
-};

@@ -1,11 +1,10 @@
 // What one block of scan.cu works on, and where that lies in global and shared memory.
-#pragma once
-#include "elements.cuh"
 
 // The forward pass and dq run along the sequence; dk and dv run against it.
 constexpr bool kReversed = kPass == Pass::dk || kPass == Pass::dv;
 // The state is (features, values). In dq and dk, `inner` counts values and `outer` features.
 constexpr bool kOuterIsFeatures = kPass == Pass::dq || kPass == Pass::dk;
+constexpr bool kDivides = kPass == Pass::forward && kNormalize && !kSumsOnly;
 // A reversed scan serves a whole group of query heads: they take turns, token by token.
 constexpr int kInterleave = kReversed ? kGroup : 1;
 
@@ -14,22 +13,28 @@ constexpr int kMovers = 32 * kMoverWarps;
 constexpr int kThreads = 32 * kMultiplierWarps + kMovers;
 constexpr int kBlockInner = kInnerWarps * kWarpInner;
 constexpr int kBlockOuter = kOuterWarps * kWarpOuter;
+constexpr int kColumnBlocks = ceil_div(kOuter, kBlockOuter);
 constexpr int kStateSize = (kInner * kOuter) + (kOuterIsFeatures ? kOuter : kInner);
 
-// Mirrored by ARGUMENTS in scan.py.
-struct Arguments {
-  Rows a, b, c, out;
-  Rows gate;    // the input whose feature map's slope multiplies `out`
-  Rows weight;  // float, 1 / denominator: the forward pass writes it, the others read it
-  Rows offset;  // float, -(grad_out . out)
-  Rows keep;    // bool, by key
-  float *initial_matrix, *initial_vector, *final_matrix, *final_vector;  // each may be null
-  float* sums;  // (batch * kv heads, parts, kStateSize)
-  int heads, length, segments, segment_length, parts, parts_per_segment;
-  float eps;
+template <typename T>
+DEVICE const T& by_pass(const T& forward, const T& dq, const T& dk, const T& dv) {
+  return kPass == Pass::forward ? forward : kPass == Pass::dq ? dq : kPass == Pass::dk ? dk : dv;
+}
+
+// The tensors that play each part in this pass.
+struct Operands {
+  const Rows &a, &b, &c, &result;
+  const Rows& gate;  // the input whose feature map's slope multiplies the result
+
+  DEVICE explicit Operands(const Arguments& x)
+      : a(by_pass(x.query, x.grad_out, x.value, x.key)),
+        b(by_pass(x.key, x.value, x.grad_out, x.query)),
+        c(by_pass(x.value, x.key, x.query, x.grad_out)),
+        result(by_pass(x.out, x.grad_query, x.grad_key, x.grad_value)),
+        gate(kReversed ? x.key : x.query) {}
 };
 
-// Null pointers read as zeros and ignore writes.
+// Entries past its edges read as zeros and ignore writes.
 struct State {
   float *matrix, *vector;
 
@@ -39,14 +44,16 @@ struct State {
   template <bool kWrite>
   static DEVICE void transfer(float& value, float* base, int index, bool valid) {
     if constexpr (kWrite) {
-      if (base && valid) base[index] = value;
+      if (valid) base[index] = value;
     } else {
-      value = base && valid ? base[index] : 0.f;
+      value = valid ? base[index] : 0.f;
     }
   }
   template <bool kWrite>
   DEVICE void matrix_entry(float& value, int inner, int outer) const {
-    transfer<kWrite>(value, matrix, index(inner, outer), inner < kInner && outer < kOuter);
+    const bool has_inner = kBlockInner == kInner || inner < kInner;
+    const bool has_outer = kOuter % kBlockOuter == 0 || outer < kOuter;
+    transfer<kWrite>(value, matrix, index(inner, outer), has_inner && has_outer);
   }
   template <bool kWrite>
   DEVICE void vector_entry(float& value, int feature, bool owned) const {
@@ -60,11 +67,8 @@ struct Work {
   int batch, head, segment, first_column;
   int begin, end, chunks;  // in positions, which count the rows in the order of the scan
 
-  DEVICE explicit Work(const Arguments& args) {
-    constexpr int kColumnBlocks = ceil_div(kOuter, kBlockOuter);
-    unsigned index = blockIdx.x;
-    first_column = index % kColumnBlocks * kBlockOuter;
-    index /= kColumnBlocks;
+  DEVICE Work(const Arguments& args, unsigned index, unsigned column_block) {
+    first_column = column_block * kBlockOuter;
     segment = index % args.segments;
     index /= args.segments;
     head = index % args.heads;
@@ -83,10 +87,12 @@ struct Work {
 
   // The row of a tensor that has the keys' heads or (kByQuery) the queries'.
   template <bool kByQuery>
-  DEVICE char* row(const Arguments& args, const Rows& rows, unsigned position) const {
-    if constexpr (!kReversed) return rows.row(batch, kByQuery ? head : kv_head(), position);
+  DEVICE char* row(const Arguments& args, const Rows& rows, unsigned position,
+                   unsigned column = 0) const {
+    const unsigned bytes = column * kElementBytes;
+    if constexpr (!kReversed) return rows.row(batch, kByQuery ? head : kv_head(), position, bytes);
     const unsigned token = args.length - 1 - position / kGroup;
-    return rows.row(batch, kByQuery ? head * kGroup + position % kGroup : head, token);
+    return rows.row(batch, kByQuery ? head * kGroup + position % kGroup : head, token, bytes);
   }
 
   // Of the rows that share a token, only the last has seen them all.
@@ -101,8 +107,10 @@ struct Work {
 
   DEVICE State state_after(const Arguments& args) const {
     if constexpr (kSumsOnly) return part(args, segment);
-    const bool writes = segment == args.segments - 1 && (kReversed || head % kGroup == 0);
-    return writes ? whole(args, args.final_matrix, args.final_vector) : State{};
+    const bool writes = kPass == Pass::dk || (kPass == Pass::forward && head % kGroup == 0);
+    return writes && segment == args.segments - 1
+               ? whole(args, args.final_matrix, args.final_vector)
+               : State{};
   }
 
  private:
@@ -125,24 +133,32 @@ struct Work {
 template <int kWidth>
 struct Tile {
   static constexpr int kRowBytes = kWidth * kElementBytes;
-  static constexpr bool kSwizzled = kTensorCores && kRowBytes % 128 == 0;
-  static constexpr int kPitch = kRowBytes + (kTensorCores && !kSwizzled ? 16 : 0);
+  static constexpr bool kSwizzled = TENSOR_CORES && kRowBytes % 128 == 0;
+  static constexpr int kPitch = kRowBytes + (TENSOR_CORES && !kSwizzled ? 16 : 0);
   static constexpr int kBytes = kChunk * kPitch;
 
   static DEVICE unsigned offset(unsigned row, unsigned column) {
-    return row * kPitch + (column * kElementBytes ^ (kSwizzled ? row % 8 * 16 : 0));
+    const unsigned bytes = column * kElementBytes;
+    return row * kPitch + (kSwizzled ? (bytes % 128 ^ row % 8 * 16) + bytes / 128 * 128 : bytes);
   }
 };
 using InnerTile = Tile<kBlockInner>;
 using OuterTile = Tile<kBlockOuter>;
 
-// One chunk of inputs.
+// One chunk of inputs. A sum needs only b of the inner tiles, and only dq needs the third.
+constexpr int kInnerTiles = kSumsOnly ? 1 : kPass == Pass::dq ? 3 : 2;
+constexpr int kB = 0, kA = 1 % kInnerTiles, kForwardOut = 2 % kInnerTiles;
 struct Stage {
-  char b[InnerTile::kBytes];
+  char inner[kInnerTiles][InnerTile::kBytes];
   char c[OuterTile::kBytes];
-  char a[InnerTile::kBytes];
   float weight[kChunk];
   float offset[kChunk];
+};
+
+// One chunk of what scores.cuh writes.
+struct Scores {
+  struct alignas(16) Words { unsigned quarters[4]; };
+  Words words[ceil_div(kChunk, 16)][2][32];
 };
 
 // One chunk of outputs, still to be summed over the warps that share a row.
@@ -160,9 +176,11 @@ struct Partials {
 
 struct Shared {
   Stage stages[kStages];
+  Scores scores[2];
   Partials partials[2];
 };
-static_assert(sizeof(Shared) == kSharedBytes, "tiling.py disagrees about shared memory");
+static_assert((kSumsOnly ? kStages * sizeof(Stage) : sizeof(Shared)) == kSharedBytes,
+              "tiling.py disagrees about shared memory");
 
 // A multiplier warp's place in its block.
 struct Warp {

@@ -1,7 +1,5 @@
-// The warps that carry chunks into shared memory, apply the feature map and the mask there, and
-// finish and store the outputs.
-#pragma once
-#include "layout.cuh"
+// The warps that carry chunks into shared memory, prepare them there (feature map, mask, offsets,
+// scores), and finish and store the outputs.
 
 DEVICE float exponential(float x) {
   return kDtype == Dtype::float32 ? expf(x) : fast_exp2(x * 1.44269504f);
@@ -58,7 +56,7 @@ using OuterPieces = Pieces<kBlockOuter, kOuterVector>;
 class Mover {
  public:
   DEVICE Mover(const Arguments& args, const Work& work, Shared& shared, unsigned thread)
-      : args(args), work(work), shared(shared), thread(thread) {}
+      : args(args), operands(args), work(work), shared(shared), thread(thread) {}
 
   // While the multipliers work on chunk n: n - 1 is stored, n + 1 prepared, later ones loaded.
   DEVICE void run() {
@@ -70,7 +68,7 @@ class Mover {
       wait_for_copies<kStages - 2>();
       if (exists(n + 1)) prepare(n + 1);
       if (!kReversed && exists(n + 2)) prefetch_mask(n + 2);
-      if (n >= -1 && n < work.chunks) block_barrier();
+      if (n >= -1 && n < work.chunks) barrier<0, kThreads>();
     }
   }
 
@@ -80,6 +78,7 @@ class Mover {
   static constexpr int kMaskWords = ceil_div(kChunk, 32);
 
   const Arguments& args;
+  const Operands operands;
   const Work& work;
   Shared& shared;
   const unsigned thread;
@@ -94,12 +93,12 @@ class Mover {
     return kOuter % kBlockOuter == 0 || work.first_column + column < kOuter;
   }
 
-  // `a`, `gate` and `out` belong to one side, queries or keys; `b` and `c` to the other.
+  // `a`, `gate` and `result` belong to one side, queries or keys; `b` and `c` to the other.
   DEVICE char* output_side(const Rows& rows, unsigned position, unsigned column) const {
-    return work.row<!kReversed>(args, rows, position) + column * kElementBytes;
+    return work.row<!kReversed>(args, rows, position, column);
   }
   DEVICE char* summed_side(const Rows& rows, unsigned position, unsigned column) const {
-    return work.row<kReversed>(args, rows, position) + column * kElementBytes;
+    return work.row<kReversed>(args, rows, position, column);
   }
 
   DEVICE void load(int chunk) const {
@@ -107,24 +106,31 @@ class Mover {
     const unsigned first = work.first_position(chunk);
     InnerPieces::each(thread, [&](int, unsigned row, unsigned column) {
       const unsigned position = first + row, place = InnerTile::offset(row, column);
-      copy<kInnerVector>(stage.b + place, summed_side(args.b, position, column),
+      copy<kInnerVector>(stage.inner[kB] + place, summed_side(operands.b, position, column),
                          position < work.end);
       if constexpr (!kSumsOnly) {
-        copy<kInnerVector>(stage.a + place, output_side(args.a, position, column),
+        copy<kInnerVector>(stage.inner[kA] + place, output_side(operands.a, position, column),
                            work.has_output(position));
+      }
+      if constexpr (kPass == Pass::dq && kNormalize) {
+        copy<kInnerVector>(stage.inner[kForwardOut] + place,
+                           output_side(args.out, position, column), position < work.end);
       }
     });
     OuterPieces::each(thread, [&](int, unsigned row, unsigned column) {
       copy<kOuterVector>(stage.c + OuterTile::offset(row, column),
-                         summed_side(args.c, first + row, work.first_column + column),
+                         summed_side(operands.c, first + row, work.first_column + column),
                          first + row < work.end && has_column(column));
+      if (kMapsOuter && !kSumsOnly && work.has_output(first + row) && has_column(column)) {
+        prefetch_to_l2(output_side(operands.gate, first + row, work.first_column + column));
+      }
     });
-    if ((kReversed || (kPass == Pass::dq && !kSumsOnly)) && thread < kChunk) {
+    if (kPass != Pass::forward && thread < kChunk) {
       constexpr int kFloat = 4 / kElementBytes;
       const unsigned position = first + thread;
       const bool valid = position < work.end;
       copy<kFloat>(&stage.weight[thread], work.row<true>(args, args.weight, position), valid);
-      if constexpr (kOuterIsFeatures) {
+      if constexpr (kPass == Pass::dk) {
         copy<kFloat>(&stage.offset[thread], work.row<true>(args, args.offset, position), valid);
       }
     }
@@ -176,9 +182,46 @@ class Mover {
     Stage& stage = stage_of(chunk);
     const unsigned rows = work.end - work.first_position(chunk);
     const unsigned long long kept = kHides ? kept_rows() : 0;
-    rewrite<InnerTile, InnerPieces, kMapsInner && !kSumsOnly, false>(stage.a, kChunk, kept);
-    rewrite<InnerTile, InnerPieces, kMapsInner, kHides>(stage.b, rows, kept);
+    rewrite<InnerTile, InnerPieces, kMapsInner && !kSumsOnly, false>(stage.inner[kA], kChunk, kept);
+    rewrite<InnerTile, InnerPieces, kMapsInner, kHides>(stage.inner[kB], rows, kept);
     rewrite<OuterTile, OuterPieces, kMapsOuter, kHides>(stage.c, rows, kept);
+    if constexpr (kPass == Pass::dq) find_offsets(stage, work.first_position(chunk));
+#if TENSOR_CORES
+    if constexpr (!kSumsOnly) {
+      barrier<1, kMovers>();
+#pragma unroll 1
+      for (int step = thread / 32; step < kChunk / 16; step += kMoverWarps) {
+        write_scores(shared.scores[chunk & 1], stage, step);
+      }
+    }
+#endif
+  }
+
+  // -(grad_out . out), for this pass and for dk.
+  DEVICE void find_offsets(Stage& stage, unsigned first) const {
+    float sums[InnerPieces::kRowPasses] = {};
+    if constexpr (kNormalize) {
+      InnerPieces::each(thread, [&](int i, unsigned row, unsigned column) {
+        const unsigned place = InnerTile::offset(row, column);
+        const auto grad_out = at<Piece<kInnerVector>>(stage.inner[kA] + place);
+        const auto out = at<Piece<kInnerVector>>(stage.inner[kForwardOut] + place);
+#pragma unroll
+        for (int j = 0; j < kInnerVector; ++j) {
+          sums[i / InnerPieces::kColumnPasses] -= grad_out[j] * out[j];
+        }
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < InnerPieces::kRowPasses; ++i) {
+      sums[i] = sum_over_lanes<InnerPieces::kLanes>(sums[i]);
+    }
+    InnerPieces::each(thread, [&](int i, unsigned row, unsigned column) {
+      if (i % InnerPieces::kColumnPasses || column) return;
+      const float offset = stage.offset[row] = sums[i / InnerPieces::kColumnPasses];
+      if (work.first_column == 0 && first + row < work.end) {
+        at<float>(output_side(args.offset, first + row, 0)) = offset;
+      }
+    });
   }
 
   DEVICE void prefetch_for_store(int chunk) {
@@ -186,7 +229,7 @@ class Mover {
     if constexpr (kMapsOuter) {
       OuterPieces::each(thread, [&](int i, unsigned row, unsigned column) {
         const unsigned position = work.first_position(chunk) + row;
-        const char* source = output_side(args.gate, position, work.first_column + column);
+        const char* source = output_side(operands.gate, position, work.first_column + column);
         const bool valid = work.has_output(position) && has_column(column);
         gates[i] = valid ? at<Piece<kOuterVector>>(source) : Piece<kOuterVector>{};
       });
@@ -221,7 +264,6 @@ class Mover {
   }
 
   DEVICE void store(int chunk) const {
-    constexpr bool kDivides = kPass == Pass::forward && kNormalize;
     const Partials& partials = shared.partials[chunk & 1];
     const unsigned long long kept = kReversed ? kept_rows() : ~0ull;
     OuterPieces::each(thread, [&](int i, unsigned row, unsigned column) {
@@ -235,9 +277,9 @@ class Mover {
         if (kReversed && kMasked && !(kept >> row & 1)) values[j] = 0.f;
       }
       const bool valid = work.has_output(position) && has_column(column);
-      char* target = output_side(args.out, position, work.first_column + column);
+      char* target = output_side(operands.result, position, work.first_column + column);
       if (valid) at<Piece<kOuterVector>>(target) = Piece<kOuterVector>::from(values);
-      if (kDivides && valid && work.first_column + column == 0 && args.weight.data) {
+      if (kPass == Pass::forward && valid && work.first_column + column == 0 && args.weight.data) {
         at<float>(output_side(args.weight, position, 0)) = weight;
       }
     });

@@ -7,7 +7,7 @@ struct Arguments {
   int heads, parts, size;
 };
 
-KERNEL(kThreads) void linear_prefix(const __grid_constant__ Arguments args) {
+KERNEL(kThreads, 1) void linear_prefix(const __grid_constant__ Arguments args) {
   constexpr int kInFlight = 16;
   const long long index = 1LL * blockIdx.x * kThreads + threadIdx.x, size = args.size;
   if (index >= args.heads * size) return;

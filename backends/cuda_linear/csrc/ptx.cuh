@@ -3,7 +3,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
+#define KERNEL(threads, residents) extern "C" __global__ __launch_bounds__(threads, residents)
 
 DEVICE char* shared_memory() {
   extern __shared__ __align__(128) char bytes[];
@@ -15,7 +15,14 @@ DEVICE unsigned shared_address(const void* pointer) {
 }
 
 // Unlike __syncthreads(), warps may reach this from different places in the code.
-DEVICE void block_barrier() { asm volatile("barrier.sync 0;" ::: "memory"); }
+template <int kName, int kThreads>
+DEVICE void barrier() {
+  asm volatile("barrier.sync %0, %1;" :: "n"(kName), "n"(kThreads) : "memory");
+}
+
+DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
 
 #if __CUDA_ARCH__ >= 800
 constexpr bool kHasAsyncCopy = true;

@@ -1,7 +1,5 @@
 // The multiplier for float32, for sm75 and for a few tokens: the recurrence itself, one row at a
 // time, in float32. A lane keeps whole columns of its warp's tile of the state.
-#pragma once
-#include "layout.cuh"
 
 class Multiplier {
  public:
@@ -27,7 +25,7 @@ class Multiplier {
     }
   }
 
-  DEVICE void run(const Stage& stage, Partials& partials) {
+  DEVICE void run(const Stage& stage, const Scores&, Partials& partials) {
     float added[kEntries] = {};
 #pragma unroll 2
     for (int row = 0; row < kChunk; ++row) step(stage, partials, row, added);
@@ -42,7 +40,7 @@ class Multiplier {
   static constexpr int kRun = 16 / kElementBytes;
 
   const Warp warp;
-  float matrix[kColumns][kWarpInner];
+  float matrix[kColumns][kWarpInner] = {};
   float vector[kEntries] = {};  // forward: the sum of b. dq and dk: of c, for dk times the offsets
 
   DEVICE int first_inner() const { return warp.inner * kWarpInner; }
@@ -58,7 +56,7 @@ class Multiplier {
       c[n] = at<Piece<1>>(stage.c + OuterTile::offset(row, column(n)))[0];
       if constexpr (kReversed) c[n] *= stage.weight[row];
       if constexpr (kOuterIsFeatures) {  // the denominator's share of dq and dk
-        const float offset = warp.inner || (kSumsOnly && !kReversed) ? 0.f : stage.offset[row];
+        const float offset = warp.inner ? 0.f : stage.offset[row];
         added[n] += (kReversed ? offset : 1.f) * c[n];
         out[n] = (kReversed ? 1.f : offset) * (vector[n] + added[n]);
       }
@@ -83,8 +81,8 @@ class Multiplier {
 #pragma unroll
     for (int k = 0; k < kWarpInner; k += kRun) {
       const unsigned place = InnerTile::offset(row, first_inner() + k);
-      const auto b = at<Piece<kRun>>(stage.b + place);
-      const auto a = kSumsOnly ? Piece<kRun>{} : at<Piece<kRun>>(stage.a + place);
+      const auto b = at<Piece<kRun>>(stage.inner[kB] + place);
+      const auto a = kSumsOnly ? Piece<kRun>{} : at<Piece<kRun>>(stage.inner[kA] + place);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
 #pragma unroll
@@ -103,8 +101,8 @@ class Multiplier {
     for (int n = 0; n < kEntries; ++n) {
       if (!owns_key_sum(n)) continue;
       const unsigned place = InnerTile::offset(row, first_inner() + 32 * n + warp.lane);
-      added[n] += at<Piece<1>>(stage.b + place)[0];
-      if (!kSumsOnly) denominator += at<Piece<1>>(stage.a + place)[0] * (vector[n] + added[n]);
+      added[n] += at<Piece<1>>(stage.inner[kB] + place)[0];
+      denominator += at<Piece<1>>(stage.inner[kA] + place)[0] * (vector[n] + added[n]);
     }
     return kSumsOnly ? 0.f : sum_over_lanes<32>(denominator);
   }

@@ -15,40 +15,25 @@
 // A block's multiplier warps hold the state in registers, while its mover warps feed them through
 // shared memory. With kSumsOnly the kernel only totals its segment, so that a later launch can
 // scan all segments at once. compiler.py puts the constants before this text.
-#include "mover.cuh"
-#if TENSOR_CORES
-#include "tensor_core.cuh"
-#else
-#include "recurrent.cuh"
-#endif
+#include "arguments.cuh"
+#include "fragments.cuh"
 
-DEVICE void multiply(const Arguments& args, const Work& work, Shared& shared, int warp) {
-  Multiplier multiplier{Warp(warp)};
-  multiplier.transfer<false>(work.state_before(args), work.first_column);
-  block_barrier();
-#pragma unroll 1
-  for (unsigned chunk = 0; chunk < work.chunks; ++chunk) {
-    multiplier.run(shared.stages[chunk % kStages], shared.partials[chunk % 2]);
-    block_barrier();
-  }
-  const State after = work.state_after(args);
-  if (after.matrix) multiplier.transfer<true>(after, work.first_column);
+namespace first {
+#include "pass.cuh"
 }
 
-KERNEL(kThreads) void linear_scan(const __grid_constant__ Arguments args) {
-  Shared& shared = at<Shared>(shared_memory());
-  const Work work(args);
-  if constexpr (kBlockInner > kInner) {  // nothing else writes the columns past kInner
-    for (int i = 16 * threadIdx.x; i < sizeof(shared.stages); i += 16 * kThreads) {
-      at<Piece<16 / kElementBytes>>(shared_memory() + i) = {};
-    }
-    block_barrier();
-  }
-  // The shuffle tells the compiler that whole warps take each branch.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  if (warp < kMultiplierWarps) {
-    multiply(args, work, shared, warp);
-  } else {
-    Mover(args, work, shared, threadIdx.x % kMovers).run();
-  }
+// dk and dv read the same rows in the same order. As neighbours in one launch they run at the
+// same time, so that one finds in L2 what the other has fetched.
+#if PAIRED
+namespace second {
+#include "pass.cuh"
+}
+#endif
+
+KERNEL(kLaunchThreads, kResidents) void linear_scan(const __grid_constant__ Arguments args) {
+  const unsigned segment = blockIdx.x / kSegmentBlocks, block = blockIdx.x % kSegmentBlocks;
+#if PAIRED
+  if (block >= first::kColumnBlocks) return second::run(args, segment, block - first::kColumnBlocks);
+#endif
+  first::run(args, segment, block);
 }

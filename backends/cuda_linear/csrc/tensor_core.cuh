@@ -2,49 +2,8 @@
 //
 // A warp keeps its tile of the state transposed, (outer, inner), in float32 accumulators. Rounded
 // in place, those registers are the right-hand operand of a x state, so the state never passes
-// through memory. Each warp forms the scores a x b' over its own slice of `inner` only: the
-// outputs are linear in them, so the movers' sum over warps completes them.
-//
-// In a fragment, a lane holds rows `group` and `group` + 8, and columns `pair` and `pair` + 1.
-#pragma once
-#include "layout.cuh"
-
-// Two adjacent elements of an operand that may lie outside float16's range: a sum over the
-// sequence, or a gradient divided by one. bfloat16 has the range. For float16 we use TF32, which
-// has the same precision.
-struct Wide {
-  static constexpr bool kTf32 = kDtype == Dtype::float16;
-  unsigned first, second;
-
-  static DEVICE Wide round(float low, float high) {
-    if constexpr (kTf32) return {round_to_tf32(low), round_to_tf32(high)};
-    return {pack_pair(low, high), 0};
-  }
-  static DEVICE Wide from(unsigned pair) {
-    if constexpr (!kTf32) return {pair, 0};
-    return {__float_as_uint(pair_element(pair, 0)), __float_as_uint(pair_element(pair, 1))};
-  }
-};
-
-// sum (16 x 8) += a (16 x 16) x b (16 x 8)
-DEVICE void mma(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  if constexpr (kDtype == Dtype::float16) {
-    mma_float16(sum, a[0], a[1], a[2], a[3], b0, b1);
-  } else {
-    mma_bfloat16(sum, a[0], a[1], a[2], a[3], b0, b1);
-  }
-}
-
-DEVICE void mma(float (&sum)[4], const Wide (&a)[4], Wide b0, Wide b1) {
-  if constexpr (Wide::kTf32) {  // TF32 numbers the summed index differently, but alike in a and b
-    mma_tf32(sum, a[0].first, a[1].first, a[0].second, a[1].second, b0.first, b0.second);
-    mma_tf32(sum, a[2].first, a[3].first, a[2].second, a[3].second, b1.first, b1.second);
-  } else {
-    mma_bfloat16(sum, a[0].first, a[1].first, a[2].first, a[3].first, b0.first, b1.first);
-  }
-}
-
-struct alignas(8) Two { float low, high; };
+// through memory. Warps that share columns each take a slice of `inner`, and the movers add up
+// their outputs. Within a fragment, a lane holds row `group` and column `pair`.
 
 class Multiplier {
  public:
@@ -82,9 +41,9 @@ class Multiplier {
     }
   }
 
-  DEVICE void run(const Stage& stage, Partials& partials) {
+  DEVICE void run(const Stage& stage, const Scores& scores, Partials& partials) {
 #pragma unroll
-    for (int row = 0; row < kChunk; row += 16) step(stage, partials, row);
+    for (int row = 0; row < kChunk; row += 16) step(stage, scores, partials, row);
   }
 
  private:
@@ -94,22 +53,23 @@ class Multiplier {
 
   const Warp warp;
   const int group, pair;
-  float matrix[kTiles][2 * kSlices][4];
+  float matrix[kTiles][2 * kSlices][4] = {};
   // The state's vector. Every row of these accumulators is the same, so their lower halves hold
   // the second eight of sixteen entries.
-  float key_sum[kOwnSlices][4];  // forward: the sum of b
-  float offset_sum[kTiles][4];   // dq and dk: the sum of c, weighted for dk by the offsets
+  float key_sum[kOwnSlices][4] = {};  // forward: the sum of b
+  float offset_sum[kTiles][4] = {};   // dq and dk: the sum of c, for dk times the offsets
 
   // What one step adds up for its sixteen rows.
   struct Sums {
-    float scores[2][4], out[2 * kTiles][4], denominator[4];
+    float out[2 * kTiles][4], denominator[4];
   };
 
-  // The sixteen rows of c, transposed, as a left-hand operand for each tile. Registers n and n + 2
-  // are also c itself, as the right-hand operand for the tile's n-th eight columns.
+  // The sixteen rows of c, for each tile. The two forms hold the same registers in another order,
+  // but loading twice is far cheaper than the moves that reordering them for each product takes.
   struct Columns {
-    unsigned raw[kTiles][4];
-    Wide wide[kTiles][4];  // reversed passes: times each row's weight
+    unsigned right[kTiles][4];  // right-hand operands, two registers for each eight columns
+    unsigned left[kTiles][4];   // transposed, as a left-hand operand
+    Wide weighted[kTiles][4];   // reversed passes: that, times each row's weight
   };
 
   // Warps that share a slice of `inner` start at different places in it, and each keeps the key
@@ -124,31 +84,17 @@ class Multiplier {
 
   static DEVICE unsigned ones_if(bool condition) { return condition ? pack_pair(1.f, 1.f) : 0; }
 
-  // This lane's address for loading a 16 x 16 square, whose quarters are taken down or across.
-  template <typename Layout>
-  DEVICE const char* down(const char* tile, int row, int column) const {
-    const unsigned lane = warp.lane;
-    return tile + Layout::offset(lane % 16, column + lane / 16 * 8) + row * Layout::kPitch;
-  }
-  template <typename Layout>
-  DEVICE const char* across(const char* tile, int row, int column) const {
-    const unsigned lane = warp.lane, own_row = lane % 8 + lane / 16 * 8;
-    return tile + Layout::offset(own_row, column + lane / 8 % 2 * 8) + row * Layout::kPitch;
-  }
-
-  DEVICE void step(const Stage& stage, Partials& partials, int first_row) {
+  DEVICE void step(const Stage& stage, const Scores& scores, Partials& partials, int first_row) {
     const Columns c = load_columns(stage, first_row);
     Sums sums = {};
     if constexpr (kOuterIsFeatures) apply_offsets(sums, c, stage, first_row);
+    if constexpr (!kSumsOnly) add_own_rows(sums, c, scores, first_row);
 #pragma unroll
     for (int k = 0; k < kSlices; ++k) {
       if constexpr (!kSumsOnly) read_slice(sums, stage, first_row, k);
       update_slice(c, stage, first_row, k);
     }
-    if constexpr (!kSumsOnly) {
-      add_own_rows(sums, c);
-      write(sums, stage, partials, first_row);
-    }
+    if constexpr (!kSumsOnly) write(sums, stage, partials, first_row);
   }
 
   DEVICE Columns load_columns(const Stage& stage, int first_row) const {
@@ -156,55 +102,58 @@ class Multiplier {
 #pragma unroll
     for (int m = 0; m < kTiles; ++m) {
       const int column = warp.outer * kWarpOuter + 16 * m;
-      load_matrices_transposed(c.raw[m], across<OuterTile>(stage.c, first_row, column));
+      load_matrices_transposed(c.left[m], across<OuterTile>(stage.c, first_row, column));
+      if constexpr (!kSumsOnly || kOuterIsFeatures) {
+        load_matrices_transposed(c.right[m], down<OuterTile>(stage.c, first_row, column));
+      }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* weight = stage.weight + first_row + i / 2 * 8 + pair;
-        c.wide[m][i] = kReversed ? Wide::round(pair_element(c.raw[m][i], 0) * weight[0],
-                                               pair_element(c.raw[m][i], 1) * weight[1])
-                                 : Wide::from(c.raw[m][i]);
+      for (int i = 0; i < 4 * kReversed; ++i) {
+        const Two weight = at<Two>(stage.weight + first_row + i / 2 * 8 + pair);
+        c.weighted[m][i] = Wide::round(pair_element(c.left[m][i], 0) * weight.low,
+                                       pair_element(c.left[m][i], 1) * weight.high);
       }
     }
     return c;
   }
 
-  // The denominator's share of dq and dk: the query's offset joins each of its scores.
+  // The denominator's share of dq and dk, from the rows before this step.
   DEVICE void apply_offsets(Sums& sums, const Columns& c, const Stage& stage, int first_row) {
     const bool owned = warp.inner == 0;
     const float* offsets = stage.offset + first_row;
-    const auto for_columns = [&](int n) { return owned ? at<Two>(offsets + 8 * n + pair) : Two{}; };
-    const Two by_column[2] = {for_columns(0), for_columns(1)};
     if constexpr (!kSumsOnly) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float by_row = kReversed ? 1.f : owned ? offsets[group + i / 2 * 8] : 0.f;
-#pragma unroll
-        for (int n = 0; n < 2; ++n) {
-          sums.scores[n][i] = !kReversed ? by_row : i % 2 ? by_column[n].high : by_column[n].low;
-        }
 #pragma unroll
         for (int n = 0; n < 2 * kTiles; ++n) {
           sums.out[n][i] = by_row * offset_sum[n / 2][n % 2 * 2 + i % 2];
         }
       }
     }
-    const Wide one = Wide::from(ones_if(owned)), zero = {};
-    const Wide low = kReversed ? Wide::round(by_column[0].low, by_column[0].high) : one;
-    const Wide high = kReversed ? Wide::round(by_column[1].low, by_column[1].high) : one;
+    const auto factors = [&](int first) {
+      if constexpr (!kReversed) return Wide::from(ones_if(owned));
+      const Two offset = at<Two>(offsets + first + pair);
+      const Two weight = at<Two>(stage.weight + first_row + first + pair);
+      return owned ? Wide::round(offset.low * weight.low, offset.high * weight.high) : Wide{};
+    };
+    const Wide low = factors(0), high = factors(8), zero = {};
 #pragma unroll
     for (int m = 0; m < kTiles; ++m) {
-      mma(offset_sum[m], {low, zero, high, zero}, c.wide[m][0], c.wide[m][2]);
-      mma(offset_sum[m], {zero, low, zero, high}, c.wide[m][1], c.wide[m][3]);
+      times_columns(offset_sum[m], {low, zero, high, zero}, c, 2 * m);
+      times_columns(offset_sum[m], {zero, low, zero, high}, c, 2 * m + 1);
     }
   }
 
-  // out += a x state, and scores += a x b'
+  // sum += left x the n-th eight columns of c
+  static DEVICE void times_columns(float (&sum)[4], const Wide (&left)[4], const Columns& c, int n) {
+    const unsigned* right = c.right[n / 2] + n % 2 * 2;
+    mma(sum, left, Wide::from(right[0]), Wide::from(right[1]));
+  }
+
+  // out += a x state
   DEVICE void read_slice(Sums& sums, const Stage& stage, int first_row, int k) const {
-    unsigned a[4], b[4];
-    load_matrices(a, down<InnerTile>(stage.a, first_row, slice_start(k)));
-    load_matrices(b, across<InnerTile>(stage.b, first_row, slice_start(k)));
-    mma(sums.scores[0], a, b[0], b[1]);
-    mma(sums.scores[1], a, b[2], b[3]);
+    unsigned a[4];
+    load_matrices(a, down<InnerTile>(stage.inner[kA], first_row, slice_start(k)));
     const Wide wide[4] = {Wide::from(a[0]), Wide::from(a[1]), Wide::from(a[2]), Wide::from(a[3])};
 #pragma unroll
     for (int n = 0; n < 2 * kTiles; ++n) {
@@ -212,7 +161,7 @@ class Multiplier {
       const float* high = matrix[n / 2][2 * k + 1] + n % 2 * 2;
       mma(sums.out[n], wide, Wide::round(low[0], low[1]), Wide::round(high[0], high[1]));
     }
-    if (kPass == Pass::forward && kNormalize && k < kOwnSlices) {
+    if (kDivides && k < kOwnSlices) {
       const float* sum = key_sum[k % kOwnSlices];
       mma(sums.denominator, wide, Wide::round(sum[0], sum[1]), Wide::round(sum[2], sum[3]));
     }
@@ -221,16 +170,16 @@ class Multiplier {
   // state' += c' x b
   DEVICE void update_slice(const Columns& c, const Stage& stage, int first_row, int k) {
     unsigned b[4];
-    load_matrices_transposed(b, down<InnerTile>(stage.b, first_row, slice_start(k)));
+    load_matrices_transposed(b, down<InnerTile>(stage.inner[kB], first_row, slice_start(k)));
 #pragma unroll
     for (int m = 0; m < kTiles; ++m) {
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         float (&sum)[4] = matrix[m][2 * k + n];
         if constexpr (kReversed) {
-          mma(sum, c.wide[m], Wide::from(b[2 * n]), Wide::from(b[2 * n + 1]));
+          mma(sum, c.weighted[m], Wide::from(b[2 * n]), Wide::from(b[2 * n + 1]));
         } else {
-          mma(sum, c.raw[m], b[2 * n], b[2 * n + 1]);
+          mma(sum, c.left[m], b[2 * n], b[2 * n + 1]);
         }
       }
     }
@@ -241,19 +190,13 @@ class Multiplier {
     }
   }
 
-  // out += (the lower triangle of the scores) x c
-  DEVICE void add_own_rows(Sums& sums, const Columns& c) const {
-    const auto diagonal = [&](const float* scores) {
-      return Wide::round(pair <= group ? scores[0] : 0.f, pair < group ? scores[1] : 0.f);
-    };
-    const Wide scores[4] = {diagonal(sums.scores[0]),
-                            Wide::round(sums.scores[0][2], sums.scores[0][3]), Wide{},
-                            diagonal(sums.scores[1] + 2)};
+  // out += scores x c
+  DEVICE void add_own_rows(Sums& sums, const Columns& c, const Scores& all, int first_row) const {
+    Wide scores[4] = {};
+    if (kInnerWarps == 1 || warp.inner == 0) read_scores(scores, all, first_row / 16);
 #pragma unroll
-    for (int n = 0; n < 2 * kTiles; ++n) {
-      mma(sums.out[n], scores, c.wide[n / 2][n % 2], c.wide[n / 2][n % 2 + 2]);
-    }
-    if constexpr (kPass == Pass::forward && kNormalize) {
+    for (int n = 0; n < 2 * kTiles; ++n) times_columns(sums.out[n], scores, c, n);
+    if constexpr (kDivides) {
       const Wide ones = Wide::from(ones_if(warp.outer == 0));
       mma(sums.denominator, scores, ones, ones);
     }
@@ -272,7 +215,7 @@ class Multiplier {
         const Two two = {weight * sums.out[n][i], weight * sums.out[n][i + 1]};
         at<Two>(target + Partials::place(8 * n)) = two;
       }
-      if (kPass == Pass::forward && kNormalize && pair == 0) {
+      if (kDivides && pair == 0) {
         partials.denominators[row][warp.index] = sums.denominator[i];
       }
     }

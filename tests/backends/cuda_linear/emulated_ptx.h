@@ -12,7 +12,7 @@
 #include <vector>
 
 #define DEVICE inline
-#define KERNEL(threads) static
+#define KERNEL(threads, residents) static
 #define __host__
 #define __device__
 #define __grid_constant__
@@ -36,7 +36,7 @@ constexpr int kStack = 1 << 16;
 alignas(128) static char shared[1 << 18], stacks[1024][kStack];
 static Fibre fibres[1024];
 static jmp_buf scheduler;
-static Barrier block, warps[32];
+static Barrier named[2], warps[32];
 static int threads;
 static void (*body)();
 
@@ -136,7 +136,9 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 
 inline char* shared_memory() { return emulator::shared; }
-inline void block_barrier() { emulator::wait(emulator::block, emulator::threads); }
+template <int kName, int kThreads>
+void barrier() { emulator::wait(emulator::named[kName], kThreads); }
+inline void prefetch_to_l2(const void*) {}
 
 constexpr bool kHasAsyncCopy = SM >= 80;
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.backends.cuda_linear import compiler, scan
-from attn_dispatch.backends.cuda_linear.scan import PREFIX, Pass, Scan
+from attn_dispatch.backends.cuda_linear import compiler, plan, scan
+from attn_dispatch.backends.cuda_linear.scan import PREFIX, Vectors
 from attn_dispatch.machine import imagined
 from tests.backends.cuda_linear.calls import ARCHITECTURES, linear_call
 
@@ -23,11 +23,10 @@ def test_compiles_for_every_architecture(sm):
     widest = linear_call(torch.float16, 512, 256)
     odd = linear_call(torch.float32, 266, 31)
     kernels = [
-        Scan(Pass.FORWARD, usual, machine).kernel(False, 8, 8),
-        Scan(Pass.DK, usual, machine).kernel(True, 8, 8),
-        Scan(Pass.DV, widest, machine).kernel(False, 8, 8),
-        Scan(Pass.DQ, odd, machine).kernel(False, 1, 2),
-        scan.offsets_kernel(torch.bfloat16, 64, 8),
+        scan.kernel(usual, plan.forward_plan(usual, machine).scan, Vectors(8, 8)),
+        scan.kernel(usual, plan.backward_plans(usual, machine)[1].sums, Vectors(8, 8)),
+        scan.kernel(widest, plan.backward_plans(widest, machine)[1].scan, Vectors(8, 8)),
+        scan.kernel(odd, plan.backward_plans(odd, machine)[0].scan, Vectors(2, 1)),
         PREFIX,
     ]
     for kernel in kernels:

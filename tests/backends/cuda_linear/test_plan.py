@@ -5,35 +5,43 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.backends.cuda_linear.tiling import split_for, tiling_for
+from attn_dispatch.backends.cuda_linear import plan
 from attn_dispatch.machine import imagined
-from tests.backends.cuda_linear.calls import ARCHITECTURES
+from tests.backends.cuda_linear.calls import ARCHITECTURES, linear_call
 
 
 @pytest.mark.parametrize("sm", ARCHITECTURES)
 def test_every_width_fits_shared_memory(sm):
     machine = imagined(sm)
-    outers = (1, 16, 17, 48, 64, 100, 128, 256, 266, 512)
-    for inner, outer, itemsize, rows in itertools.product(range(1, 513), outers, (2, 4), (1, 999)):
-        tiling = tiling_for(inner, outer, itemsize, rows, machine)
-        assert tiling.shared_bytes(itemsize) <= machine.shared_memory
-        assert tiling.inner_warps * tiling.warp_inner >= inner
-        assert tiling.threads <= 512
-        assert not (tiling.tensor_cores and (sm == 75 or itemsize == 4))
+    features = (1, 17, 48, 64, 65, 100, 128, 129, 200, 256, 266, 330, 400, 500, 512)
+    dtypes = torch.float16, torch.bfloat16, torch.float32
+    for shape in itertools.product(dtypes, features, features[:10], (1, 999), (1, 40, 200)):
+        call = linear_call(*shape)
+        for each in (plan.forward_plan(call, machine), *plan.backward_plans(call, machine)):
+            for job, tiling in each.scan.jobs + each.sums.jobs:
+                assert tiling.shared_bytes(job) <= machine.shared_memory
+                assert tiling.inner_warps * tiling.warp_inner >= job.inner
+                assert tiling.threads <= 512
+                assert not (job.tensor_cores and (sm == 75 or call.dtype == torch.float32))
+
+
+def split_of(length, heads):
+    call = linear_call(torch.bfloat16, 64, 64, length, heads)
+    return plan.forward_plan(call, imagined(90)).split
 
 
 def test_segments_cover_the_sequence_and_none_is_empty():
     generator = random.Random(0)
     for _ in range(2000):
-        rows, blocks = int(2 ** generator.uniform(0, 30)), int(2 ** generator.uniform(0, 9))
-        split = split_for(rows, blocks, imagined(90))
+        rows = int(2 ** generator.uniform(0, 30))
+        split = split_of(rows, heads=int(2 ** generator.uniform(0, 9)))
         assert split.parts * split.part_length < rows <= split.segments * split.segment_length
         assert split.segments == 1 or split.part_length % 64 == 0
 
 
 def test_only_few_heads_are_split():
-    assert split_for(65_536, 8, imagined(90)).segments == 16
-    assert split_for(65_536, 128, imagined(90)).segments == 1
+    assert split_of(65_536, heads=8).segments == 16
+    assert split_of(65_536, heads=128).segments == 1
 
 
 def explain(gpu="sm86", length=4096, keys=None, features=64, values=64, **options):
