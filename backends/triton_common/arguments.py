@@ -7,6 +7,7 @@ a Python value on the host and a Triton value in a kernel. Code for a None is co
 
 from typing import Any, NamedTuple
 
+GROUP_ROWS = 64  # of one warp group's matrix instruction on Hopper
 WORD = 32  # columns in one word of `Bits`
 WIDEST_STEP = 128  # `Bits` are padded to whole tiles of this many columns
 
@@ -28,7 +29,13 @@ class Variant(NamedTuple):
     precision: str  # of float32 products
     fast_tanh: bool
     natural: bool  # scores are kept in natural units, not in those of exp2
+    bias_by_key: bool  # every query has the same bias
     shared_bias_grad: bool  # several programs add to one element of the bias's gradient
+    hopper: bool  # one of the kernels in `hopper`, which alone read the rest
+    bias_tiles: bool  # TMA brings the bias
+    own_stages: int
+    held: bool  # the owned tiles stay in registers
+    alternate: bool  # warp groups take turns at the tensor cores
 
 
 class Dropout(NamedTuple):

@@ -11,8 +11,8 @@ from .arguments import Problem, Walk
 from .forward import Results
 from .geometry import Job, begin_walk, find_job, take_step
 from .launch import View
-from .memory import Source, load_own, load_step, store_own
-from .scores import LOG2_E, NEVER, bias_tile, dropout_keys, kept, score_tile, weights
+from .memory import Source, indices, load_own, load_step, store_own
+from .scores import LOG2_E, NEVER, bias_tile, drop, dropout_keys, kept, score_tile, weights
 
 
 class Statistics(NamedTuple):
@@ -47,7 +47,8 @@ def query_gradient(
     q = load_own(query, job, C.head_dim, C.head_width, C)
     do = load_own(out_grad, job, C.value_dim, C.value_width, C)
     o = load_own(out, job, C.value_dim, C.value_width, C)
-    shift, delta = _prepare_rows(o, do, statistics, problem, job, C)
+    delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
+    shift, delta = prepare_rows(delta, statistics, problem, job, C)
 
     dq = tl.zeros([C.own, C.head_width], tl.float32)
     for index in range(steps):
@@ -56,19 +57,14 @@ def query_gradient(
         v = load_step(value, job, kv_head, column, 0, C.value_dim, C.value_width, C)
         products = tl.dot(q, tl.trans(k), input_precision=C.precision)
         dp = tl.dot(do, tl.trans(v), input_precision=C.precision)
-        scores, capped = score_tile(products, problem, walk, job, job.head, column, flagged, C)
+        scores, capped = score_tile(
+            products, None, problem, walk, job, job.head, column, flagged, C
+        )
         p = weights(scores, shift[:, None], problem, C)
-        if problem.dropout is not None:
-            dp = tl.where(kept(problem, job, random, column, C), dp * problem.dropout.boost, 0.0)
-        ds = p * (dp - delta[:, None])
-        if bias_grad is not None:
-            pointers, exists = bias_tile(bias_grad, problem, job, job.head, column, C)
-            if C.shared_bias_grad:
-                tl.atomic_add(pointers, ds, mask=exists, sem="relaxed")
-            else:
-                tl.store(pointers, ds.to(pointers.dtype.element_ty), mask=exists)
-        if problem.softcap is not None:
-            ds *= 1 - capped * capped
+        keep = kept(p, problem, job, random, column, C)
+        ds = product_gradient(
+            p, dp, delta[:, None], capped, keep, bias_grad, problem, job, column, C
+        )
         dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=C.precision)
     store_own(query_grad.whole, query_grad.partial, job, 0, dq * problem.scale, C.head_dim, C)
 
@@ -97,7 +93,7 @@ def key_value_gradients(
         head = job.head * problem.group + member
         first, steps, entry = begin_walk(problem, walk, job, head, C)
         random = dropout_keys(problem, job, head)
-        shifts, deltas = _prepared_rows(statistics.prepared, job, head)
+        shifts, deltas = prepared_rows(statistics.prepared, job, head)
         for index in range(steps):
             column, flagged, entry = take_step(walk, first, steps, index, entry, C)
             q = load_step(query, job, head, column, 0, C.head_dim, C.head_width, C)
@@ -109,45 +105,81 @@ def key_value_gradients(
 
             products = tl.dot(k, tl.trans(q), input_precision=C.precision)
             dp = tl.dot(v, tl.trans(do), input_precision=C.precision)
-            scores, capped = score_tile(products, problem, walk, job, head, column, flagged, C)
+            scores, capped = score_tile(
+                products, None, problem, walk, job, head, column, flagged, C
+            )
             p = weights(scores, shift[None, :], problem, C)
-            used = p
-            if problem.dropout is not None:
-                keep = kept(problem, job, random, column, C)
-                used = tl.where(keep, p, 0.0)
-                dp = tl.where(keep, dp * problem.dropout.boost, 0.0)
+            keep = kept(p, problem, job, random, column, C)
+            used = drop(p, keep, problem)
             dv = tl.dot(used.to(do.dtype), do, dv, input_precision=C.precision)
-            ds = p * (dp - delta[None, :])
-            if problem.softcap is not None:
-                ds *= 1 - capped * capped
+            ds = product_gradient(
+                p, dp, delta[None, :], capped, keep, None, problem, job, column, C
+            )
             dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=C.precision)
 
-    dk *= problem.scale
-    if problem.dropout is not None:
-        dv *= problem.dropout.boost
-    if problem.lengths is not None:  # keys that do not exist were not hidden, and are written
-        rows = job.start + tl.arange(0, C.own)[:, None]
-        is_key = (rows >= job.row_low) & (rows < job.row_high)
-        dk, dv = tl.where(is_key, dk, 0.0), tl.where(is_key, dv, 0.0)
+    dk, dv = finish_keys(dk * problem.scale, problem, job), finish_values(dv, problem, job)
     store_own(key_grad.whole, key_grad.partial, job, 0, dk, C.head_dim, C)
     store_own(value_grad.whole, value_grad.partial, job, 0, dv, C.value_dim, C)
 
 
 @triton.jit
-def _prepare_rows(
-    o: tl.tensor, do: tl.tensor, statistics: Statistics, problem: Problem, job: Job, C: tl.constexpr
+def product_gradient(
+    p: tl.tensor,
+    dp: tl.tensor,
+    delta: tl.tensor,
+    capped: tl.tensor,
+    keep: tl.tensor,
+    bias_grad: View,
+    problem: Problem,
+    job: Job,
+    column: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """The gradient of scale * q·k for one tile. The bias's is written on the way."""
+    if problem.dropout is not None:
+        dp = drop(dp * problem.dropout.boost, keep, problem)
+    ds = p * (dp - delta)
+    if bias_grad is not None:
+        pointers, exists = bias_tile(bias_grad, ds, problem, job, job.head, column, C)
+        if C.shared_bias_grad:
+            tl.atomic_add(pointers, ds, mask=exists, sem="relaxed")
+        else:
+            tl.store(pointers, ds.to(pointers.dtype.element_ty), mask=exists)
+    if problem.softcap is not None:
+        ds *= 1 - capped * capped
+    return ds
+
+
+@triton.jit
+def finish_keys(grad: tl.tensor, problem: Problem, job: Job) -> tl.tensor:
+    if problem.lengths is not None:  # keys that do not exist were not hidden, and are written
+        rows = job.start + indices(grad, 0)[:, None]
+        grad = tl.where((rows >= job.row_low) & (rows < job.row_high), grad, 0.0)
+    return grad
+
+
+@triton.jit
+def finish_values(grad: tl.tensor, problem: Problem, job: Job) -> tl.tensor:
+    if problem.dropout is not None:
+        grad *= problem.dropout.boost
+    return finish_keys(grad, problem, job)
+
+
+@triton.jit
+def prepare_rows(
+    delta: tl.tensor, statistics: Statistics, problem: Problem, job: Job, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    rows = job.start + tl.arange(0, C.own)
+    """The rows' shifts and deltas, given sum(out * out_grad). They are saved for dK and dV."""
+    rows = job.start + indices(delta, 0)
     exists = rows < job.row_high
     places = (job.batch * problem.heads + job.head).to(tl.int64) * problem.q_len + rows
     lse = tl.load(statistics.lse + places, mask=exists, other=NEVER)
-    delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
     if statistics.lse_grad is not None:
         delta -= tl.load(statistics.lse_grad + places, mask=exists, other=0.0)
     delta = tl.where(lse == NEVER, 0.0, delta)
     # An empty row's shift is +inf, which makes each of its weights zero.
     shift = tl.where(lse == NEVER, -NEVER, lse if C.natural else lse * LOG2_E)
-    shifts, deltas = _prepared_rows(statistics.prepared, job, job.head)
+    shifts, deltas = prepared_rows(statistics.prepared, job, job.head)
     is_padding = (rows >= problem.q_len) & (rows < tl.cdiv(problem.q_len, 4) * 4)
     tl.store(shifts + rows, shift, mask=exists | is_padding)
     tl.store(deltas + rows, delta, mask=exists | is_padding)
@@ -155,7 +187,7 @@ def _prepare_rows(
 
 
 @triton.jit
-def _prepared_rows(prepared: View, job: Job, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def prepared_rows(prepared: View, job: Job, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     shifts = prepared.pointer + job.batch.to(tl.int64) * prepared.batch_stride
     shifts += head.to(tl.int64) * prepared.head_stride
     return shifts, shifts + prepared.row_stride

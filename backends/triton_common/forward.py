@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 
 from .arguments import Problem, Splits, Walk
-from .geometry import begin_walk, find_job, take_step
+from .geometry import Job, begin_walk, find_job, take_step
 from .launch import View
 from .memory import (
     Source,
+    indices,
     load_own,
     load_step,
     row_statistics,
@@ -19,7 +20,17 @@ from .memory import (
     store_rows,
     tile_pointers,
 )
-from .scores import LOG2_E, NEVER, as_shift, dropout_keys, exp_of_shift, kept, score_tile, weights
+from .scores import (
+    LOG2_E,
+    NEVER,
+    as_shift,
+    drop,
+    dropout_keys,
+    exp_of_shift,
+    kept,
+    score_tile,
+    weights,
+)
 
 
 class Results(NamedTuple):
@@ -67,37 +78,64 @@ def attend(
         column, flagged, entry = take_step(walk, first, steps, index, entry, C)
         k = load_step(key, job, kv_head, column, 0, C.head_dim, C.head_width, C)
         products = tl.dot(q, tl.trans(k), input_precision=C.precision)
-        scores = score_tile(products, problem, walk, job, job.head, column, flagged, C)[0]
-        new_peak = tl.maximum(peak, as_shift(tl.max(scores, 1), problem, C))
-        shift = _finite(new_peak)
-        p = weights(scores, shift[:, None], problem, C)
-        decay = exp_of_shift(peak - shift, C)
-        peak = new_peak
-        total = total * decay + tl.sum(p, 1)
-        if problem.dropout is not None:
-            p = tl.where(kept(problem, job, random, column, C), p, 0.0)
+        p, decay, peak, total = softmax_step(
+            products, None, peak, total, problem, walk, job, random, column, flagged, C
+        )
         v = load_step(value, job, kv_head, column, first_dim, C.value_dim, C.value_width, C)
         out = tl.dot(p.to(v.dtype), v, out * decay[:, None], input_precision=C.precision)
 
+    out *= finish_rows(peak, total, results, problem, job, C)[:, None]
+    store_own(results.whole, results.partial, job, first_dim, out, C.value_dim, C)
+
+
+@triton.jit
+def softmax_step(
+    products: tl.tensor,
+    bias: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    problem: Problem,
+    walk: Walk,
+    job: Job,
+    random: tl.tuple,
+    column: tl.tensor,
+    flagged: tl.tensor,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """One tile's weights, the factor for what came before it, and the new peak and total."""
+    scores = score_tile(products, bias, problem, walk, job, job.head, column, flagged, C)[0]
+    new_peak = tl.maximum(peak, as_shift(tl.max(scores, 1), problem, C))
+    shift = _finite(new_peak)
+    p = weights(scores, shift[:, None], problem, C)
+    decay = exp_of_shift(peak - shift, C)
+    total = total * decay + tl.sum(p, 1)
+    p = drop(p, kept(p, problem, job, random, column, C), problem)
+    return p, decay, new_peak, total
+
+
+@triton.jit
+def finish_rows(
+    peak: tl.tensor, total: tl.tensor, results: Results, problem: Problem, job: Job, C: tl.constexpr
+) -> tl.tensor:
+    """Write the LSE, and return the factor that normalises the output."""
     if problem.bias is not None:
         # What such a row sees depends on which tiles were skipped, so it counts as empty.
         total = tl.where(peak <= problem.padding_level, total * 0, total)
-    factor, lse = _normalize(peak if C.natural else peak / LOG2_E, total)
+    factor, lse = _normalize(peak if C.natural else peak * (1 / LOG2_E), total)
     if problem.dropout is not None:
         factor *= problem.dropout.boost
-    rows = tl.arange(0, C.own)
+    rows = job.start + indices(peak, 0)
     if results.partial is not None and job.slot >= 0:
         lses = row_statistics(
             results.partial_lse, job.batch, job.head, problem.heads, results.partial_rows
         )
-        tl.store(lses + job.slot * C.own + rows, lse)
+        tl.store(lses + job.slot * C.own + rows % C.own, lse)
     else:
         factor, lse = _add_sink(factor, lse, results.sinks, job.head)
         if results.lse is not None:
             lses = row_statistics(results.lse, job.batch, job.head, problem.heads, problem.q_len)
-            tl.store(lses + job.start + rows, lse, mask=job.start + rows < job.row_high)
-    out *= factor[:, None]
-    store_own(results.whole, results.partial, job, first_dim, out, C.value_dim, C)
+            tl.store(lses + rows, lse, mask=rows < job.row_high)
+    return factor
 
 
 @triton.jit

@@ -28,9 +28,23 @@ class Job(NamedTuple):
     slot: Any  # for a partial result, or -1
 
 
+class Place(NamedTuple):
+    """The part of a `Job` that takes divisions and loads to find."""
+
+    batch: Any
+    head: Any
+    rank: Any
+    start: Any
+    slot: Any
+    q_low: Any
+    q_high: Any
+    k_low: Any
+    k_high: Any
+
+
 @triton.jit
-def find_job(problem: Problem, walk: Walk, C: tl.constexpr) -> Job:
-    batch, head, rank = _take_turn(problem, walk, C)
+def locate(problem: Problem, walk: Walk, program: tl.tensor, C: tl.constexpr) -> Place:
+    batch, head, rank = _take_turn(problem, walk, program, C)
     # Causal rows grow longer along the queries and shorter along the keys. Start with the long.
     tile = rank if C.owns_keys else walk.programs - 1 - rank
     slot = -1
@@ -49,6 +63,19 @@ def find_job(problem: Problem, walk: Walk, C: tl.constexpr) -> Job:
             k_high = _clamp(tl.load(problem.lengths + batch), 0, problem.kv_len)
         if problem.starts is not None:
             k_low = _clamp(tl.load(problem.starts + batch), 0, k_high)
+    return Place(batch, head, rank, start, slot, q_low, q_high, k_low, k_high)
+
+
+@triton.jit
+def job_at(problem: Problem, place: Place, skipped: tl.tensor, C: tl.constexpr) -> Job:
+    """The job for a place's rows, less the first `skipped`."""
+    batch, head, rank, start, slot, q_low, q_high, k_low, k_high = place
+    start += skipped
+    # Bounds that are the same everywhere need no registers.
+    if problem.packing is None:
+        q_low, q_high = 0, problem.q_len
+        if problem.lengths is None:
+            k_low, k_high = 0, problem.kv_len
 
     from_the_left = k_low - q_low if problem.packing is not None else 0
     offset = tl.where(problem.bottom_right != 0, k_high - q_high, from_the_left)
@@ -64,6 +91,11 @@ def find_job(problem: Problem, walk: Walk, C: tl.constexpr) -> Job:
             batch, head, rank, start, q_low, q_high, q_high, k_low, k_high, offset, low, high, slot
         )
     return job
+
+
+@triton.jit
+def find_job(problem: Problem, walk: Walk, C: tl.constexpr) -> Job:
+    return job_at(problem, locate(problem, walk, tl.program_id(0), C), 0, C)
 
 
 @triton.jit
@@ -85,10 +117,10 @@ def begin_walk(
         is_empty = (top >= bottom) | (first >= end)
         if walk.bits is not None or problem.bias is not None:  # both are read in aligned tiles
             first = first // C.step * C.step
-        elif C.owns_keys:  # the rows' statistics are read four at a time
+        elif C.owns_keys and not C.hopper:  # the rows' statistics are read four at a time
             first = first // 4 * 4
         steps = tl.where(is_empty, 0, tl.cdiv(end - first, C.step))
-        entry = 0
+        entry = steps * 0
     return first, steps, entry
 
 
@@ -114,13 +146,13 @@ def take_step(
 
 @triton.jit
 def _take_turn(
-    problem: Problem, walk: Walk, C: tl.constexpr
+    problem: Problem, walk: Walk, program: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Interleave as many heads as the L2 cache holds, so that their long rows all start early."""
     heads = problem.heads // problem.group if C.owns_keys else problem.heads
     section_size = walk.together * walk.programs
-    first = tl.program_id(0) // section_size * walk.together
-    turn = tl.program_id(0) % section_size
+    first = program // section_size * walk.together
+    turn = program % section_size
     members = tl.minimum(walk.together, problem.batch * heads - first)
     member = first + turn % members
     return member // heads, member % heads, turn // members

@@ -19,9 +19,12 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
+from triton._utils import canonicalize_dtype
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.language import constexpr
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.language import constexpr, str_to_ty
 from triton.runtime import driver
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -128,7 +131,7 @@ def launcher(kernel: Any, variant: Any) -> Callable[..., None]:
 
 def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> Any:
     """Compile what `launch` would run. This needs no GPU."""
-    types = [*map(_signature, args), "constexpr"]
+    types = [*(_signature(arg, kernel.is_gluon()) for arg in args), "constexpr"]
     # Triton 3.6 cannot build a shape from a constant's fields unless they are constants too.
     constants: dict[tuple[int, ...], Any] = {(len(args),): variant._make(map(constexpr, variant))}
     hints = {}
@@ -138,7 +141,10 @@ def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> 
         elif isinstance(leaf, View):
             divisors = (ALIGNMENT, *[ALIGNMENT // leaf.dtype.itemsize] * 3)
             hints |= {(*path, i): [["tt.divisibility", n]] for i, n in enumerate(divisors)}
-    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, hints)
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(
+        kernel, signature, constants, hints
+    )
     options = {"num_warps": variant.warps, "num_stages": variant.stages}
     if registers := getattr(variant, "registers", None):
         options["maxnreg"] = registers
@@ -161,7 +167,7 @@ def _types(args: tuple[Any, ...]) -> tuple[Hashable, ...]:
     )
 
 
-def _signature(arg: Any) -> Any:
+def _signature(arg: Any, is_gluon: bool = False) -> Any:
     if isinstance(arg, View):
         return View(_signature(arg.pointer), "i64", "i64", "i32")
     if isinstance(arg, Strided):
@@ -169,7 +175,9 @@ def _signature(arg: Any) -> Any:
     if isinstance(arg, tuple):
         return type(arg)(*map(_signature, arg))
     if isinstance(arg, Descriptor):
-        return f"tensordesc<{mangle_type(arg.base)[1:]}{list(arg.block_shape)}>"
+        dtype, block = canonicalize_dtype(arg.base.dtype), list(arg.block_shape)
+        layout = f",{NVMMASharedLayout.get_default_for(block, str_to_ty(dtype, None))!r}"
+        return f"tensordesc<{dtype}{block}{layout if is_gluon else ''}>"
     if isinstance(arg, Tensor):
         return mangle_type(arg)
     return {int: "i32", float: "fp32", type(None): "constexpr"}[type(arg)]

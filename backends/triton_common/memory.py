@@ -2,16 +2,34 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 
 from .geometry import Job
 from .launch import View
 
 # A View, or a descriptor if the variant says so. Triton evaluates annotations, and takes no union.
 Source: TypeAlias = tl.core.base_value
+
+
+@triton.constexpr_function
+def _layout_along(kind: Any, axis: int) -> Any:
+    layout = getattr(kind, "layout", None)
+    return layout if layout is None or len(kind.shape) == 1 else gl.SliceLayout(1 - axis, layout)
+
+
+@triton.jit
+def indices(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """0, 1, ... along one axis of a tile. In a Gluon kernel they take the tile's layout."""
+    layout: tl.constexpr = _layout_along(tile.type, AXIS)
+    if layout is None:
+        counted = tl.arange(0, tile.shape[AXIS])
+    else:
+        counted = gl.arange(0, tile.shape[AXIS], layout)
+    return counted
 
 
 @triton.jit
@@ -70,12 +88,13 @@ def store_rows(
     tile: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    rows = tl.arange(0, tile.shape[0])[:, None]
-    dims = first_dim + tl.arange(0, tile.shape[1])[None, :]
+    rows = indices(tile, 0)[:, None]
+    dims = first_dim + indices(tile, 1)[None, :]
     wanted = rows < high - start
     if tl.constexpr(DIM) % tile.shape[1] != 0:
         wanted &= dims < DIM
-    pointers = tile_pointers(tensor, batch, head, start, rows, dims)
+    # With `start` inside the product, no offsets wait in registers for the next job.
+    pointers = tile_pointers(tensor, batch, head, start + rows, 0, dims)
     tl.store(pointers, tile.to(tensor.pointer.dtype.element_ty), mask=wanted)
 
 
@@ -91,7 +110,7 @@ def store_own(
 ) -> None:
     """Write the program's rows; or, if it had only a part of them, its slot of `partial`."""
     if partial is not None and job.slot >= 0:
-        start = job.slot * C.own
+        start = job.slot * C.own + job.start % C.own
         store_rows(partial, job.batch, job.head, start, start + C.own, first_dim, tile, DIM)
     else:
         store_rows(tensor, job.batch, job.head, job.start, job.store_high, first_dim, tile, DIM)

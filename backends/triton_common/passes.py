@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,10 +14,11 @@ from attn_dispatch.machine import Machine
 from attn_dispatch.options import KVLengths, Packed
 
 from ..repairs import round_up
-from . import launch
-from .arguments import Dropout, Packing, Problem, Route, Slopes, Splits, Variant
-from .backward import Statistics, key_value_gradients, query_gradient
-from .forward import MergeVariant, Results, attend, merge
+from . import backward, forward, launch
+from .arguments import GROUP_ROWS, Dropout, Packing, Problem, Route, Slopes, Splits, Variant, Walk
+from .backward import Statistics
+from .forward import MergeVariant, Results, merge
+from .hopper import kernels as hopper
 from .launch import Descriptor, View, view
 from .tiles import Tile, Tiles, width_of
 
@@ -28,7 +29,7 @@ class Plan(abc.ABC):
     """The three kernels of one call, with what can be worked out before the tensors arrive."""
 
     def __init__(self, call: Call, machine: Machine, tiles: Tiles) -> None:
-        self.call = call
+        self.call, self.machine = call, machine
         self.forward_variant = _variant(call, machine, tiles.forward)
         self.query_variant = _variant(call, machine, tiles.query_grad)._replace(
             shared_bias_grad=call.bias_grad and _bias_broadcasts(call) and not call.deterministic
@@ -76,13 +77,12 @@ class Plan(abc.ABC):
         if call.training or call.return_lse:
             lse = torch.empty(out.shape[:3], dtype=torch.float32, device=device)
         results = _results(out, splits, variant, lse, x.sinks, weighted=True)
-        parts = -(-call.value_dim // variant.value_width)
-        launch.launch(
-            *(attend, (call.batch * call.heads * walk.programs, parts, 1), device, variant),
-            view(x.query),
-            _walked(x.key, variant, variant.head_width),
-            _walked(x.value, variant, variant.value_width),
-            *(results, self._problem(x, seed), walk),
+        self._launch(
+            *(hopper.attend if variant.hopper else forward.attend, variant, walk, device),
+            _owned(x.query, variant, variant.head_width),
+            self._walked(x.key, variant, variant.head_width),
+            self._walked(x.value, variant, variant.value_width),
+            *(results, self._problem(x, seed)),
         )
         _merge(results, splits, variant)
         return Outputs(out, lse, None, () if seed is None else (seed,))
@@ -104,23 +104,27 @@ class Plan(abc.ABC):
         dq = _empty_like(x.query, call.head_dim)
         dq_results = _results(dq, by_query.splits, for_queries)
         bias_grad = _zero_bias_grad(call, device) if call.bias_grad else None
-        grid = (call.batch * call.heads * by_query.walk.programs, 1, 1)
-        launch.launch(
-            *(query_gradient, grid, device, for_queries, view(x.query)),
-            _walked(x.key, for_queries, for_queries.head_width),
-            _walked(x.value, for_queries, for_queries.value_width),
-            *(view(out), view(out_grad), statistics, dq_results, _broadcast_view(bias_grad)),
-            *(problem, by_query.walk),
+        variant = for_queries
+        self._launch(
+            (hopper if variant.hopper else backward).query_gradient,
+            *(variant, by_query.walk, device, _owned(x.query, variant, variant.head_width)),
+            self._walked(x.key, variant, variant.head_width),
+            self._walked(x.value, variant, variant.value_width),
+            _owned(out, variant, variant.value_width),
+            _owned(out_grad, variant, variant.value_width),
+            *(statistics, dq_results, _broadcast_view(bias_grad), problem),
         )
 
         dk, dv = _empty_like(x.key, call.head_dim), _empty_like(x.value, call.value_dim)
         dk_results, dv_results = (_results(grad, by_key.splits, for_keys) for grad in (dk, dv))
-        grid = (call.batch * call.kv_heads * by_key.walk.programs, 1, 1)
-        launch.launch(
-            *(key_value_gradients, grid, device, for_keys),
-            *(_walked(x.query, for_keys, for_keys.head_width), view(x.key), view(x.value)),
-            _walked(out_grad, for_keys, for_keys.value_width),
-            *(statistics, dk_results, dv_results, problem, by_key.walk),
+        variant = for_keys
+        self._launch(
+            (hopper if variant.hopper else backward).key_value_gradients,
+            *(variant, by_key.walk, device, self._walked(x.query, variant, variant.head_width)),
+            _owned(x.key, variant, variant.head_width),
+            _owned(x.value, variant, variant.value_width),
+            self._walked(out_grad, variant, variant.value_width),
+            *(statistics, dk_results, dv_results, problem),
         )
         _merge(dq_results, by_query.splits, for_queries)
         _merge(dk_results, by_key.splits, for_keys)
@@ -133,6 +137,39 @@ class Plan(abc.ABC):
         if call.sinks_grad and x.sinks is not None:
             sinks_grad = _sinks_grad(x.sinks, lse, delta=prepared[:, :, 1, : call.q_len])
         return Gradients(dq, dk, dv, bias_grad, sinks_grad)
+
+    def _launch(
+        self, kernel: Any, variant: Variant, walk: Walk, device: torch.device, *args: Any
+    ) -> None:
+        call = self.call
+        jobs = call.batch * (call.kv_heads if variant.owns_keys else call.heads) * walk.programs
+        if variant.hopper:
+            resident = 512 // (variant.registers * (variant.own // GROUP_ROWS + 1))
+            grid = (min(jobs, resident * self.machine.multiprocessors), 1, 1)
+            tiles = None
+            if variant.bias_tiles:
+                sides = (
+                    (variant.step, GROUP_ROWS) if variant.owns_keys else (GROUP_ROWS, variant.step)
+                )
+                bias = args[-1].bias.pointer.expand(-1, -1, call.q_len, -1)
+                tiles = Descriptor(bias, bias.shape, bias.stride(), [1, 1, *sides])
+            launch.launch(kernel, grid, device, variant, *args, walk, tiles, _counter(device))
+        else:
+            grid = (jobs, -(-call.value_dim // variant.value_width), 1)
+            launch.launch(kernel, grid, device, variant, *args, walk)
+
+    def _walked(self, tensor: Tensor, variant: Variant, width: int) -> View | Descriptor:
+        if not variant.tma:
+            return view(tensor)
+        block = [1, 1, variant.step, width]
+        if not self.call.seqlens:
+            return Descriptor(tensor, tensor.shape, tensor.stride(), block)
+        # TMA gives zeros past the last row only, and what lies past a sequence's end may be NaN.
+        # An extra dimension slides the tensor along its rows, so that any row can be the last.
+        length, row_stride = tensor.shape[2], tensor.stride(2)
+        start = _Address(tensor.data_ptr() - length * row_stride * tensor.itemsize, tensor.dtype)
+        shape, strides = (length + 1, *tensor.shape), (row_stride, *tensor.stride())
+        return Descriptor(start, shape, strides, [1, *block])
 
     def _problem(self, x: Inputs, seed: Tensor | None) -> Problem:
         given: dict[str, Any] = {}
@@ -155,10 +192,11 @@ def _variant(call: Call, machine: Machine, tile: Tile) -> Variant:
     sm, is_float = machine.sm or 0, call.dtype == torch.float32
     # Three TF32 products recover float32's precision, and still beat plain multiply-adds.
     precision = "ieee" if sm < 80 else "tf32x3" if is_float and not call.allow_tf32 else "tf32"
+    bias_rows = call.bias_shape[2] if call.bias_shape else 0
     return Variant(
         *(tile.own, tile.step, tile.warps, tile.stages, tile.registers),
         # TMA stops at the tensor's end only, and what lies past a sequence's may be NaN.
-        tma=tile.tma and call.aligned and not call.seqlens,
+        tma=tile.hopper or (tile.tma and call.aligned and not call.seqlens),
         owns_keys=False,
         head_dim=call.head_dim,
         value_dim=call.value_dim,
@@ -167,7 +205,13 @@ def _variant(call: Call, machine: Machine, tile: Tile) -> Variant:
         precision=precision,
         fast_tanh=sm >= 75 and not is_float and not triton.knobs.runtime.interpret,
         natural=is_float or call.has_alibi or call.bias_shape is not None,
+        bias_by_key=bias_rows == 1,
         shared_bias_grad=False,
+        hopper=tile.hopper,
+        bias_tiles=tile.hopper and bias_rows > 1,
+        own_stages=tile.own_stages,
+        held=tile.held,
+        alternate=tile.alternate,
     )
 
 
@@ -207,10 +251,31 @@ def _broadcast_view(tensor: Tensor | None) -> View | None:
     return None if tensor is None else View(tensor, *launch.broadcast_strides(tensor)[:3])
 
 
-def _walked(tensor: Tensor, variant: Variant, width: int) -> View | Descriptor:
-    if variant.tma:
-        return Descriptor(tensor, tensor.shape, tensor.stride(), [1, 1, variant.step, width])
+def _owned(tensor: Tensor, variant: Variant, width: int) -> View | Descriptor:
+    if variant.hopper:
+        return Descriptor(tensor, tensor.shape, tensor.stride(), [1, 1, GROUP_ROWS, width])
     return view(tensor)
+
+
+class _Address(NamedTuple):
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+_counters: dict[tuple[int, int], Tensor] = {}
+
+
+def _counter(device: torch.device) -> Tensor:
+    """A zero that no other running kernel uses. Kernels put it back when they end."""
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return torch.zeros(1, dtype=torch.int32, device=device)
+    key = device.index, torch.cuda.current_stream(device).cuda_stream
+    if (counter := _counters.get(key)) is None:
+        counter = _counters[key] = torch.zeros(1, dtype=torch.int32, device=device)
+    return counter
 
 
 def _empty_like(tensor: Tensor, dim: int) -> Tensor:

@@ -10,7 +10,7 @@ import triton.language as tl
 from .arguments import WORD, Bits, Problem, Walk
 from .geometry import Job
 from .launch import View
-from .memory import tile_pointers
+from .memory import indices, tile_pointers
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NEVER = tl.constexpr(-math.inf)
@@ -20,6 +20,7 @@ _WORD = tl.constexpr(WORD)
 @triton.jit
 def score_tile(
     products: tl.tensor,
+    bias: tl.tensor,
     problem: Problem,
     walk: Walk,
     job: Job,
@@ -28,19 +29,29 @@ def score_tile(
     flagged: tl.tensor,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Scores for `weights`, with -inf where hidden; and the soft cap's tanh, if there is one."""
+    """Scores for `weights`, with -inf where hidden; and the soft cap's tanh, if there is one.
+
+    `bias` is the bias's tile, if the caller has read it already.
+    """
     capped = products
     if problem.softcap is not None:
-        capped = _tanh(products * (problem.scale / problem.softcap), C)
+        capped = tanh(products * (problem.scale / problem.softcap), C.fast_tanh)
     scores = capped
     if C.natural:
         scores *= _gain(problem)
     if problem.slopes is not None:
         slope = tl.load(problem.slopes.pointer + job.batch * problem.slopes.batch_stride + head)
-        queries, keys = _positions(job, column, C)
+        queries, keys = _positions(scores, job, column, C)
         scores -= slope.to(tl.float32) * tl.abs(queries + job.offset - keys).to(tl.float32)
-    if problem.bias is not None:
-        pointers, exists = bias_tile(problem.bias, problem, job, head, column, C)
+    if C.bias_tiles:
+        scores += bias.to(tl.float32)
+    elif C.bias_by_key:
+        keys = _positions(scores, job, column, C)[1]
+        pointers = tile_pointers(problem.bias, job.batch, head, column, 0, keys)
+        exists = keys < tl.cdiv(problem.kv_len, 8) * 8
+        scores += tl.load(pointers, mask=exists, other=0.0).to(tl.float32)
+    elif problem.bias is not None:
+        pointers, exists = bias_tile(problem.bias, scores, problem, job, head, column, C)
         scores += tl.load(pointers, mask=exists, other=0.0).to(tl.float32)
     return _hide(scores, walk, job, head, column, flagged, C), capped
 
@@ -68,10 +79,16 @@ def weights(scores: tl.tensor, shift: tl.tensor, problem: Problem, C: tl.constex
 
 @triton.jit
 def bias_tile(
-    tensor: View, problem: Problem, job: Job, head: tl.tensor, column: tl.tensor, C: tl.constexpr
+    tensor: View,
+    scores: tl.tensor,
+    problem: Problem,
+    job: Job,
+    head: tl.tensor,
+    column: tl.tensor,
+    C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to this step's tile of a bias or of its gradient, and which of them are valid."""
-    rows, columns = tl.arange(0, C.own)[:, None], tl.arange(0, C.step)[None, :]
+    rows, columns = indices(scores, 0)[:, None], indices(scores, 1)[None, :]
     if C.owns_keys:
         first, queries, high, keys = column, columns, job.column_high, job.start + rows
     else:
@@ -93,6 +110,7 @@ def dropout_keys(problem: Problem, job: Job, head: tl.tensor) -> tuple[tl.tensor
 
 @triton.jit
 def kept(
+    scores: tl.tensor,
     problem: Problem,
     job: Job,
     random: tl.tuple,
@@ -103,11 +121,19 @@ def kept(
 
     Philox for each weight would cost several times the rest of the step.
     """
-    queries, keys = _positions(job, column, C)
-    draws = _scramble(queries, random[0]) ^ _scramble(keys, random[1])
-    draws *= 0x7FEB352D
-    draws = (draws ^ (draws >> 15)) * 0x2C1B3C6D
-    return (draws >> 1).to(tl.int32) >= problem.dropout.threshold
+    keep = True
+    if problem.dropout is not None:
+        queries, keys = _positions(scores, job, column, C)
+        draws = _scramble(queries, random[0]) ^ _scramble(keys, random[1])
+        draws *= 0x7FEB352D
+        draws = (draws ^ (draws >> 15)) * 0x2C1B3C6D
+        keep = (draws >> 1).to(tl.int32) >= problem.dropout.threshold
+    return keep
+
+
+@triton.jit
+def drop(tile: tl.tensor, keep: tl.tensor, problem: Problem) -> tl.tensor:
+    return tile if problem.dropout is None else tl.where(keep, tile, 0.0)
 
 
 @triton.jit
@@ -119,10 +145,12 @@ def _scramble(positions: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _positions(job: Job, column: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _positions(
+    scores: tl.tensor, job: Job, column: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The tile's queries and keys, shaped to broadcast over it."""
-    rows = job.start + tl.arange(0, C.own)[:, None]
-    columns = column + tl.arange(0, C.step)[None, :]
+    rows = job.start + indices(scores, 0)[:, None]
+    columns = column + indices(scores, 1)[None, :]
     return columns if C.owns_keys else rows, rows if C.owns_keys else columns
 
 
@@ -142,31 +170,33 @@ def _hide(
     C: tl.constexpr,
 ) -> tl.tensor:
     """Most tiles are wholly visible and pay only for a branch."""
-    rows = job.start + tl.arange(0, C.own)
-    open_low = tl.maximum(job.column_low, job.start + C.own - 1 + job.band_low)
+    rows = job.start + indices(scores, 0)
+    open_low = tl.maximum(job.column_low, job.start + scores.shape[0] - 1 + job.band_low)
     open_high = tl.minimum(job.column_high - 1, job.start + job.band_high)
     if (column < open_low) | (column + C.step - 1 > open_high):
         low = tl.maximum(job.column_low, rows + job.band_low) - column
         high = tl.minimum(job.column_high - 1, rows + job.band_high) - column
-        fixed, by_lane = _column_parts(C)
+        fixed, by_lane = _column_parts(scores)
         inside = (fixed >= low[:, None] - by_lane) & (fixed <= high[:, None] - by_lane)
         scores = tl.where(inside, scores, NEVER)
     if walk.flagged_bits is not None and flagged:
-        scores = tl.where(_read_bits(walk.flagged_bits, job, head, column, C), scores, NEVER)
+        scores = tl.where(
+            _read_bits(walk.flagged_bits, scores, job, head, column, C), scores, NEVER
+        )
     if walk.bits is not None:
-        scores = tl.where(_read_bits(walk.bits, job, head, column, C), scores, NEVER)
+        scores = tl.where(_read_bits(walk.bits, scores, job, head, column, C), scores, NEVER)
     return scores
 
 
 @triton.jit
 def _read_bits(
-    bits: Bits, job: Job, head: tl.tensor, column: tl.tensor, C: tl.constexpr
+    bits: Bits, scores: tl.tensor, job: Job, head: tl.tensor, column: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    rows = job.start + tl.arange(0, C.own)
+    rows = job.start + indices(scores, 0)
     corner = job.batch.to(tl.int64) * bits.batch_stride + head.to(tl.int64) * bits.head_stride
     corner += (column // _WORD).to(tl.int64) * bits.word_stride
     pointers = bits.words + corner + rows // bits.rows_each
-    fixed, by_lane = _column_parts(C)
+    fixed, by_lane = _column_parts(scores)
     words = tl.load(pointers, mask=rows < job.row_high, other=0)[:, None]
     if C.step < _WORD:
         words >>= column % _WORD
@@ -177,19 +207,19 @@ def _read_bits(
 
 
 @triton.jit
-def _column_parts(C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _column_parts(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Two parts that add up to a tile's columns.
 
     In a matrix instruction's result only bits 1 and 2 of a column depend on the thread. The rest
     then compile to constants, where whole columns would each hold a register through the loop.
     """
-    columns = tl.arange(0, C.step)[None, :]
+    columns = indices(scores, 1)[None, :]
     return columns & ~6, columns & 6
 
 
 @triton.jit
-def _tanh(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    if C.fast_tanh:  # good to 11 bits, as a 16-bit score is at best
+def tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST:  # good to 11 bits, as a 16-bit score is at best
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
         # The exponential form cancels near zero, where Lambert's continued fraction is exact.

@@ -1,0 +1,296 @@
+"""Device code: what the warp groups do. Each has 64 of a job's rows, and products run unawaited."""
+
+from __future__ import annotations
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from ..arguments import Problem, Walk
+from ..backward import Statistics, finish_keys, finish_values, prepare_rows, product_gradient
+from ..forward import Results, finish_rows, softmax_step
+from ..geometry import begin_walk, job_at, take_step
+from ..launch import View
+from ..memory import Source
+from ..scores import NEVER, drop, dropout_keys, kept, score_tile, weights
+from .pipeline import (
+    ROWS,
+    Pipeline,
+    along_rows,
+    as_operand,
+    await_turn,
+    begin_product,
+    bias_of,
+    keep_order,
+    operand_layout,
+    own_tile,
+    pass_turn,
+    product_layout,
+    receive,
+    receive_place,
+    release,
+    run,
+    store,
+    zeros,
+)
+
+
+@gluon.jit
+def attend(
+    query: Source,
+    key: Source,
+    value: Source,
+    results: Results,
+    problem: Problem,
+    walk: Walk,
+    bias: Source,
+    counter: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    run(_attend, results, (query,), key, value, None, bias, counter, problem, walk, C)
+
+
+@gluon.jit
+def query_gradient(
+    query: Source,
+    key: Source,
+    value: Source,
+    out: Source,
+    out_grad: Source,
+    statistics: Statistics,
+    query_grad: Results,
+    bias_grad: View,
+    problem: Problem,
+    walk: Walk,
+    bias: Source,
+    counter: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    arguments, owned = (statistics, query_grad, bias_grad), (query, out_grad, out)
+    run(_query_gradient, arguments, owned, key, value, None, bias, counter, problem, walk, C)
+
+
+@gluon.jit
+def key_value_gradients(
+    query: Source,
+    key: Source,
+    value: Source,
+    out_grad: Source,
+    statistics: Statistics,
+    key_grad: Results,
+    value_grad: Results,
+    problem: Problem,
+    walk: Walk,
+    bias: Source,
+    counter: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    grads, prepared = (key_grad, value_grad), statistics.prepared
+    run(
+        _key_gradients,
+        grads,
+        (key, value),
+        query,
+        out_grad,
+        prepared,
+        bias,
+        counter,
+        problem,
+        walk,
+        C,
+    )
+
+
+@gluon.jit
+def _attend(
+    pipeline: Pipeline,
+    results: Results,
+    problem: Problem,
+    walk: Walk,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """A step's softmax runs while the step before it is multiplied by its values."""
+    by_row: tl.constexpr = gl.SliceLayout(1, product_layout(C.step))
+    dtype: tl.constexpr = pipeline.first.tiles.dtype
+    turn, tick = 0, 0
+    place = receive_place(pipeline, turn, C)
+    while place.batch >= 0:
+        job = job_at(problem, place, GROUP * ROWS, C)
+        first, steps, entry = begin_walk(problem, walk, job_at(problem, place, 0, C), job.head, C)
+        random = dropout_keys(problem, job, job.head)
+        q = own_tile(pipeline, 0, turn, GROUP, C)
+        if C.held:
+            q = q.load(operand_layout(C.step))
+            release(pipeline.own, turn)
+        peak = gl.full([ROWS], NEVER, gl.float32, by_row)
+        total = gl.zeros([ROWS], gl.float32, by_row)
+        out = zeros(C.value_width)
+        if steps > 0:
+            column, flagged, entry = take_step(walk, first, steps, 0, entry, C)
+            k = receive(pipeline.first, tick)
+            await_turn(pipeline, tick, GROUP, C)
+            pending = begin_product(q, k)
+            pass_turn(pipeline, GROUP, C)
+            bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
+            products = warpgroup_mma_wait(0, [pending])
+            release(pipeline.first, tick)
+            p, decay, peak, total = softmax_step(
+                products, bias, peak, total, problem, walk, job, random, column, flagged, C
+            )
+            used = as_operand(p, dtype, C.value_width)
+            for index in range(1, steps):
+                column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+                k = receive(pipeline.first, tick + 1)
+                await_turn(pipeline, tick + 1, GROUP, C)
+                pending = begin_product(q, k)
+                out *= along_rows(decay, out)
+                summing = warpgroup_mma(used, receive(pipeline.second, tick), out, is_async=True)
+                pass_turn(pipeline, GROUP, C)
+                next_bias = bias_of(pipeline, tick + 1, GROUP, C) if C.bias_tiles else None
+                products = warpgroup_mma_wait(1, [pending])
+                release(pipeline.first, tick + 1)
+                p, decay, peak, total = softmax_step(
+                    products, next_bias, peak, total, problem, walk, job, random, column, flagged, C
+                )
+                keep_order(pipeline.second, tick)
+                out, p, used = warpgroup_mma_wait(0, [summing, p, used])
+                release(pipeline.second, tick)
+                used = as_operand(p, dtype, C.value_width)
+                tick += 1
+            if not C.held:
+                release(pipeline.own, turn)
+            out *= along_rows(decay, out)
+            summing = warpgroup_mma(used, receive(pipeline.second, tick), out, is_async=True)
+            out, used = warpgroup_mma_wait(0, [summing, used])
+            release(pipeline.second, tick)
+            tick += 1
+        elif not C.held:
+            release(pipeline.own, turn)
+
+        out *= along_rows(finish_rows(peak, total, results, problem, job, C), out)
+        store(results, job, out, C.value_dim, C)
+        turn += 1
+        place = receive_place(pipeline, turn, C)
+
+
+@gluon.jit
+def _query_gradient(
+    pipeline: Pipeline,
+    arguments: tl.tuple,
+    problem: Problem,
+    walk: Walk,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    statistics, query_grad, bias_grad = arguments[0], arguments[1], arguments[2]
+    operand: tl.constexpr = operand_layout(C.step)
+    turn, tick = 0, 0
+    place = receive_place(pipeline, turn, C)
+    while place.batch >= 0:
+        job = job_at(problem, place, GROUP * ROWS, C)
+        first, steps, entry = begin_walk(problem, walk, job_at(problem, place, 0, C), job.head, C)
+        random = dropout_keys(problem, job, job.head)
+        q, do = own_tile(pipeline, 0, turn, GROUP, C), own_tile(pipeline, 1, turn, GROUP, C)
+        held_do, o = do.load(operand), own_tile(pipeline, 2, turn, GROUP, C).load(operand)
+        delta = gl.sum(o.to(gl.float32) * held_do.to(gl.float32), 1)
+        if C.held:
+            q, do = q.load(operand), held_do
+            release(pipeline.own, turn)
+        delta = gl.convert_layout(delta, gl.SliceLayout(1, product_layout(C.step)))
+        shift, delta = prepare_rows(delta, statistics, problem, job, C)
+
+        dq = zeros(C.head_width)
+        for index in range(steps):
+            column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+            k = receive(pipeline.first, tick)
+            await_turn(pipeline, tick, GROUP, C)
+            pending = begin_product(q, k)
+            pending_dp = begin_product(do, receive(pipeline.second, tick))
+            pass_turn(pipeline, GROUP, C)
+            bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
+            products = warpgroup_mma_wait(1, [pending])
+            scores, capped = score_tile(
+                products, bias, problem, walk, job, job.head, column, flagged, C
+            )
+            p = weights(scores, shift[:, None], problem, C)
+            keep = kept(p, problem, job, random, column, C)
+            keep_order(pipeline.second, tick)
+            dp, p = warpgroup_mma_wait(0, [pending_dp, p])
+            release(pipeline.second, tick)
+            ds = product_gradient(
+                p, dp, delta[:, None], capped, keep, bias_grad, problem, job, column, C
+            )
+            used = as_operand(ds, k.dtype, C.head_width)
+            dq, used = warpgroup_mma_wait(0, [warpgroup_mma(used, k, dq, is_async=True), used])
+            release(pipeline.first, tick)
+            tick += 1
+        if not C.held:
+            release(pipeline.own, turn)
+        store(query_grad, job, dq * problem.scale, C.head_dim, C)
+        turn += 1
+        place = receive_place(pipeline, turn, C)
+
+
+@gluon.jit
+def _key_gradients(
+    pipeline: Pipeline,
+    grads: tl.tuple,
+    problem: Problem,
+    walk: Walk,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    by_column: tl.constexpr = gl.SliceLayout(0, product_layout(C.step))
+    turn, tick = 0, 0
+    place = receive_place(pipeline, turn, C)
+    while place.batch >= 0:
+        job, whole = job_at(problem, place, GROUP * ROWS, C), job_at(problem, place, 0, C)
+        k, v = own_tile(pipeline, 0, turn, GROUP, C), own_tile(pipeline, 1, turn, GROUP, C)
+        if C.held:
+            k, v = k.load(operand_layout(C.step)), v.load(operand_layout(C.step))
+            release(pipeline.own, turn)
+        dk, dv = zeros(C.head_width), zeros(C.value_width)
+        for member in range(problem.group):
+            head = job.head * problem.group + member
+            first, steps, entry = begin_walk(problem, walk, whole, head, C)
+            random = dropout_keys(problem, job, head)
+            for index in range(steps):
+                column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+                q = receive(pipeline.first, tick)
+                await_turn(pipeline, tick, GROUP, C)
+                pending = begin_product(k, q)
+                do = receive(pipeline.second, tick)
+                pending_dp = begin_product(v, do)
+                pass_turn(pipeline, GROUP, C)
+                shift = pipeline.statistics.index(tick % C.stages * 2).load(by_column)
+                bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
+                products = warpgroup_mma_wait(1, [pending])
+                scores, capped = score_tile(
+                    products, bias, problem, walk, job, head, column, flagged, C
+                )
+                p = weights(scores, shift[None, :], problem, C)
+                keep = kept(p, problem, job, random, column, C)
+                delta = pipeline.statistics.index(tick % C.stages * 2 + 1).load(by_column)
+                keep_order(pipeline.second, tick)
+                dp, p = warpgroup_mma_wait(0, [pending_dp, p])
+                ds = product_gradient(
+                    p, dp, delta[None, :], capped, keep, None, problem, job, column, C
+                )
+                used_p = as_operand(drop(p, keep, problem), q.dtype, C.value_width)
+                used_ds = as_operand(ds, q.dtype, C.head_width)
+                summing_v = warpgroup_mma(used_p, do, dv, is_async=True)
+                summing_k = warpgroup_mma(used_ds, q, dk, is_async=True)
+                dv, dk, used_p, used_ds = warpgroup_mma_wait(
+                    0, [summing_v, summing_k, used_p, used_ds]
+                )
+                release(pipeline.second, tick)
+                release(pipeline.first, tick)
+                tick += 1
+        if not C.held:
+            release(pipeline.own, turn)
+        store(grads[0], job, finish_keys(dk * problem.scale, problem, job), C.head_dim, C)
+        store(grads[1], job, finish_values(dv, problem, job), C.value_dim, C)
+        turn += 1
+        place = receive_place(pipeline, turn, C)
