@@ -112,6 +112,7 @@ class BlockSparse:
         causal: bool = False,
     ) -> BlockSparse:
         """`longformer`, plus `random_blocks` more in each row, drawn for each head from `seed`."""
+        patterns.checked_side(length, block, heads)
         grid = patterns.longformer(length, block, radius, global_blocks)
         grid = patterns.with_random_blocks(grid, random_blocks, heads, seed, causal)
         return cls._from_pattern(grid, block, causal)

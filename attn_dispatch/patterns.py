@@ -31,7 +31,6 @@ def strided(length: int, block: int, stride: int) -> Tensor:
 def fixed(
     length: int, block: int, span: int, summary: int, global_rows: bool, heads: int, variants: int
 ) -> Tensor:
-    heads = checked_int("heads", heads, minimum=1)
     row, column = _axes(length, block, heads)
     span = checked_int("span", span, minimum=1)
     summary = checked_int("summary", summary, minimum=1)
@@ -73,7 +72,6 @@ def with_random_blocks(grid: Tensor, count: int, heads: int, seed: int, causal: 
     """Give each row of each head `count` more live blocks, as far as it has room."""
     side = len(grid)
     count = min(checked_int("random_blocks", count, minimum=0), side)
-    _check_size(side, checked_int("heads", heads, minimum=1))
     generator = torch.Generator().manual_seed(checked_int("seed", seed, minimum=0))
     rows = grid.repeat(heads, 1)
     closed = (grid | torch.ones_like(grid).triu_(1)) if causal else grid
@@ -119,20 +117,21 @@ def checked_int(name: str, value: int, *, minimum: int) -> int:
     return int(value)
 
 
-def _axes(length: int, block: int, heads: int = 1) -> tuple[Tensor, Tensor]:
-    """Row and column indices that broadcast to the square grid."""
+def checked_side(length: int, block: int, heads: int) -> int:
+    """The blocks along one side of the square grid."""
     side = -(-checked_int("length", length, minimum=1) // checked_int("block", block, minimum=1))
-    _check_size(side, heads)
-    column = torch.arange(side, device="cpu")
-    return column[:, None], column
-
-
-def _check_size(side: int, heads: int) -> None:
-    if heads * side * side > MAX_GRID_BLOCKS:
+    if checked_int("heads", heads, minimum=1) * side * side > MAX_GRID_BLOCKS:
         raise ValueError(
             f"a layout of {heads} x {side} x {side} blocks is over the limit of "
             f"{MAX_GRID_BLOCKS:,}: use a larger block"
         )
+    return side
+
+
+def _axes(length: int, block: int, heads: int = 1) -> tuple[Tensor, Tensor]:
+    """Row and column indices that broadcast to the square grid."""
+    column = torch.arange(checked_side(length, block, heads), device="cpu")
+    return column[:, None], column
 
 
 def _pool(mask: Tensor, step: int) -> Tensor:
