@@ -2,6 +2,7 @@
 
 from pathlib import Path as _Path
 
+from attn_dispatch import parallel
 from attn_dispatch.api import attention, explain
 from attn_dispatch.backend import Backend, Gradients, Inputs, Outputs
 from attn_dispatch.block_sparse import BlockSparse
@@ -13,6 +14,7 @@ from attn_dispatch.favor import Favor
 from attn_dispatch.forcing import use_backend
 from attn_dispatch.integrations.sdpa import patch_sdpa
 from attn_dispatch.machine import Gpu, Machine
+from attn_dispatch.merge import merge
 from attn_dispatch.options import KVLengths, Linear, LinearState, Packed, Paged
 from attn_dispatch.recording import record
 from attn_dispatch.registry import register
@@ -57,6 +59,8 @@ __all__ = [
     "attention",
     "configure",
     "explain",
+    "merge",
+    "parallel",
     "patch_sdpa",
     "record",
     "register",

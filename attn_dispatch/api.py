@@ -100,8 +100,7 @@ def _sorted(
     return (x, options) if linear is None else with_linear(x, options, linear)
 
 
-def _belongs_to_sdpa(x: Inputs) -> bool:
-    """Nested tensors and DTensors."""
+def _is_nested_or_sharded(x: Inputs) -> bool:
     for name, tensor in (("query", x.query), ("key", x.key), ("value", x.value)):
         check_tensor(name, tensor)
         if tensor.is_nested or hasattr(tensor, "device_mesh"):
@@ -110,8 +109,8 @@ def _belongs_to_sdpa(x: Inputs) -> bool:
 
 
 def _traced(x: Inputs, options: Options, backend: str | Sequence[str] | None) -> Any:
-    if _belongs_to_sdpa(x):
-        return _hand_to_sdpa(x, options)
+    if _is_nested_or_sharded(x):
+        return _not_plain(x, options, backend)
     if torch_private.functorch_active():
         return torch_private.outside_dynamo(_unplanned)(x, options, backend)
     return compiled.attention(x, options, backend)
@@ -120,8 +119,8 @@ def _traced(x: Inputs, options: Options, backend: str | Sequence[str] | None) ->
 def _unplanned(
     x: Inputs, options: Options, backend: str | Sequence[str] | None, key: Hashable = None
 ) -> Any:
-    if _belongs_to_sdpa(x) or torch_private.jit_tracing():
-        return _hand_to_sdpa(x, options)
+    if _is_nested_or_sharded(x) or torch_private.jit_tracing():
+        return _not_plain(x, options, backend)
     forced = forced_by(backend)
     if torch_private.functorch_active():  # its tensors have no address to key a plan by
         return Plan(x, options, forced).result(x)
@@ -133,6 +132,15 @@ def _unplanned(
         frame_of(x, options)
         key = key_of(x, options, tuple(backend) if isinstance(backend, list) else backend)
     return (plans.get(key) or keep(key, Plan(x, options, forced))).result(x)
+
+
+def _not_plain(x: Inputs, options: Options, backend: str | Sequence[str] | None) -> Any:
+    if hasattr(x.query, "device_mesh"):
+        from attn_dispatch.parallel import dtensor  # slow to import
+
+        if dtensor.splits_cleanly(x, options):
+            return dtensor.attention(x, options, backend)
+    return _hand_to_sdpa(x, options)
 
 
 def _hand_to_sdpa(x: Inputs, options: Options) -> Tensor:
@@ -152,8 +160,8 @@ def _hand_to_sdpa(x: Inputs, options: Options) -> Tensor:
     for name, given in extras.items():
         if given is not None:
             raise ValueError(
-                "nested tensors, DTensors and torch.jit.trace go to torch's own "
-                f"scaled_dot_product_attention, which cannot take {name}"
+                "nested tensors, torch.jit.trace, and DTensors that are not 4-D and sharded by "
+                f"batch or heads go to torch's own SDPA, which cannot take {name}"
             )
     bshd = options.layout == "bshd"
     output: Tensor = torch_private.sdpa(
@@ -202,8 +210,8 @@ def explain(
         attn_mask,
         linear,
     )
-    if _belongs_to_sdpa(x):
-        raise TypeError("nested tensors and DTensors go to torch's own SDPA: nothing is chosen")
+    if _is_nested_or_sharded(x):
+        raise TypeError("explain takes no nested tensors; of a DTensor, pass its to_local()")
     options = checked_options(x, options)
     machine = machine_of(query.device) if gpu is None else imagined(gpu)
     wanted = wanted_gradients(x)

@@ -18,7 +18,10 @@ Repair = Callable[[Call, Callable[[Call], Runner]], Runner]
 
 
 class KernelBackend(Backend):
-    """Write `forward` and `backward`; autograd, second derivatives and compiled graphs follow."""
+    """Write `forward` and `backward`; autograd, second derivatives and compiled graphs follow.
+
+    `backward` takes its weights from the output and LSE that it is given: the ring merges them.
+    """
 
     repairs: Sequence[Repair] = ()  # differentiable, outermost first
 

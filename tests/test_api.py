@@ -108,6 +108,14 @@ def test_nested_tensors_go_to_sdpa():
         ad.attention(nested, nested, nested, softcap=5)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_records_sdpa_even_for_a_call_seen_before():
+    tensors = qkv()
+    ad.attention(*tensors)
+    traced = torch.jit.trace(lambda *x: ad.attention(*x), tensors, check_trace=False)
+    assert "aten::scaled_dot_product_attention(" in str(traced.graph)
+
+
 def test_meta_tensors_give_the_shape():
     assert ad.attention(*qkv(value_dim=4, device="meta")).shape == (1, 2, 16, 4)
 

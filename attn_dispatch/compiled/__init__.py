@@ -6,6 +6,8 @@ Choosing while tracing would tie a graph to its lengths and ignore a later `use_
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from attn_dispatch import flat
 from attn_dispatch.arguments import LinearOptions, Options, checked_options
 from attn_dispatch.arrange import arrange, restore
@@ -38,10 +40,14 @@ def attention(x: Inputs, options: Options, backend: str | Sequence[str] | None) 
     scale = options.scale
     wanted = wanted_gradients(x)
     operator = operators.training if wanted.training else operators.inference
-    operator = operators.with_dropout if options.dropout_p > 0 else operator
+    nonce = None
+    if options.dropout_p > 0:
+        # Without an argument that differs, the compiler would merge two like calls into one.
+        operator, nonce = operators.with_dropout, torch.rand((), device=x.query.device)
     output, lse, kv, k_sum, _ = operator(
         *flat.differentiable(x), mask, first, second, third,
-        None if x.sparse is None else x.sparse.layout, 0 if x.sparse is None else x.sparse.block,
+        None if x.sparse is None else x.sparse.layout, nonce,
+        0 if x.sparse is None else x.sparse.block,
         kind, max_q, max_k, options.dropout_p, options.is_causal,
         scale if scale is None or scale > 0 else -scale if scale < 0 else 1.0,
         options.align, left, right, options.softcap, options.return_lse,

@@ -49,7 +49,7 @@ def _sparse_of(layout: Tensor, block: int) -> BlockSparse:
 
 def _plan(arguments: Sequence[Any], backend: Backend | None = None) -> tuple[Plan, Inputs]:
     s = Static(*arguments[TENSORS:])
-    mask, first, second, third, layout = arguments[flat.DIFFERENTIABLE : TENSORS]
+    mask, first, second, third, layout, _ = arguments[flat.DIFFERENTIABLE : TENSORS]
     second = first if second is None and s.seqlens == "packed" else second
     seqlens = flat.seqlens_from(s.seqlens, (first, second, third), s.max_q, s.max_k)
     sparse = None if layout is None else _sparse_of(layout, s.block)
@@ -188,7 +188,7 @@ _FORWARD = (
 )
 inference = _define("attention", *_FORWARD)
 training = _define("attention_for_training", *_FORWARD)
-# Tagged so that two like calls are not merged, and that a checkpoint replays the generator.
+# Tagged so that a checkpoint replays the generator.
 with_dropout = _define(
     "attention_with_dropout",
     *_FORWARD,
