@@ -24,6 +24,16 @@ from attn_dispatch.requirements import (
 from ..repairs import pad_head_dim
 from .plan import MAX_LENGTH, MAX_PACKED_SEQUENCES
 
+# Past both of these, a call fills the GPU without splits, and the fused kernels are faster.
+MAX_QUERIES, MAX_ROWS = 64, 16384
+
+
+def _is_prefill(call: Call, machine: Machine) -> str | None:
+    rows = call.batch * call.heads * call.q_len
+    if call.page_size or call.q_len <= MAX_QUERIES or rows <= MAX_ROWS:
+        return None
+    return f"{call.q_len} queries, {rows} over the batch and heads"
+
 
 def _too_wide(call: Call, machine: Machine) -> int:
     widest = max(call.head_dim, call.value_dim)
@@ -52,6 +62,11 @@ class TritonDecode(KernelBackend):
         HeadDim(max=512),
         Rule("head_dim", "head dim at most 256 in float32", _too_wide),
         SeqLen(max=MAX_LENGTH),
+        Rule(
+            "seqlen",
+            f"a paged cache, at most {MAX_QUERIES} queries, or {MAX_ROWS} over the batch and heads",
+            _is_prefill,
+        ),
         Rule("seqlen", f"at most {MAX_PACKED_SEQUENCES} packed sequences", _too_many_sequences),
         Rule("seqlen", "at most 2^30 query rows", _too_large),
     )

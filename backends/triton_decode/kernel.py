@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..triton_common.scores import LOG2_E, _tanh
+from ..triton_common.scores import LOG2_E, tanh
 from . import masks, merge, schedule
 
 
@@ -143,7 +143,7 @@ def _adjust(scores, tile, head, token, start, end, is_plain, options, sizes, var
     keys = start + tl.arange(0, variant.keys)
     distance = (tile.origin + token - tile.q_begin)[:, None] - keys[None, :]
     if sizes.softcap is not None:
-        scores = sizes.softcap * _tanh(scores * (sizes.scale / sizes.softcap), variant)
+        scores = sizes.softcap * tanh(scores * (sizes.scale / sizes.softcap), variant.fast_tanh)
     else:
         scores *= sizes.scale
     if options.slopes is not None:

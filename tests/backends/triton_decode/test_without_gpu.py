@@ -48,6 +48,14 @@ def test_beams_become_one_call_on_the_shared_keys():
 
 
 @pytest.mark.parametrize(
+    ("batch", "q_len", "served"), [(512, 64, True), (1, 512, True), (1, 513, False)]
+)
+def test_prefill_that_fills_the_gpu_is_left_to_the_fused_kernels(batch, q_len, served):
+    decision = _explain((batch, 32, q_len, 128), (batch, 8, 8192, 128))
+    assert ("triton_decode" in decision.eligible) == served
+
+
+@pytest.mark.parametrize(
     ("code", "dim", "options"),
     [
         ("sm", 64, {"gpu": "sm70"}),
