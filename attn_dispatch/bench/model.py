@@ -33,9 +33,12 @@ GAP = 8  # between the timed lengths, for a warm-up that shares no length with t
 FAR_BEHIND = 2  # times the leader: one sample is enough
 
 
-def _config(spec: ModelSpec) -> Any:
+def config_of(spec: ModelSpec) -> Any:
     from transformers import AutoConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+    if spec.model not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise UsageError(unknown("causal model", spec.model, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     # transformers keeps a misspelt key without a word, and builds its default size.
     defaults = AutoConfig.for_model(spec.model)
     for key in spec.config:
@@ -59,7 +62,7 @@ class Subject:
         torch.manual_seed(0)
         with device:
             self.model: Any = transformers.AutoModelForCausalLM.from_config(
-                _config(spec), dtype=spec.torch_dtype
+                config_of(spec), dtype=spec.torch_dtype
             )
         self.model.generation_config.update(eos_token_id=None, pad_token_id=0)
         self.model.eval()

@@ -15,11 +15,11 @@ import torch
 from attn_dispatch.bench.calls import Job, compile_call, time_call
 from attn_dispatch.bench.contenders import OPTIONAL_PACKAGES, Lineup
 from attn_dispatch.bench.floor import measure_ceilings
-from attn_dispatch.bench.model import time_model
+from attn_dispatch.bench.model import config_of, time_model
 from attn_dispatch.bench.results import Record, Result, Setup, Timing
 from attn_dispatch.bench.timing import Track
 from attn_dispatch.bench.worker import TaskError, Worker
-from attn_dispatch.bench.workloads import FIRST_GENERATE, CallSpec, Case, UsageError
+from attn_dispatch.bench.workloads import FIRST_GENERATE, CallSpec, Case, ModelSpec, UsageError
 from attn_dispatch.machine import installed, machine_of, version_text
 
 Value = TypeVar("Value")
@@ -49,6 +49,9 @@ class Plan:
 class Session:
     def __init__(self, plan: Plan, workers: int) -> None:
         self.plan = plan
+        for case in plan.models:  # they run last, which is too late to learn of a misspelling
+            if isinstance(case.spec, ModelSpec) and installed("transformers"):
+                config_of(case.spec)
         self._workers = [self._new_worker() for _ in range(min(workers, len(plan.calls)))]
         self._owners: dict[str, Worker] = {}
         self._failed: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)

@@ -44,7 +44,16 @@ def _table(title: str, header: Row, align: str, rows: Sequence[Row]) -> str:
 
 
 def _standings(results: Sequence[Result]) -> str:
-    header = ("case", "mode", "runs", "wall", "kernel", "of floor", "peak/inputs", "SDPA, wall")
+    header: Row = (
+        "case",
+        "mode",
+        "runs",
+        "wall",
+        "kernel",
+        "of floor",
+        "peak/inputs",
+        "SDPA, wall",
+    )
     header += ("best peer, wall", "", "best peer, kernel", "")
     title = "attention() in each case, and how many times as fast it is as the others"
     return _table(title, header, "<<<>>>>>><><", [_standing(result) for result in results])
@@ -67,7 +76,7 @@ def _standing(result: Result) -> Row:
 
 
 def _models(results: Sequence[Result]) -> str:
-    header = ("model", "row", "wall", "peak GiB", "best peer", "wall", "peak GiB")
+    header: Row = ("model", "row", "wall", "peak GiB", "best peer", "wall", "peak GiB")
     header += ("times as fast", "of its memory", "as SDPA")
     title = "Models on attention(), against the best peer of each row. Memory includes the weights"
     return _table(title, header, "<<>><>>>>>", [_model_row(result) for result in results])

@@ -5,6 +5,7 @@ import attn_dispatch as ad
 from attn_dispatch.bench import model
 from attn_dispatch.bench.calls import Job
 from attn_dispatch.bench.contenders import choose_lineup
+from attn_dispatch.bench.session import Plan, Session
 from attn_dispatch.bench.timing import Track
 from attn_dispatch.bench.workloads import MODEL_MODES, Case, ModelSpec, UsageError, load
 from tests.bench.cases import CPU
@@ -67,10 +68,14 @@ def test_dropped_padding_is_caught(task):
     assert verdict.error > verdict.limit
 
 
-def test_a_misspelt_config_key_is_refused():
-    spec = SPEC.model_copy(update={"config": {"hiden_size": 32}})
-    with pytest.raises(UsageError, match="Did you mean 'hidden_size'"):
-        model.Subject(spec, CPU)
+@pytest.mark.parametrize(
+    ("mistake", "nearest"),
+    [({"config": {"hiden_size": 32}}, "hidden_size"), ({"model": "llama."}, "llama")],
+)
+def test_a_misspelling_is_refused_before_anything_runs(mistake, nearest):
+    case = Case("m", "model", SPEC.model_copy(update=mistake))
+    with pytest.raises(UsageError, match=f"Did you mean '{nearest}'"):
+        Session(Plan([case], MODEL_MODES, choose_lineup([], []), CPU), workers=1)
 
 
 @pytest.mark.parametrize(
