@@ -7,7 +7,6 @@ import math
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -105,9 +104,9 @@ def _guard_cache(call: Call, inner: Inner) -> Runner:
     if call.seqlens != "kv_lengths":
         return inner(call)
     if not _reads_as_pages(call):
-        clean = inner(replace(call, aligned=False))
+        clean = inner(call.but(aligned=False))
         return lambda x: clean(repairs.without_garbage(call, x))
-    run = inner(replace(call, seqlens="paged", page_size=call.kv_len))
+    run = inner(call.but(seqlens="paged", page_size=call.kv_len))
 
     def paged(x: Inputs) -> Outputs:
         assert isinstance(x.seqlens, KVLengths)

@@ -1,5 +1,6 @@
 """From the text of an error to its cause and the command that mends it."""
 
+import importlib.metadata
 import re
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ _KNOWN = {
         "{package} holds no code for this GPU's architecture",
         f"env -u TORCH_CUDA_ARCH_LIST {_REBUILD}",
     ),
-    r"driver version is insufficient|driver on your system is too old|unsupported toolchain": Remedy(
+    r"driver version is insufficient|on your system is too old|unsupported toolchain": Remedy(
         "the NVIDIA driver is older than the CUDA that {package} was built with",
         "update the driver (on Ubuntu: sudo ubuntu-drivers install), then reboot",
     ),
@@ -92,8 +93,13 @@ _OTHER_TORCH = "pip install --force-reinstall torch, from the index for your GPU
 
 def package_of(backend: Backend) -> str:
     """The distribution that holds a backend's kernels."""
-    needed = (need.distribution for need in backend.requires if isinstance(need, Installed))
-    return next(needed, "torch")
+    for need in backend.requires:
+        if isinstance(need, Installed):
+            return need.distribution
+    module = type(backend).__module__.partition(".")[0]
+    if module == "attn_dispatch":
+        return "torch"
+    return importlib.metadata.packages_distributions().get(module, [module])[0]
 
 
 def remedy(error: str, name: str, package: str) -> Remedy:
