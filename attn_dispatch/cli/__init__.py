@@ -5,7 +5,7 @@ import sys
 import typer
 
 from attn_dispatch.bench.workloads import UsageError
-from attn_dispatch.cli import backends, bench, demo, explain, run, tune
+from attn_dispatch.cli import backends, bench, demo, doctor, explain, run, tune
 from attn_dispatch.errors import ConfigError
 
 app = typer.Typer(
@@ -16,7 +16,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, explain.explain, backends.backends, tune.tune, bench.bench):
+for command in (
+    demo.demo,
+    explain.explain,
+    backends.backends,
+    tune.tune,
+    bench.bench,
+    doctor.doctor,
+):
     app.command()(command)
 app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 
