@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from attn_dispatch.call import Window
 from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
 from attn_dispatch.options import KVLengths, Packed
 
@@ -32,39 +33,45 @@ def _captured(function: Any, name: str) -> Any:
 
 
 class _Pattern:
-    """What a mask function asks for. `is_known` is false if that is anything more than these."""
+    """What a mask function asks for. Each `read` says whether that is all it asks for."""
 
-    def __init__(self, function: MaskFunction) -> None:
+    def __init__(self) -> None:
         self.is_causal = False
-        self.left: int | None = None
-        self.right: int | None = None
+        self.window: Window | None = None
         self.sequence_ids: Tensor | None = None
-        self._by_position = False
-        # Within a sequence, positions and indices differ by a constant, so a band is the same.
-        self.is_known = self._read(function) and (
-            self.sequence_ids is not None or not self._by_position
-        )
 
-    def _read(self, function: MaskFunction) -> bool:
+    def read(self, function: MaskFunction) -> bool:
         if function is masking_utils.causal_mask_function:
             self.is_causal = True
             return True
         if function is masking_utils.bidirectional_mask_function:
             return True
+        if torch.compiler.is_dynamo_compiling():  # it cannot look into a closure
+            return False
         code = getattr(function, "__code__", False)
         if code is _ALL_OF:
-            return all([self._read(part) for part in _captured(function, "mask_functions")])  # noqa: C419
-        if code is _BY_POSITION:
-            self._by_position = True
-            return self._read(_captured(function, "mask_function"))
+            # Last first, so that the sequences are known before a pattern that counts by them.
+            return all(map(self.read, reversed(_captured(function, "mask_functions"))))
+        if code is _BY_POSITION:  # within a sequence, a band of positions is a band of indices
+            return self.sequence_ids is not None and self.read(_captured(function, "mask_function"))
         if code is _SAME_SEQUENCE and self.sequence_ids is None:
             self.sequence_ids = _captured(function, "packed_sequence_mask")
             return True
-        if (code is _LOOKS_BACK or code is _LOOKS_AROUND) and self.left is None:
-            size = _captured(function, "sliding_window")
-            self.left, self.right = (size - 1, None) if code is _LOOKS_BACK else (size, size)
-            return isinstance(size, int) and size > 0
+        if (code is _LOOKS_BACK or code is _LOOKS_AROUND) and self.window is None:
+            return self._read_size(_captured(function, "sliding_window"), code is _LOOKS_BACK)
         return False
+
+    def read_from_config(self, config: object, local_size: int | None, is_causal: bool) -> bool:
+        """For a mask that transformers says has no overlay: it is then a window or chunks."""
+        sizes = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+        self.is_causal = is_causal
+        return sizes[0] == local_size != sizes[1] and self._read_size(local_size, is_causal)
+
+    def _read_size(self, size: object, looks_back: bool) -> bool:
+        if not isinstance(size, int) or size < 1:
+            return False
+        self.window = (size - 1, None) if looks_back else (size, size)
+        return True
 
 
 def build_mask(
@@ -79,6 +86,8 @@ def build_mask(
     allow_is_causal_skip: bool = True,
     allow_is_bidirectional_skip: bool = False,
     use_vmap: bool = False,
+    local_size: int | None = None,
+    config: object = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **_: Any,
@@ -87,10 +96,14 @@ def build_mask(
     if isinstance(attention_mask, StructuredMask):  # `generate` has built it ahead of the model
         return attention_mask
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
-    pattern = _Pattern(mask_function)
+    pattern = _Pattern()
+    is_known = pattern.read(mask_function)
+    has_no_overlay = allow_is_causal_skip or allow_is_bidirectional_skip
+    if not is_known and has_no_overlay and torch.compiler.is_dynamo_compiling():
+        is_known = pattern.read_from_config(config, local_size, allow_is_causal_skip)
     # A static cache's steps are compiled, so they must all look alike.
     steady = q_length == 1 and pattern.is_causal and not allow_is_causal_skip
-    structure = _placed(pattern, shape, q_offset - kv_offset, steady, device)
+    structure = _placed(pattern, shape, q_offset - kv_offset, steady, device) if is_known else None
     if structure is None:
         allowed = masking_utils.sdpa_mask(
             batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask,
@@ -120,17 +133,13 @@ def _placed(
 ) -> Structure | None:
     """The pattern, for queries that start `shift` keys in. None if it has to be dense."""
     batch, _, q_len, kv_len = shape
-    if not pattern.is_known:
-        return None
-    is_causal, ids = pattern.is_causal, pattern.sequence_ids
-    window = None if pattern.left is None else (pattern.left, pattern.right)
+    is_causal, window, ids = pattern.is_causal, pattern.window, pattern.sequence_ids
     on_host = not isinstance(shift, Tensor)
     if ids is not None:
         if not (on_host and shift == 0 and q_len == kv_len and ids.shape == (batch, q_len)):
             return None
-        if is_tracing(ids):  # a graph cannot know how many sequences there are
-            return Structure(is_causal, window, allowed=ids[:, None, :, None] == ids[:, None, None])
-        return Structure(is_causal, window, seqlens=_packed(ids))
+        # A graph cannot know how many sequences there are.
+        return None if is_tracing(ids) else Structure(is_causal, window, seqlens=_packed(ids))
     if not is_causal and window is None:
         return Structure()
     if on_host and not steady:

@@ -1,0 +1,83 @@
+"""Small random models in bfloat16 on the GPU, against eager attention in float32."""
+
+import copy
+
+import pytest
+import torch
+
+import attn_dispatch as ad
+from tests.integrations.models import is_structured, padded, small, using
+
+pytestmark = pytest.mark.gpu
+
+DEVICE = "cuda"
+SIZES = {"head_dim": 64, "initializer_range": 0.05}
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(clean_dispatcher):
+    ad.configure(strict=True, tune="off")
+
+
+def assert_as_accurate_as_eager(model, function):
+    exact = copy.deepcopy(model.bfloat16()).float()
+    with using(exact, "eager"):
+        expected = function(exact)
+    with using(model, "eager"):
+        plain = function(model)
+    with using(model, "attn_dispatch") as decisions:
+        got = function(model)
+    for ours, theirs, truth in zip(got, plain, expected, strict=True):
+        assert (ours - truth).norm() <= 2 * (theirs - truth).norm() + 1e-3 * truth.norm()
+    assert all(d.chosen != "naive" and is_structured(d.call) for d in decisions)
+
+
+def training_step(inputs, real):
+    def step(model):
+        logits = model(**inputs, use_cache=False).logits[real]
+        first = model.model.layers[0].self_attn
+        return logits, *torch.autograd.grad(logits.float().square().sum(), [*first.parameters()])
+
+    return step
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+def test_padded_training(name):
+    inputs = padded((300, 170, 9), device=DEVICE)
+    model = small(name, DEVICE, **SIZES, sliding_window=100)
+    assert_as_accurate_as_eager(model, training_step(inputs, inputs["attention_mask"].bool()))
+
+
+def test_padding_free_training():
+    inputs = padded((300, 300), device=DEVICE)
+    positions = torch.cat([torch.arange(n, device=DEVICE) for n in (100, 1, 199, 250, 50)])
+    inputs = {"input_ids": inputs["input_ids"], "position_ids": positions.view(2, -1)}
+    assert_as_accurate_as_eager(small("llama", DEVICE, **SIZES), training_step(inputs, ...))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {}),
+        ("gpt_oss", {"cache_implementation": "static", "disable_compile": True}),
+        ("llama", {"cache_implementation": "static"}),  # which `generate` compiles into CUDA graphs
+    ],
+    ids=["dynamic", "static", "cuda-graphs"],
+)
+def test_generation(name, options):
+    inputs = padded((40, 17, 3), device=DEVICE)
+
+    def logits(model):
+        ours = model.config._attn_implementation == "attn_dispatch"
+        generated = model.generate(
+            **inputs,
+            **options if ours else {},
+            max_new_tokens=8,
+            # Rounding must not steer the runs to different tokens.
+            prefix_allowed_tokens_fn=lambda _, tokens: [len(tokens)],
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+        return generated.logits
+
+    assert_as_accurate_as_eager(small(name, DEVICE, **SIZES), logits)
