@@ -155,8 +155,6 @@ class _Split:
         return x.to_local(grad_placements=self._places(dims, Partial()))
 
     def _places(self, dims: list[int | None], unsplit: Placement) -> list[Placement]:
-        """Shards of `dims` where the query is split, or `unsplit` where a tensor has no such dim."""
-        return [
-            Replicate() if axis is None else unsplit if (dim := dims[axis]) is None else Shard(dim)
-            for axis in self._axes
-        ]
+        """Shards of `dims` where the query is split; `unsplit` if a tensor has no such dim."""
+        by_axis = [unsplit if dim is None else Shard(dim) for dim in dims]
+        return [Replicate() if axis is None else by_axis[axis] for axis in self._axes]

@@ -1,7 +1,5 @@
 """Merges a partial result into a running one in a single pass over memory."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -22,15 +20,17 @@ def fused_fold(output: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> N
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _rows_of(tensor: Any, strides: Any, entry: Any, head: Any, row: Any) -> Any:
+def _rows_of(
+    tensor: tl.tensor, strides: tl.tuple, entry: tl.tensor, head: tl.tensor, row: tl.tensor
+) -> tl.tensor:
     return tensor + entry * strides[0] + head * strides[1] + row * strides[2]
 
 
 @triton.jit(do_not_specialize=["heads", "rows"])  # type: ignore[untyped-decorator]
 def _fold(
-    output: Any, output_strides: Any, lse: Any, lse_strides: Any, part: Any, part_strides: Any,
-    part_lse: Any, part_lse_strides: Any, heads: Any, rows: Any,
-    DIM: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    output: tl.tensor, output_strides: tl.tuple, lse: tl.tensor, lse_strides: tl.tuple,
+    part: tl.tensor, part_strides: tl.tuple, part_lse: tl.tensor, part_lse_strides: tl.tuple,
+    heads: tl.tensor, rows: tl.tensor, DIM: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(rows, HEIGHT)
     entry, head = tile // tiles // heads, tile // tiles % heads

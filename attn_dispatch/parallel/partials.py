@@ -1,4 +1,4 @@
-"""Attention over some of the keys: adding it to a running result, and its share of the gradients."""
+"""Attention over some of the keys: adding it to a running result, and its gradients."""
 
 import functools
 import math

@@ -74,8 +74,7 @@ class Rank:
         self._job, self._x, self._rank = job, x, rank
         self._schedule = schedule_of(job.call, job.ranks)
         self._wide = torch.promote_types(x.query.dtype, torch.float32)
-        # With the length outermost, any run of rows can be sent as it lies.
-        self._own = torch.cat([t.permute(2, 0, 1, 3) for t in (x.key, x.value)], 3).contiguous()
+        self._own = _paired(x.key, x.value)
 
     def forward(self) -> Steps[tuple[Tensor, Tensor]]:
         x, hops = self._x, self._schedule.hops
@@ -111,13 +110,13 @@ class Rank:
             arriving, transfer = (held, Transfer()) if following is None else self._hop(following)
             yield _with_gradients(transfer, leaving, due)
             _add_to_owner(own, returning)
-            found = self._differentiate(held, merged, query, bias)
-            returning = due
+            returning, leaving = due, []
             if hop == 0:
-                _add_to_owner(own, [found])
-                continue
-            leaving = found._replace(tensor=found.tensor.to(x.key.dtype)).messages(GRADIENTS)
-            due = [self._blank(self._schedule.visit(self._rank + hop, self._rank), hop)]
+                _add_to_owner(own, [self._differentiate(held, merged, query, bias)])
+            else:
+                leaving = self._differentiate(held, merged, query, bias).messages(GRADIENTS)
+                due = [self._blank(self._schedule.visit(self._rank + hop, self._rank), hop)]
+        del held, arriving
         yield _with_gradients(Transfer(), leaving, due)
         _add_to_owner(own, returning)
         yield Transfer()
@@ -130,19 +129,21 @@ class Rank:
         self, held: _Held, merged: Merged, query: Tensor, bias: Tensor | None
     ) -> _Held:
         """Add to the gradients of query and bias, and return that of what is held."""
-        total = torch.zeros_like(held.tensor, dtype=self._wide)
+        total = None
         for piece in held.visit.pieces:
             x, options = self._call_of(piece, held)
             share = merged.rows(piece.queries)
             found = share.gradients(x, options, self._job.backend, bias is not None)
             part_of(query, 2, piece.queries).add_(found.query)
-            key, value = self._parted(part_of(total, 0, held.visit.place_of(piece.keys)))
-            key.add_(found.key)
-            value.add_(found.value)
             if (scores := self._scores(bias, piece, held.peer)) is not None:
                 assert found.bias is not None
                 scores.add_(found.bias)
-        return held._replace(tensor=total)
+            both = _paired(found.key, found.value)
+            if len(held.visit.pieces) == 1:
+                return held._replace(tensor=both)
+            total = torch.zeros_like(held.tensor, dtype=self._wide) if total is None else total
+            part_of(total, 0, held.visit.place_of(piece.keys)).add_(both)
+        return held if total is None else held._replace(tensor=total.to(held.tensor.dtype))
 
     def _kept(self) -> _Held:
         visit = self._schedule.visit(self._rank, self._rank)
@@ -186,6 +187,11 @@ class Rank:
         start = sum(self._schedule.keys.sizes[:owner]) + piece.keys.start
         mask = local.part_unless_broadcast(mask, 2, piece.queries)
         return local.part_unless_broadcast(mask, 3, range(start, start + len(piece.keys)))
+
+
+def _paired(key: Tensor, value: Tensor) -> Tensor:
+    # With the length outermost, any run of rows can be sent as it lies.
+    return torch.cat([key.permute(2, 0, 1, 3), value.permute(2, 0, 1, 3)], 3).contiguous()
 
 
 def _with_gradients(keys: Transfer, leaving: list[Message], due: list[_Held]) -> Transfer:

@@ -1,6 +1,7 @@
 """The ring's plan: which rows of a rank's queries meet which rows of another's keys."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -74,7 +75,7 @@ class Schedule:
             for keys, first_key in _runs(self.keys, owner, 0)
             if (piece := _piece(positions, keys, self.band, first_query, first_key))
         ]
-        return _joined(_joined(pieces, "keys", "queries"), "queries", "keys")
+        return _joined(pieces)
 
 
 _schedule = functools.lru_cache(maxsize=64)(Schedule)
@@ -133,17 +134,16 @@ def _piece(
     return Piece(rows, columns, window, "bottom_right")
 
 
-def _joined(pieces: list[Piece], along: str, across: str) -> list[Piece]:
-    """Make one call of neighbouring pieces that hide nothing."""
-    joined: list[Piece] = []
-    for piece in pieces:
-        for index, other in enumerate(joined):
-            before, after = getattr(other, along), getattr(piece, along)
-            plain = piece.window is None and other.window is None
-            if plain and before.stop == after.start:
-                if getattr(piece, across) == getattr(other, across):
-                    joined[index] = other._replace(**{along: range(before.start, after.stop)})  # type: ignore[arg-type]
-                    break
+def _joined(pieces: list[Piece]) -> list[Piece]:
+    """Make one call of any two neighbours that hide nothing, until none are left."""
+    for first, second in itertools.permutations(pieces, 2):
+        if first.window or second.window:
+            continue
+        if first.queries == second.queries and first.keys.stop == second.keys.start:
+            both = Piece(first.queries, range(first.keys.start, second.keys.stop))
+        elif first.keys == second.keys and first.queries.stop == second.queries.start:
+            both = Piece(range(first.queries.start, second.queries.stop), first.keys)
         else:
-            joined.append(piece)
-    return joined
+            continue
+        return _joined([both, *(piece for piece in pieces if piece not in (first, second))])
+    return pieces
