@@ -11,7 +11,8 @@ from attn_dispatch import flat
 ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, Tensor? slopes, "
     "Tensor? kv, Tensor? k_sum, Tensor? mask, Tensor? lengths0, Tensor? lengths1, "
-    "Tensor? lengths2, Tensor? layout, Tensor? nonce, int block, str? seqlens, SymInt max_q, SymInt max_k, "
+    "Tensor? lengths2, Tensor? layout, Tensor? nonce, "
+    "int block, str? seqlens, SymInt max_q, SymInt max_k, "
     "float dropout_p, bool is_causal, float? scale, str align, SymInt? left, SymInt? right, "
     "float? softcap, bool return_lse, bool linear, str? feature_map, bool normalize, float eps, "
     "bool return_state, bool[] wanted, str? backend, str? enclosing"
