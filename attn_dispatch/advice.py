@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch.nn.attention import SDPBackend
 
-from attn_dispatch import registry
+from attn_dispatch import registry, torch_private
 from attn_dispatch.call import Call, Feature
 from attn_dispatch.dispatch.decision import Decision
 
@@ -38,7 +38,7 @@ def _sdpa_kernel(call: Call) -> str | None:
 
     banded = call.window or (call.is_causal and call.align != "top_left")
     masked = call.mask_shape or call.bias_shape or call.seqlens or call.block or banded
-    choice = torch._fused_sdp_choice(
+    choice = torch_private.sdpa_choice(
         blank(call.heads, call.q_len, call.head_dim),
         blank(call.kv_heads, call.kv_len, call.head_dim),
         blank(call.kv_heads, call.kv_len, call.value_dim),

@@ -84,6 +84,7 @@ def _switch_on() -> None:
         setattr(owner, name, value)
 
     replace(functional, "scaled_dot_product_attention", scaled_dot_product_attention)
+    torch_private.script_as(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     replace(sys.modules[__name__], "_is_on", True)
     # torch's cache of compiled graphs does not look inside nn.MultiheadAttention, and would
     # hand a graph that holds our operator to a process without it.

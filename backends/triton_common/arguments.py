@@ -27,6 +27,7 @@ class Variant(NamedTuple):
     head_width: int  # `head_dim` as a power of two
     value_width: int  # likewise, or the share of it that one program writes
     precision: str  # of float32 products
+    planes: bool  # or else they are made of bfloat16 products
     fast_tanh: bool
     natural: bool  # scores are kept in natural units, not in those of exp2
     bias_by_key: bool  # every query has the same bias

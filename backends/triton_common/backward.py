@@ -12,6 +12,7 @@ from .forward import Results
 from .geometry import Job, begin_walk, find_job, take_step
 from .launch import View
 from .memory import Source, indices, load_own, load_step, store_own
+from .products import add_product, as_factor, inner_products
 from .scores import LOG2_E, NEVER, bias_tile, drop, dropout_keys, kept, score_tile, weights
 
 
@@ -44,19 +45,20 @@ def query_gradient(
     first, steps, entry = begin_walk(problem, walk, job, job.head, C)
     random = dropout_keys(problem, job, job.head)
     kv_head = job.head // problem.group
-    q = load_own(query, job, C.head_dim, C.head_width, C)
+    q = as_factor(load_own(query, job, C.head_dim, C.head_width, C), C)
     do = load_own(out_grad, job, C.value_dim, C.value_width, C)
     o = load_own(out, job, C.value_dim, C.value_width, C)
     delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
     shift, delta = prepare_rows(delta, statistics, problem, job, C)
+    do = as_factor(do, C)
 
     dq = tl.zeros([C.own, C.head_width], tl.float32)
     for index in range(steps):
         column, flagged, entry = take_step(walk, first, steps, index, entry, C)
         k = load_step(key, job, kv_head, column, 0, C.head_dim, C.head_width, C)
         v = load_step(value, job, kv_head, column, 0, C.value_dim, C.value_width, C)
-        products = tl.dot(q, tl.trans(k), input_precision=C.precision)
-        dp = tl.dot(do, tl.trans(v), input_precision=C.precision)
+        products = inner_products(q, k, C)
+        dp = inner_products(do, v, C)
         scores, capped = score_tile(
             products, None, problem, walk, job, job.head, column, flagged, C
         )
@@ -65,7 +67,7 @@ def query_gradient(
         ds = product_gradient(
             p, dp, delta[:, None], capped, keep, bias_grad, problem, job, column, C
         )
-        dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=C.precision)
+        dq = add_product(dq, ds, k, C)
     store_own(query_grad.whole, query_grad.partial, job, 0, dq * problem.scale, C.head_dim, C)
 
 
@@ -75,7 +77,7 @@ def key_value_gradients(
     key: View,
     value: View,
     out_grad: Source,
-    statistics: Statistics,
+    prepared: View,
     key_grad: Results,
     value_grad: Results,
     problem: Problem,
@@ -84,8 +86,8 @@ def key_value_gradients(
 ) -> None:
     """dK and dV for one tile of keys, over every query head of its group. Tiles are transposed."""
     job = find_job(problem, walk, C)
-    k = load_own(key, job, C.head_dim, C.head_width, C)
-    v = load_own(value, job, C.value_dim, C.value_width, C)
+    k = as_factor(load_own(key, job, C.head_dim, C.head_width, C), C)
+    v = as_factor(load_own(value, job, C.value_dim, C.value_width, C), C)
 
     dk = tl.zeros([C.own, C.head_width], tl.float32)
     dv = tl.zeros([C.own, C.value_width], tl.float32)
@@ -93,7 +95,7 @@ def key_value_gradients(
         head = job.head * problem.group + member
         first, steps, entry = begin_walk(problem, walk, job, head, C)
         random = dropout_keys(problem, job, head)
-        shifts, deltas = prepared_rows(statistics.prepared, job, head)
+        shifts, deltas = prepared_rows(prepared, job, head)
         for index in range(steps):
             column, flagged, entry = take_step(walk, first, steps, index, entry, C)
             q = load_step(query, job, head, column, 0, C.head_dim, C.head_width, C)
@@ -103,19 +105,19 @@ def key_value_gradients(
             shift = tl.load(shifts + column + queries, mask=exists, other=0.0)
             delta = tl.load(deltas + column + queries, mask=exists, other=0.0)
 
-            products = tl.dot(k, tl.trans(q), input_precision=C.precision)
-            dp = tl.dot(v, tl.trans(do), input_precision=C.precision)
+            products = inner_products(k, q, C)
+            dp = inner_products(v, do, C)
             scores, capped = score_tile(
                 products, None, problem, walk, job, head, column, flagged, C
             )
             p = weights(scores, shift[None, :], problem, C)
             keep = kept(p, problem, job, random, column, C)
             used = drop(p, keep, problem)
-            dv = tl.dot(used.to(do.dtype), do, dv, input_precision=C.precision)
+            dv = add_product(dv, used, do, C)
             ds = product_gradient(
                 p, dp, delta[None, :], capped, keep, None, problem, job, column, C
             )
-            dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=C.precision)
+            dk = add_product(dk, ds, q, C)
 
     dk, dv = finish_keys(dk * problem.scale, problem, job), finish_values(dv, problem, job)
     store_own(key_grad.whole, key_grad.partial, job, 0, dk, C.head_dim, C)

@@ -20,6 +20,7 @@ from .memory import (
     store_rows,
     tile_pointers,
 )
+from .products import add_product, as_factor, inner_products
 from .scores import (
     LOG2_E,
     NEVER,
@@ -69,7 +70,7 @@ def attend(
     random = dropout_keys(problem, job, job.head)
     kv_head = job.head // problem.group
     first_dim = tl.program_id(1) * C.value_width if C.value_width < C.value_dim else 0
-    q = load_own(query, job, C.head_dim, C.head_width, C)
+    q = as_factor(load_own(query, job, C.head_dim, C.head_width, C), C)
 
     peak = tl.full([C.own], NEVER, tl.float32)
     total = tl.zeros([C.own], tl.float32)
@@ -77,12 +78,12 @@ def attend(
     for index in range(steps):
         column, flagged, entry = take_step(walk, first, steps, index, entry, C)
         k = load_step(key, job, kv_head, column, 0, C.head_dim, C.head_width, C)
-        products = tl.dot(q, tl.trans(k), input_precision=C.precision)
+        products = inner_products(q, k, C)
         p, decay, peak, total = softmax_step(
             products, None, peak, total, problem, walk, job, random, column, flagged, C
         )
         v = load_step(value, job, kv_head, column, first_dim, C.value_dim, C.value_width, C)
-        out = tl.dot(p.to(v.dtype), v, out * decay[:, None], input_precision=C.precision)
+        out = add_product(out * decay[:, None], p, v, C)
 
     out *= finish_rows(peak, total, results, problem, job, C)[:, None]
     store_own(results.whole, results.partial, job, first_dim, out, C.value_dim, C)

@@ -129,6 +129,11 @@ def launcher(kernel: Any, variant: Any) -> Callable[..., None]:
     return run
 
 
+def current_stream(index: int) -> int:
+    stream: int = driver.active.get_current_stream(index)
+    return stream
+
+
 def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> Any:
     """Compile what `launch` would run. This needs no GPU."""
     types = [*(_signature(arg, kernel.is_gluon()) for arg in args), "constexpr"]
@@ -153,7 +158,7 @@ def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> 
 
 def _run(compiled: Any, grid: Grid, index: int, variant: Any, args: tuple[Any, ...]) -> None:
     run = compiled.run  # this loads the kernel, and so must come before `function` is read
-    stream = driver.active.get_current_stream(index)
+    stream = current_stream(index)
     no_hooks = (None, None, None)
     run(*grid, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args, variant)
 

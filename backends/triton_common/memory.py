@@ -13,6 +13,7 @@ from .launch import View
 
 # A View, or a descriptor if the variant says so. Triton evaluates annotations, and takes no union.
 Source: TypeAlias = tl.core.base_value
+PLANES = tl.constexpr(3)  # see `products`
 
 
 @triton.constexpr_function
@@ -52,7 +53,7 @@ def load_own(
     tensor: View, job: Job, DIM: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """The program's own rows, (own, WIDTH). What does not exist reads as zero."""
-    return _load_rows(
+    return load_rows(
         tensor, job.batch, job.head, job.start, job.row_low, job.row_high, 0, C.own, DIM, WIDTH
     )
 
@@ -69,11 +70,32 @@ def load_step(
     C: tl.constexpr,
 ) -> tl.tensor:
     """One step's rows of a walked tensor, (step, WIDTH). What does not exist reads as zero."""
+    if C.planes:
+        tile = ()
+        for index in tl.static_range(PLANES):
+            plane = PLANES * head + index
+            tile += (_load_walked(tensor, job, plane, start, first_dim, DIM, WIDTH, C),)
+    else:
+        tile = _load_walked(tensor, job, head, start, first_dim, DIM, WIDTH, C)
+    return tile
+
+
+@triton.jit
+def _load_walked(
+    tensor: Source,
+    job: Job,
+    head: tl.tensor,
+    start: tl.tensor,
+    first_dim: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
     if C.tma:
         tile = tensor.load([job.batch, head, start, first_dim]).reshape(C.step, WIDTH)
     else:
         low, high = job.column_low, job.column_high
-        tile = _load_rows(tensor, job.batch, head, start, low, high, first_dim, C.step, DIM, WIDTH)
+        tile = load_rows(tensor, job.batch, head, start, low, high, first_dim, C.step, DIM, WIDTH)
     return tile
 
 
@@ -125,7 +147,7 @@ def row_statistics(
 
 
 @triton.jit
-def _load_rows(
+def load_rows(
     tensor: View,
     batch: tl.tensor,
     head: tl.tensor,

@@ -16,6 +16,7 @@ class Tile(NamedTuple):
     tma: bool = False
     registers: int = 0  # a cap for each thread, to fit more programs on a multiprocessor
     value_parts: int = 1  # programs that share a row's output, each computing all its scores
+    planes: bool = False
     hopper: bool = False
     own_stages: int = 1
     held: bool = False

@@ -11,18 +11,19 @@ from attn_dispatch.machine import machine_of
 
 from ..triton_common import tiles
 from ..triton_common.arguments import Route, Variant, Walk
+from ..triton_common.kernel import Kernel
 from ..triton_common.masks import scan_bias, scan_mask
 from ..triton_common.passes import Plan
 from .lists import MAX_ENTRIES, list_tiles
 
-WORTH_LISTING = 256  # with fewer keys, finding the hidden tiles costs more than it can save
+WORTH_LISTING = 128  # with fewer keys, finding the hidden tiles costs more than it can save
 
 
 class FusedPlan(Plan):
-    def routes(self, inputs: Inputs, variants: Sequence[Variant]) -> list[Route]:
-        walks = [Walk(self.row_tiles(variant), self.together(variant)) for variant in variants]
+    def routes(self, inputs: Inputs, kernels: Sequence[Kernel]) -> list[Route]:
         if inputs.mask is None and inputs.bias is None:
-            return [Route(walk) for walk in walks]
+            return [Route(kernel.walk) for kernel in kernels]
+        variants, walks = [x.variant for x in kernels], [x.walk for x in kernels]
         mask_cells, bits = None, [None] * len(variants)
         if inputs.mask is not None:
             mask_cells, bits = scan_mask(inputs.mask, variants)

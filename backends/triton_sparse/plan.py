@@ -11,32 +11,33 @@ from attn_dispatch.call import Call
 from attn_dispatch.machine import machine_of
 
 from ..triton_common import tiles
-from ..triton_common.arguments import Route, Variant
+from ..triton_common.arguments import Route, Variant, Walk
+from ..triton_common.kernel import Kernel
 from ..triton_common.masks import scan_mask
 from ..triton_common.passes import Plan
 from . import tables
 
 
 class SparsePlan(Plan):
-    def routes(self, inputs: Inputs, variants: Sequence[Variant]) -> list[Route]:
-        assert inputs.sparse is not None
-        bits = (
-            [None] * len(variants) if inputs.mask is None else scan_mask(inputs.mask, variants)[1]
-        )
-        routes = []
-        for variant, mask_bits in zip(variants, bits, strict=True):
-            walk, splits = self._route(inputs.sparse, inputs.query.device, variant)
-            routes.append(
-                Route(walk._replace(together=self.together(variant), bits=mask_bits), splits)
-            )
-        return routes
+    def routes(self, inputs: Inputs, kernels: Sequence[Kernel]) -> list[Route]:
+        sparse, device = inputs.sparse, inputs.query.device
+        assert sparse is not None
+        routes = [self._route(sparse, device, kernel) for kernel in kernels]
+        if inputs.mask is None:
+            return routes
+        bits = scan_mask(inputs.mask, [kernel.variant for kernel in kernels])[1]
+        return [
+            Route(walk._replace(bits=own), splits)
+            for (walk, splits), own in zip(routes, bits, strict=True)
+        ]
 
-    def _route(self, sparse: BlockSparse, device: torch.device, variant: Variant) -> Route:
-        tiling = self._tiling(variant)
-        return sparse.derived(
+    def _route(self, sparse: BlockSparse, device: torch.device, kernel: Kernel) -> Route:
+        tiling = self._tiling(kernel.variant)
+        walk, splits = sparse.derived(
             ("triton route", device, tiling),
             lambda: tables.route(sparse.grid(device), sparse.block, tiling),
         )
+        return Route(Walk(walk.programs, kernel.walk.together, *walk[2:]), splits)
 
     def _tiling(self, variant: Variant) -> tables.Tiling:
         call = self.call

@@ -44,9 +44,10 @@ DECODERS = {
 }
 
 
-def small(name, device="cpu", **settings):
+def small(name, device="cpu", attn_implementation=OURS, **settings):
     config = AutoConfig.for_model(name, **SMALL | DECODERS.get(name, {}) | settings)
-    return AutoModelForCausalLM.from_config(config, attn_implementation=OURS).to(device).eval()
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attn_implementation)
+    return model.to(device).eval()
 
 
 def padded(lengths=(19, 12, 3), side="left", device="cpu"):

@@ -77,7 +77,7 @@ def key_value_gradients(
     key: Source,
     value: Source,
     out_grad: Source,
-    statistics: Statistics,
+    prepared: View,
     key_grad: Results,
     value_grad: Results,
     problem: Problem,
@@ -86,7 +86,7 @@ def key_value_gradients(
     counter: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    grads, prepared = (key_grad, value_grad), statistics.prepared
+    grads = (key_grad, value_grad)
     run(
         _key_gradients,
         grads,

@@ -1,0 +1,110 @@
+"""Our masks against transformers' eager ones, element for element."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import masking_utils as hf
+
+from attn_dispatch.integrations.transformers import attend
+from attn_dispatch.integrations.transformers_masks import build_mask
+
+BATCH, POSITIONS = 2, 12
+GROUPS = torch.tensor([[0] * 5 + [1] * 7, [0] * 1 + [1] * 8 + [2] * 3])
+SAME_GROUP = hf.packed_sequence_mask_function(GROUPS)
+STRUCTURED = {
+    "causal": hf.causal_mask_function,
+    "bidirectional": hf.bidirectional_mask_function,
+    "sliding": hf.sliding_window_causal_mask_function(3),
+    "sliding-1": hf.sliding_window_causal_mask_function(1),
+    "two-sided": hf.sliding_window_bidirectional_mask_function(2),
+    "packed": hf.and_masks(hf.causal_mask_function, SAME_GROUP),
+    "packed-two-sided": hf.and_masks(hf.sliding_window_bidirectional_mask_function(2), SAME_GROUP),
+}
+OVERLAID = {
+    "chunked": hf.chunked_causal_mask_function(4, torch.tensor([0, 3])),
+    "blocks": hf.or_masks(hf.causal_mask_function, hf.blockwise_overlay(GROUPS - 1)),
+    "prefix": hf.or_masks(hf.causal_mask_function, lambda b, h, q, k: k < 4),
+    "dilated": hf.and_masks(hf.causal_mask_function, lambda b, h, q, k: (q - k) % 2 == 0),
+    "two-windows": hf.and_masks(hf.sliding_window_overlay(2), STRUCTURED["sliding"]),
+}
+# Queries, keys, and the first position of each.
+PLACES = [(12, 12, 0, 0), (4, 12, 0, 0), (4, 12, 8, 0), (3, 12, 5, 0), (1, 12, 7, 0), (1, 4, 11, 8),
+          (3, 5, 9, 7), (4, 6, 8, 0), (4, 6, 0, 2)]  # fmt: skip
+
+
+def masks(function, place=PLACES[0], padding=None):
+    arguments = (BATCH, *place, function, padding)
+    return build_mask(*arguments), hf.eager_mask(*arguments)
+
+
+@pytest.mark.parametrize("name", STRUCTURED | OVERLAID)
+def test_the_same_keys_are_seen(name):
+    paddings = (None, torch.ones(BATCH, POSITIONS).bool(), torch.rand(BATCH, 10) < 0.7)
+    for place, padding in itertools.product(PLACES, paddings):
+        q_len, kv_len, q_offset, kv_offset = place
+        fits_a_static_cache = 0 <= q_offset - kv_offset <= kv_len - q_len
+        for offset in (q_offset, torch.tensor(q_offset))[: 1 + fits_a_static_cache]:
+            where = (q_len, kv_len, offset, kv_offset)
+            ours, theirs = masks((STRUCTURED | OVERLAID)[name], where, padding)
+            query, key = torch.zeros(BATCH, 1, q_len, 8), torch.zeros(BATCH, 1, kv_len, 8)
+            value = torch.eye(kv_len).expand(BATCH, 1, -1, -1)
+            weights, _ = attend(torch.nn.Module(), query, key, value, ours)
+            assert torch.equal(weights.transpose(1, 2) > 0, theirs == 0), where
+            assert torch.equal(ours.additive(), theirs), where
+
+
+@pytest.mark.parametrize("name", STRUCTURED | OVERLAID)
+def test_only_an_overlay_is_dense(name):
+    ours, _ = masks((STRUCTURED | OVERLAID)[name])
+    assert (ours.structure.allowed is None) == (name in STRUCTURED)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda mask: torch.ones(POSITIONS) + mask,
+        lambda mask: torch.ones(mask.shape).add_(other=mask),
+        lambda mask: 1 - mask[:, 0, :, :5] * 0.5,
+        lambda mask: torch.cat([mask, mask], dim=-1),
+        lambda mask: mask == 0,
+        lambda mask: mask.to(torch.bool),
+        lambda mask: mask.expand(-1, 3, -1, -1),
+        lambda mask: mask.to("cpu").contiguous().clone(),
+        lambda mask: torch.tensor([mask.dim(), mask.size(-1), *mask.size()]),
+    ],
+)
+def test_a_mask_works_as_the_tensor_that_it_stands_for(use):
+    ours, theirs = masks(STRUCTURED["packed"])
+    assert torch.equal(use(ours), use(theirs))
+
+
+def test_a_change_in_place_reaches_the_attention():
+    mask, _ = masks(hf.causal_mask_function)
+    mask[:, :, 0, -1] = 0
+    query = torch.zeros(BATCH, 1, POSITIONS, POSITIONS)
+    weights, _ = attend(torch.nn.Module(), query, query, query + torch.eye(POSITIONS), mask)
+    assert weights[0, 0, 0].tolist() == [0.5] + [0] * 10 + [0.5]
+
+
+def test_a_mask_moves_to_another_device_as_structure():
+    moved = masks(STRUCTURED["packed"], padding=GROUPS > 0)[0].to("meta", non_blocking=True)
+    assert moved.elements is None
+    assert moved.structure.seqlens.cu_q.is_meta and moved.structure.allowed.is_meta
+
+
+@pytest.mark.parametrize("name", ["sliding", "two-sided", "chunked"])
+def test_compiled_code_tells_a_window_from_chunks(name):
+    function, size = (STRUCTURED | OVERLAID)[name], {"sliding": 3, "two-sided": 2, "chunked": 4}[name]
+    config = SimpleNamespace(sliding_window=size, attention_chunk_size=4)
+    causal = name != "two-sided"
+    skips = {"allow_is_causal_skip": causal, "allow_is_bidirectional_skip": not causal}
+
+    def build():
+        return build_mask(BATCH, *PLACES[0], function, local_size=size, config=config, **skips)
+
+    torch._dynamo.reset()
+    ours = torch.compile(build, backend="eager", fullgraph=True)()
+    assert (ours.structure.allowed is None) == (name in STRUCTURED)
+    assert torch.equal(ours.additive(), masks(function)[1])
