@@ -11,14 +11,12 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch import registry
 from attn_dispatch.backends import xformers
 from attn_dispatch.dispatch.check import _Problem
 from attn_dispatch.dispatch.choose import Choice
 from attn_dispatch.dispatch.store import Store
 from attn_dispatch.machine import imagined, installed
 from tests import installs
-from tests.backends.triton_workers import SHARED_MEMORY, shared_memory_used
 from tests.installs import FAULTS, install, on_the_path, python
 from tests.oracle import assert_matches
 from tests.plugins import chosen, only, plugin
@@ -110,31 +108,8 @@ def test_rocm_is_not_taken_for_an_nvidia_card(kind, monkeypatch):
         assert "device" in codes(decision, name), name
 
 
-def train_triton_for(sm, name, dim):
-    """In a worker that compiles each launch for `sm` and runs none."""
-    kind = "sparse" if name == "triton_sparse" else "dense"
-    call = explain(sm, kind, dim, training=True).call.but(q_len=256, kv_len=256, strides=())
-    backend, inputs = registry.backends()[name], _Problem(call, torch.device("cpu")).inputs()
-    assert backend.serves(call, imagined(sm))
-    importlib.import_module(f"attn_dispatch.backends.{name}.plan")
-    with pytest.MonkeyPatch.context() as patch:
-        for module in [m for key, m in sys.modules.items() if ".backends.triton_" in key]:
-            patch.setattr(module, "machine_of", lambda device: imagined(sm), raising=False)
-        outputs = backend.forward(call, inputs)
-        backend.backward(call, inputs, outputs, ad.Outputs(outputs.output))
-
-
-@pytest.mark.parametrize(
-    ("sm", "name", "dim"), [(75, "triton_sparse", 64), (86, "triton_fused", 128)]
-)
-def test_training_kernels_compile_within_a_small_cards_shared_memory(sm, name, dim):
-    used = shared_memory_used(sm, train_triton_for, sm, name, dim)
-    assert len(used) >= 2
-    assert max(size for _, size in used) <= SHARED_MEMORY[sm]
-
-
 @pytest.mark.gpu
-def test_our_kernels_run_beside_a_useless_nvcc(tmp_path):
+def test_our_kernels_run_beside_a_useless_nvcc_and_with_no_c_compiler(tmp_path):
     for tool in ("nvcc", "ptxas"):
         (tmp_path / "bin").mkdir(exist_ok=True)
         (tmp_path / "bin" / tool).write_text("#!/bin/sh\necho 'release 10.2, V10.2.89'; exit 1")
@@ -152,7 +127,7 @@ def test_our_kernels_run_beside_a_useless_nvcc(tmp_path):
     """
     path = f"{tmp_path / 'bin'}:/usr/bin:/bin"
     caches = {"TRITON_CACHE_DIR": str(tmp_path), "ATTN_DISPATCH_CACHE_DIR": str(tmp_path)}
-    python(script, PATH=path, CUDA_HOME=str(tmp_path), **caches)
+    python(script, PATH=path, CUDA_HOME=str(tmp_path), CC=str(tmp_path / "no-cc"), **caches)
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="NVRTC comes with CUDA builds of torch")

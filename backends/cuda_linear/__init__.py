@@ -1,17 +1,19 @@
 """Causal linear attention in CUDA C++, compiled by NVRTC for the GPU that it runs on."""
 
+import functools
+
 import torch
 
 from attn_dispatch import roofline
-from attn_dispatch.backend import Gradients, Inputs, Outputs, Runner
+from attn_dispatch.backend import Gradients, Inputs, Outputs
 from attn_dispatch.call import Call, Feature
 from attn_dispatch.kernel_backend import KernelBackend
 from attn_dispatch.machine import Machine, machine_of
 from attn_dispatch.registry import register
 from attn_dispatch.requirements import DTypes, Installed, Needs, Rule, Sm
 
-from . import passes
-from .scan import Scan
+from .passes import Passes
+from .plan import forward_plan
 
 MAX_FEATURES = 512
 MAX_VALUE_DIM = 256
@@ -66,29 +68,16 @@ class CudaLinear(KernelBackend):
     }
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
-        return self.bind(call)(inputs)
-
-    def bind(self, call: Call) -> Runner:
-        scans: dict[int, Scan] = {}
-
-        def run(inputs: Inputs) -> Outputs:
-            index = inputs.query.get_device()
-            if (scan := scans.get(index)) is None:
-                scan = scans[index] = passes.forward_scan(call, machine_of(inputs.query.device))
-            return passes.forward(scan, inputs)
-
-        return run
+        return _passes(call, inputs.query.device).forward(inputs)
 
     def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
-        return passes.backward(call, machine_of(inputs.query.device), inputs, outputs, grads)
+        return _passes(call, inputs.query.device).backward(inputs, outputs, grads)
 
     def estimate(self, call: Call, machine: Machine) -> float:
-        scan = passes.forward_scan(call, machine)
-        is_split = scan.plan.split.segments > 1
+        plan = forward_plan(call, machine)
+        is_split = plan.split.segments > 1
         peak = machine.half_flops if call.dtype.itemsize == 2 else machine.float_flops
-        reached = (
-            0.25 * peak if scan.plan.scan.jobs[0][0].tensor_cores else 0.3 * machine.float_flops
-        )
+        reached = 0.25 * peak if plan.scan.jobs[0][0].tensor_cores else 0.3 * machine.float_flops
         moved = roofline.least_bytes(call) + is_split * roofline.key_bytes(call)
         return roofline.seconds(
             call,
@@ -97,3 +86,8 @@ class CudaLinear(KernelBackend):
             extra_bytes=1.25 * moved - roofline.least_bytes(call),
             launches=6 if is_split else 3,
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _passes(call: Call, device: torch.device) -> Passes:
+    return Passes(call, machine_of(device))

@@ -9,7 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from attn_dispatch import config
+from attn_dispatch.machine import machine_of
+
+from ..launching import driver
 
 SOURCES = Path(__file__).parent / "csrc"
 OPTIONS = {"std": "c++17"}
@@ -53,6 +58,15 @@ def _declarations(constants: Constants, enums: dict[type[enum.Enum], None]) -> I
             yield f"#define {name} {value:d}"
         else:
             yield f"constexpr {type(value).__name__} {constant} = {value:d};"
+
+
+@functools.cache
+def load(kernel: Kernel, device: torch.device) -> driver.Function:
+    """Compile a kernel for this device if need be, and load it there."""
+    sm = machine_of(device).sm
+    assert sm is not None
+    name = f"linear_{kernel.name}"
+    return driver.load(binary(kernel, sm), name, kernel.threads, kernel.shared_bytes, device.index)
 
 
 def binary(kernel: Kernel, sm: int) -> bytes:

@@ -1,67 +1,83 @@
 """The forward pass and the three gradients, as scans. csrc/scan.cu has the table."""
 
-import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_dispatch.backend import Gradients, Inputs, Outputs
 from attn_dispatch.call import Call
+from attn_dispatch.flat import Tensors
 from attn_dispatch.machine import Machine
 from attn_dispatch.options import LinearState
+from attn_dispatch.strides import rows_like
 
+from ..launching.replay import Body, Recordings
 from . import plan
-from .scan import NO_ROWS, Rows, Scan, operands, rows
+from .scan import Scan, operands
+
+_NO_STATE = (None, None)
 
 
-def forward(scan: Scan, x: Inputs) -> Outputs:
+class Passes:
     """`Outputs.lse` holds each query's weight, the inverse of its denominator."""
-    call, linear = scan.call, scan.call.linear
-    assert linear is not None
-    query, key, value = _dense_rows(x.query), _dense_rows(x.key), _dense_rows(x.value)
-    output = _laid_out_like(query, call.value_dim)
-    weight = query.new_empty(query.shape[:3], dtype=torch.float32) if call.training else None
-    initial = _contiguous(x.state)
-    final = _empty_state(call, query) if linear.return_state else None
-    tensors = operands(
-        call,
-        query.device,
-        features=rows(query) + rows(key) + NO_ROWS * 2,
-        values=rows(value) + rows(output) + NO_ROWS * 2,
-        by_token=(NO_ROWS if weight is None else rows(weight)) + NO_ROWS + _keep(x.mask),
-    )
-    sums = scan.run(tensors, initial, final)
-    return Outputs(output, weight, final, (sums,) if call.training else ())
 
+    def __init__(self, call: Call, machine: Machine) -> None:
+        self._call, self._machine = call, machine
+        self._recordings = Recordings()  # the two passes differ in how many tensors they have
 
-def backward(call: Call, machine: Machine, x: Inputs, given: Outputs, grads: Outputs) -> Gradients:
-    assert given.lse is not None
-    for_dq, for_dk_and_dv = _backward_scans(call, machine)
-    query, key, value, output, grad_output = map(_dense_rows, (*x[:3], given.output, grads.output))
-    dq, dk, dv = (_laid_out_like(t, t.shape[3]) for t in (query, key, value))
-    offset = torch.empty_like(given.lse)
-    tensors = operands(
-        call,
-        query.device,
-        features=rows(query) + rows(key) + rows(dq) + rows(dk),
-        values=rows(value) + rows(output) + rows(dv) + rows(grad_output),
-        by_token=rows(given.lse) + rows(offset) + _keep(x.mask),
-    )
-    state = _contiguous(x.state)
-    for_dq.run(tensors, state, sums=given.saved[0] if given.saved else None)
-    grad_state = None if state is None else _empty_state(call, query)
-    for_dk_and_dv.run(tensors, _contiguous(grads.state), grad_state)
-    return Gradients(dq, dk, dv, state=grad_state)
+    def forward(self, x: Inputs) -> Outputs:
+        output, weight, sums, kv, k_sum = self._run(
+            self._attend, x[:3], (x.mask,), x.state or _NO_STATE
+        )
+        return Outputs(output, weight, _state(kv, k_sum), () if sums is None else (sums,))
 
+    def backward(self, x: Inputs, given: Outputs, grads: Outputs) -> Gradients:
+        sums = given.saved[0] if given.saved else None
+        packed = (*(x.state or _NO_STATE), *(grads.state or _NO_STATE), given.lse, sums)
+        dq, dk, dv, kv, k_sum = self._run(
+            self._differentiate, (*x[:3], given.output, grads.output), (x.mask,), packed
+        )
+        return Gradients(dq, dk, dv, state=_state(kv, k_sum))
 
-@functools.lru_cache(maxsize=256)
-def forward_scan(call: Call, machine: Machine) -> Scan:
-    return Scan(call, plan.forward_plan(call, machine))
+    def _run(self, body: Body, rows: tuple[Tensor, ...], mask: Tensors, packed: Tensors) -> Any:
+        if found := self._recordings.run((*rows, *mask, *packed)):
+            return found
+        packed = tuple(None if x is None else x.contiguous() for x in packed)
+        return self._recordings.run((*map(_dense_rows, rows), *mask, *packed), body)
 
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *state: Any
+    ) -> Tensors:
+        call = self._call
+        assert call.linear is not None
+        output = rows_like(query, call.value_dim)
+        weight = query.new_empty(query.shape[:3], dtype=torch.float32) if call.training else None
+        final = _empty_state(call, query) if call.linear.return_state else None
+        tensors = operands(
+            features=(query, key, None, None),
+            values=(value, output, None, None),
+            by_token=(weight, None, _by_key(mask)),
+        )
+        sums = Scan(call, plan.forward_plan(call, self._machine)).run(
+            tensors, _state(*state), final
+        )
+        return output, weight, sums if call.training else None, *(final or _NO_STATE)
 
-@functools.lru_cache(maxsize=256)
-def _backward_scans(call: Call, machine: Machine) -> list[Scan]:
-    return [Scan(call, each) for each in plan.backward_plans(call, machine)]
+    def _differentiate(self, *given: Any) -> Tensors:
+        query, key, value, output, grad_output, mask, *states, weight, sums = given
+        call, state, grad_final = self._call, _state(*states[:2]), _state(*states[2:])
+        for_dq, for_dk_and_dv = (Scan(call, x) for x in plan.backward_plans(call, self._machine))
+        dq, dk, dv = (rows_like(x, x.shape[3]) for x in (query, key, value))
+        tensors = operands(
+            features=(query, key, dq, dk),
+            values=(value, output, dv, grad_output),
+            by_token=(weight, weight.new_empty(weight.shape), _by_key(mask)),
+        )
+        for_dq.run(tensors, state, sums=sums)
+        grad_state = None if state is None else _empty_state(call, query)
+        for_dk_and_dv.run(tensors, grad_final, grad_state)
+        return dq, dk, dv, *(grad_state or _NO_STATE)
 
 
 def _dense_rows(x: Tensor) -> Tensor:
@@ -70,18 +86,8 @@ def _dense_rows(x: Tensor) -> Tensor:
     return x if stride == 1 and token_stride < 2**30 else x.contiguous()
 
 
-def _contiguous(state: LinearState | None) -> LinearState | None:
-    return state and LinearState(state.kv.contiguous(), state.k_sum.contiguous())
-
-
-def _laid_out_like(x: Tensor, width: int) -> Tensor:
-    """An empty tensor, with tokens outside heads if `x` has them so."""
-    batch, heads, length, _ = x.shape
-    _, head_stride, token_stride, _ = x.stride()
-    shape = batch, heads, length, width
-    if 0 < head_stride < token_stride:
-        return x.new_empty_strided(shape, (length * heads * width, width, heads * width, 1))
-    return x.new_empty(shape)
+def _state(kv: Any, k_sum: Any) -> LinearState | None:
+    return None if kv is None else LinearState(kv, k_sum)
 
 
 def _empty_state(call: Call, near: Tensor) -> LinearState:
@@ -92,10 +98,5 @@ def _empty_state(call: Call, near: Tensor) -> LinearState:
     )
 
 
-def _keep(mask: Tensor | None) -> Rows:
-    if mask is None:
-        return NO_ROWS
-    batch, head, _, key = (
-        s if n > 1 else 0 for n, s in zip(mask.shape, mask.stride(), strict=True)
-    )
-    return mask.data_ptr(), batch, head, key
+def _by_key(mask: Tensor | None) -> Tensor | None:
+    return None if mask is None else mask[:, :, 0]

@@ -2,6 +2,7 @@
 
 import enum
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from attn_dispatch.call import Call, dtype_name
 from attn_dispatch.options import LinearState
 
-from . import driver
+from ..launching import replay
+from ..launching.replay import Pointer
+from . import compiler
 from .compiler import Constants, Kernel
 from .plan import Grid, Plan
 from .tiling import Job, Pass, Tiling, ceil_div
@@ -18,20 +21,16 @@ from .tiling import Job, Pass, Tiling, ceil_div
 Map = enum.Enum("Map", "NONE ELU RELU")
 Dtype = enum.Enum("Dtype", "FLOAT16 BFLOAT16 FLOAT32")
 
-# The `Arguments` of each kernel.
-ARGUMENTS = struct.Struct("44q5q6if4x")
-PREFIX_ARGUMENTS = struct.Struct("q3i4x")
+# The `Arguments` of each kernel, after their pointers.
+SIZES = struct.Struct("6if4x")
+PREFIX_SIZES = struct.Struct("3i4x")
 
 PREFIX_THREADS = 256
 PREFIX = Kernel("prefix", (("threads", PREFIX_THREADS),), PREFIX_THREADS)
 
-Rows = tuple[int, int, int, int]  # an address, and the bytes between batches, heads and tokens
-NO_ROWS: Rows = (0, 0, 0, 0)
+_NULL = bytes(8)
 
-
-def rows(x: Tensor) -> Rows:
-    size, strides = x.element_size(), x.stride()
-    return x.data_ptr(), strides[0] * size, strides[1] * size, strides[2] * size
+Fields = list[bytes | Pointer]
 
 
 class Vectors(NamedTuple):
@@ -42,33 +41,38 @@ class Vectors(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """The tensors of `Arguments` in csrc/arguments.cuh, as their `Rows` end to end."""
+    """The `Rows` of `Arguments` in csrc/arguments.cuh, end to end."""
 
-    places: tuple[int, ...]
+    fields: Fields
     vectors: Vectors
-    device: torch.device
 
 
 def operands(
-    call: Call,
-    device: torch.device,
-    features: tuple[int, ...],
-    values: tuple[int, ...],
-    by_token: tuple[int, ...],
+    features: Sequence[Tensor | None],
+    values: Sequence[Tensor | None],
+    by_token: Sequence[Tensor | None],
 ) -> Operands:
-    size = call.dtype.itemsize
-    vectors = Vectors(
-        _alignment(call.head_dim * size, features) // size,
-        _alignment(call.value_dim * size, values) // size,
-    )
-    return Operands(features + values + by_token, vectors, device)
+    fields: Fields = []
+    for x in (*features, *values, *by_token):
+        fields += _pointer(x), struct.pack("3q", *((0, 0, 0) if x is None else _byte_strides(x)))
+    return Operands(fields, Vectors(_vector(features), _vector(values)))
 
 
-def _alignment(row_bytes: int, places: tuple[int, ...]) -> int:
-    bits = 16 | row_bytes
-    for place in places:
-        bits |= place
-    return bits & -bits
+def _pointer(x: Tensor | None) -> bytes | Pointer:
+    return _NULL if x is None else Pointer(x)
+
+
+def _byte_strides(x: Tensor) -> list[int]:
+    """Between batch entries, heads and tokens. A mask may broadcast along any of them."""
+    return [x.stride(axis) * x.itemsize * (x.shape[axis] > 1) for axis in range(3)]
+
+
+def _vector(tensors: Sequence[Tensor | None]) -> int:
+    bits, present = 16, [x for x in tensors if x is not None]
+    for x in present:
+        for place in (x.data_ptr(), x.shape[3] * x.itemsize, *_byte_strides(x)):
+            bits |= place
+    return (bits & -bits) // present[0].itemsize
 
 
 def kernel(call: Call, grid: Grid, vectors: Vectors) -> Kernel:
@@ -108,7 +112,7 @@ def _of_pass(job: Job, tiling: Tiling, vectors: Vectors) -> Constants:
 
 
 class Scan:
-    """A plan, with its kernels loaded as they are needed."""
+    """A plan's launches, for a body of `replay`."""
 
     def __init__(self, call: Call, plan: Plan) -> None:
         assert call.linear is not None
@@ -124,7 +128,6 @@ class Scan:
             call.batch * plan.heads * split.segments * plan.scan.blocks,
             call.batch * call.kv_heads * split.parts * plan.sums.blocks,
         )
-        self._loaded: dict[tuple[bool, Vectors, torch.device], driver.Launch] = {}
 
     def run(
         self,
@@ -134,30 +137,27 @@ class Scan:
         sums: Tensor | None = None,
     ) -> Tensor | None:
         """Launch. Returns the running totals of a split sequence, which may come back as `sums`."""
-        states = _addresses(initial) + _addresses(final)
+        states = [_pointer(part) for state in (initial, final) for part in state or (None, None)]
         if sums is None and self.plan.split.segments > 1:
             sums = self._running_totals(x, states)
-        self._launch(False, x, states, 0 if sums is None else sums.data_ptr())
+        self._launch(False, x, states, sums)
         return sums
 
-    def _running_totals(self, x: Operands, states: tuple[int, ...]) -> Tensor:
+    def _running_totals(self, x: Operands, states: Fields) -> Tensor:
         call, parts = self.call, self.plan.split.parts
         heads, size = call.batch * call.kv_heads, call.head_dim * (call.value_dim + 1)
-        sums = torch.empty((heads, parts, size), dtype=torch.float32, device=x.device)
-        self._launch(True, x, states, sums.data_ptr())
+        sums = torch.empty((heads, parts, size), dtype=torch.float32, device="meta")
+        self._launch(True, x, states, sums)
         if parts > 1:
-            argument = PREFIX_ARGUMENTS.pack(sums.data_ptr(), heads, parts, size)
-            driver.load(PREFIX, x.device)(ceil_div(heads * size, PREFIX_THREADS), argument)
+            fields: Fields = [Pointer(sums), PREFIX_SIZES.pack(heads, parts, size)]
+            _add(PREFIX, heads * ceil_div(size, PREFIX_THREADS), fields)
         return sums
 
-    def _launch(self, sums_only: bool, x: Operands, states: tuple[int, ...], sums: int) -> None:
-        key = sums_only, x.vectors, x.device
-        if (launch := self._loaded.get(key)) is None:
-            grid = self.plan.sums if sums_only else self.plan.scan
-            launch = self._loaded[key] = driver.load(kernel(self.call, grid, x.vectors), x.device)
-        argument = ARGUMENTS.pack(*x.places, *states, sums, *self._sizes[sums_only])
-        launch(self._blocks[sums_only], argument)
+    def _launch(self, sums_only: bool, x: Operands, states: Fields, sums: Tensor | None) -> None:
+        grid = self.plan.sums if sums_only else self.plan.scan
+        fields = [*x.fields, *states, _pointer(sums), SIZES.pack(*self._sizes[sums_only])]
+        _add(kernel(self.call, grid, x.vectors), self._blocks[sums_only], fields)
 
 
-def _addresses(state: LinearState | None) -> tuple[int, int]:
-    return (0, 0) if state is None else (state.kv.data_ptr(), state.k_sum.data_ptr())
+def _add(kernel: Kernel, blocks: int, argument: Fields) -> None:
+    replay.add(compiler.load(kernel, replay.device()), (blocks, 1, 1), [argument])

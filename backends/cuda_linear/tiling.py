@@ -109,11 +109,17 @@ def _recurrent(job: Job) -> Iterator[Shape]:
     yield *shape, 32
 
 
+def _leaves_registers(job: Job, shape: Shape) -> bool:
+    return shape[2] * shape[3] <= (1024 if job.dtype == torch.float16 else 2048)
+
+
 def _deepest(job: Job, shape: Shape, shared_memory: int) -> Tiling | None:
     if job.tensor_cores:
         depths = [(64, 4), (32, 6), (32, 5), (32, 4), (32, 3), (16, 4), (16, 3), (16, 2)]
     else:
         depths = [] if job.is_step else [(16, 4), (16, 3), (8, 3), (8, 2)]
         depths.append((FEW_ROWS, 2))
-    candidates = (Tiling(*shape, *depth) for depth in depths)
+    # Feature maps and gradients keep four movers too busy. Eight leave 168 registers a thread.
+    movers = 8 if job.tensor_cores and _leaves_registers(job, shape) else 4
+    candidates = (Tiling(*shape, *depth, movers) for depth in depths)
     return next((x for x in candidates if x.shared_bytes(job) <= shared_memory), None)

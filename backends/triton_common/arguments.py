@@ -35,8 +35,7 @@ class Variant(NamedTuple):
     hopper: bool  # one of the kernels in `hopper`, which alone read the rest
     bias_tiles: bool  # TMA brings the bias
     own_stages: int
-    held: bool  # the owned tiles stay in registers
-    alternate: bool  # warp groups take turns at the tensor cores
+    tma_store: bool  # TMA writes the results
 
 
 class Dropout(NamedTuple):

@@ -147,7 +147,7 @@ def product_gradient(
             tl.atomic_add(pointers, ds, mask=exists, sem="relaxed")
         else:
             tl.store(pointers, ds.to(pointers.dtype.element_ty), mask=exists)
-    if problem.softcap is not None:
+    if problem.softcap is not None and capped is not None:
         ds *= 1 - capped * capped
     return ds
 

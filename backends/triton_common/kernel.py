@@ -1,7 +1,6 @@
 """Host code: one of a call's three kernels, and the forms in which it takes tensors."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import triton
@@ -10,6 +9,8 @@ from torch import Tensor
 from attn_dispatch.call import Call
 from attn_dispatch.machine import Machine
 
+from ..launching import replay
+from ..launching.driver import Grid
 from . import backward, forward, launch
 from .arguments import GROUP_ROWS, Problem, Variant, Walk
 from .hopper import kernels as hopper
@@ -19,6 +20,8 @@ from .tiles import Tile, width_of
 
 L2_SHARE = 16 << 20  # bytes of walked tensors that the heads which take turns may span
 GROUP_REGISTERS = 512  # a multiprocessor's registers, over the threads of one warp group
+PROGRAM_RESERVE = 1024  # bytes of shared memory that the driver keeps for each program
+WAVES = 2  # of programs among the heads that take turns, so that short rows fill in after long ones
 
 Role = Literal["forward", "query_grad", "key_grad"]
 _FUNCTIONS = {  # portable, and for Hopper
@@ -26,21 +29,16 @@ _FUNCTIONS = {  # portable, and for Hopper
     "query_grad": (backward.query_gradient, hopper.query_gradient),
     "key_grad": (backward.key_value_gradients, hopper.key_value_gradients),
 }
-_counters: dict[tuple[int, int], Tensor] = {}
 
 
 class Kernel:
     def __init__(self, role: Role, call: Call, machine: Machine, tile: Tile) -> None:
         self.variant = variant = _variant(role, call, machine, tile)
-        # Every tile in the band. A route may narrow it.
-        self.walk = Walk(_row_tiles(call, variant), _together(call, variant))
-        self._call, self._function = call, _FUNCTIONS[role][tile.hopper]
+        self._call, self._machine = call, machine
+        self._function = _FUNCTIONS[role][tile.hopper]
         self._members = call.batch * (call.kv_heads if variant.owns_keys else call.heads)
-        self._parts = -(-call.value_dim // variant.value_width)
-        if tile.hopper:
-            groups = tile.own // GROUP_ROWS + 1
-            self._resident = GROUP_REGISTERS // (tile.registers * groups) * machine.multiprocessors
-        self._launchers: dict[Hashable, Callable[..., None]] = {}
+        # Every tile in the band. A route may narrow it.
+        self.walk = Walk(_row_tiles(call, variant), _together(call, machine, variant))
 
     def owned(self, tensor: Tensor, width: int) -> View | Descriptor:
         if self.variant.hopper:
@@ -53,31 +51,44 @@ class Kernel:
             tensor = cut_into_planes(tensor)
         if not variant.tma:
             return launch.view(tensor)
-        block = [1, 1, variant.step, width]
-        if not self._call.seqlens:
-            return Descriptor(tensor, tensor.shape, tensor.stride(), block)
-        # TMA gives zeros past the last row only, and what lies past a sequence's end may be NaN.
-        # An extra dimension slides the tensor along its rows, so that any row can be the last.
-        length, row_stride = tensor.shape[2], tensor.stride(2)
-        start = _Address(tensor.data_ptr() - length * row_stride * tensor.itemsize, tensor.dtype)
-        shape, strides = (length + 1, *tensor.shape), (row_stride, *tensor.stride())
-        return Descriptor(start, shape, strides, [1, *block])
+        return self._bounded(tensor, variant.step, width)
 
-    def run(
-        self, device: torch.device, problem: Problem, walk: Walk, form: Hashable, *args: Any
-    ) -> None:
-        """`form` tells apart the types that `args` can have in one call."""
-        variant = self.variant
-        form = form, walk.flagged_bits is None
-        if (run := self._launchers.get(form)) is None:
-            run = self._launchers[form] = launch.launcher(self._function, variant)
-        jobs = self._members * walk.programs
-        if variant.hopper:
-            bias = self._bias_tiles(problem.bias.pointer) if variant.bias_tiles else None
-            grid = (min(jobs, self._resident), 1, 1)
-            run(grid, device, *args, problem, walk, bias, _counter(device))
-        else:
-            run((jobs, self._parts, 1), device, *args, problem, walk)
+    def _bounded(self, tensor: Tensor, rows: int, width: int) -> Descriptor:
+        """TMA stops at a tensor's last row only, and what lies past a sequence's end may be NaN.
+
+        An extra dimension slides the tensor along its rows, so that any row can be the last.
+        """
+        if not self._call.seqlens:
+            return Descriptor(tensor, tensor.shape, tensor.stride(), [1, 1, rows, width])
+        length, row_stride = tensor.shape[2], tensor.stride(2)
+        shape, strides = (length + 1, *tensor.shape), (row_stride, *tensor.stride())
+        behind = length * row_stride * tensor.itemsize
+        return Descriptor(tensor, shape, strides, [1, 1, 1, rows, width], skipped_bytes=-behind)
+
+    def run(self, problem: Problem, walk: Walk, written: list[Tensor], *args: Any) -> None:
+        """`args` are the kernel's own parameters, and `written` the tensors of its `Results`."""
+        variant, jobs = self.variant, self._members * walk.programs
+        if not variant.hopper:
+            parts = -(-self._call.value_dim // variant.value_width)
+            launch.launch(self._function, (jobs, parts, 1), variant, *args, problem, walk)
+            return
+
+        def grid(shared_bytes: int) -> Grid:
+            machine, groups = self._machine, variant.own // GROUP_ROWS + 1
+            residents = min(
+                GROUP_REGISTERS // (variant.registers * groups),
+                (machine.shared_memory + PROGRAM_RESERVE) // (shared_bytes + PROGRAM_RESERVE),
+            )
+            return min(jobs, residents * machine.multiprocessors), 1, 1
+
+        bias = self._bias_tiles(problem.bias.pointer) if variant.bias_tiles else None
+        targets = [
+            self._bounded(x, GROUP_ROWS, width_of(x.shape[3])) if variant.tma_store else None
+            for x in written
+        ]
+        launch.launch(
+            self._function, grid, variant, *args, *targets, problem, walk, bias, replay.ZERO
+        )
 
     def _bias_tiles(self, bias: Tensor) -> Descriptor:
         step = self.variant.step
@@ -115,8 +126,7 @@ def _variant(role: Role, call: Call, machine: Machine, tile: Tile) -> Variant:
         hopper=tile.hopper,
         bias_tiles=tile.hopper and bias_rows > 1,
         own_stages=tile.own_stages,
-        held=tile.held,
-        alternate=tile.alternate,
+        tma_store=tile.tma_store,
     )
 
 
@@ -128,30 +138,13 @@ def _row_tiles(call: Call, variant: Variant) -> int:
     return -(-rows // variant.own)
 
 
-def _together(call: Call, variant: Variant) -> int:
-    """How many heads take turns, so that what they walk over stays in the L2 cache."""
+def _together(call: Call, machine: Machine, variant: Variant) -> int:
+    """How many heads take turns: so few that what they walk over stays in the L2 cache."""
     length = call.q_len * call.group if variant.owns_keys else call.kv_len
     footprint = length * (call.head_dim + call.value_dim) * call.dtype.itemsize
-    kv_heads = call.batch * call.kv_heads
+    kv_heads, group = call.batch * call.kv_heads, 1 if variant.owns_keys else call.group
     sections = -(-kv_heads // max(L2_SHARE // footprint, 1))
-    return -(-kv_heads // sections) * (1 if variant.owns_keys else call.group)
-
-
-class _Address(NamedTuple):
-    """All that a descriptor needs of a tensor."""
-
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
-def _counter(device: torch.device) -> Tensor:
-    """A zero that no other running kernel uses. Kernels put it back when they end."""
-    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
-        return torch.zeros(1, dtype=torch.int32, device=device)
-    key = device.index, launch.current_stream(device.index)
-    if (counter := _counters.get(key)) is None:
-        counter = _counters[key] = torch.zeros(1, dtype=torch.int32, device=device)
-    return counter
+    if call.is_causal:
+        rows = kv_heads * group * _row_tiles(call, variant) * variant.own
+        sections = min(sections, max(rows // (WAVES * 128 * machine.multiprocessors), 1))
+    return -(-kv_heads // sections) * group

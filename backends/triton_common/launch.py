@@ -1,4 +1,4 @@
-"""Launch a Triton kernel cheaply, compiled for its arguments' types and never for their values.
+"""Launch a Triton kernel from a body of `replay`, compiled for its arguments' types alone.
 
 `kernel[grid](...)` inspects every argument at every call, and compiles again when a length
 becomes 1 or a multiple of 16. Here the rules are fixed:
@@ -13,7 +13,9 @@ becomes 1 or a multiple of 16. Here the rules are fixed:
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -25,16 +27,19 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.language import constexpr, str_to_ty
-from triton.runtime import driver
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-ALIGNMENT = 16  # bytes in the widest load
-MAX_ROW_STRIDE = 2**22  # offsets within a tile of up to 256 rows stay in int32
+from attn_dispatch.flat import Tensors
+from attn_dispatch.machine import machine_of
+from attn_dispatch.strides import ALIGNMENT, MAX_ROW_STRIDE
 
-Grid = tuple[int, int, int]
+from ..launching import driver, replay
+from ..launching.driver import Grid
+from ..launching.replay import Parameter, Pointer, TensorMap
 
-_compiled: dict[Hashable, Any] = {}
+_int32, _int64, _float32 = (struct.Struct(code).pack for code in "iqf")
+_loaded: dict[Hashable, tuple[driver.Function, Any]] = {}
 
 
 class View(NamedTuple):
@@ -64,8 +69,11 @@ class Strided(NamedTuple):
         return Strided, self.pointer.dtype
 
 
+@dataclass
 class Descriptor(TensorDescriptor):  # type: ignore[misc]
     """A TMA descriptor of a tensor that `is_viewable`. Its block must follow from the variant."""
+
+    skipped_bytes: int = 0
 
     def __post_init__(self) -> None:
         """Skip Triton's checks, which repeat ours and take longer than the launch."""
@@ -98,40 +106,71 @@ def broadcast_strides(tensor: Tensor) -> list[int]:
     ]
 
 
-def launch(kernel: Any, grid: Grid, device: torch.device, variant: Any, *args: Any) -> Any:
-    """Run `kernel(*args, variant)` on the current stream of `device`; return what was compiled."""
+def run(recordings: replay.Recordings, tensors: Tensors, body: replay.Body) -> Any:
+    """Run a body. Tensors on the CPU are for Triton's interpreter, which needs the real ones."""
+    assert tensors[0] is not None
+    return recordings.run(tensors, body) if tensors[0].is_cuda else body(*tensors)
+
+
+def launch(kernel: Any, grid: Grid | Callable[[int], Grid], variant: Any, *args: Any) -> None:
+    """Add `kernel(*args, variant)` to the body. `grid` may follow from its shared memory."""
     if not isinstance(kernel, triton.JITFunction):  # TRITON_INTERPRET=1
         kernel[grid](*args, variant)
-        return None
-    if device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return launch(kernel, grid, device, variant, *args)
-    key = (kernel.fn, device.index, variant, _types(args))
-    if (compiled := _compiled.get(key)) is None:
-        target = driver.active.get_current_target()
-        compiled = _compiled[key] = compile_kernel(kernel, target, variant, *args)
-    _run(compiled, grid, device.index, variant, args)
-    return compiled
+        return
+    key = (kernel.fn, replay.device(), variant, _types(args))
+    if key not in _loaded:
+        _loaded[key] = _load(kernel, replay.device(), variant, args)
+    function, metadata = _loaded[key]
+    grid = grid(function.shared_bytes) if callable(grid) else grid
+    replay.add(function, grid, parameters(metadata, args))
 
 
-def launcher(kernel: Any, variant: Any) -> Callable[..., None]:
-    """`run(grid, device, *args)`: a quicker `launch`, for arguments whose types never change."""
-    by_device: dict[int, Any] = {}
+def _load(
+    kernel: Any, device: torch.device, variant: Any, args: tuple[Any, ...]
+) -> tuple[driver.Function, Any]:
+    machine = machine_of(device)
+    compiled = compile_kernel(kernel, GPUTarget("cuda", machine.sm, 32), variant, *args)
+    metadata = compiled.metadata
+    if metadata.shared > machine.shared_memory:
+        raise triton.OutOfResources(metadata.shared, machine.shared_memory, "shared memory")
+    threads = 32 * metadata.num_warps
+    function = driver.load(compiled.kernel, metadata.name, threads, metadata.shared, device.index)
+    # A wrong guess at Triton's calling convention would be an illegal address, so make sure.
+    sizes = list(map(replay.size_of, parameters(metadata, args)))
+    needs_scratch = metadata.global_scratch_size or metadata.profile_scratch_size
+    if needs_scratch or driver.parameter_sizes(function, device.index) not in (None, sizes):
+        raise RuntimeError(f"Triton {triton.__version__} passes arguments in a way that is new")
+    return function, metadata
 
-    def run(grid: Grid, device: torch.device, *args: Any) -> None:
-        index = device.index
-        compiled = by_device.get(index)
-        if compiled is not None and index == torch.cuda.current_device():
-            _run(compiled, grid, index, variant, args)
-        else:
-            by_device[index] = launch(kernel, grid, device, variant, *args)
 
-    return run
+def parameters(metadata: Any, args: tuple[Any, ...]) -> list[Parameter]:
+    """The arguments as the compiled kernel takes them: flat, then two scratch pointers."""
+    found: list[Parameter] = []
+    _flatten(args, iter(metadata.tensordesc_meta or ()), found)
+    return [*found, [_int64(0)], [_int64(0)]]
 
 
-def current_stream(index: int) -> int:
-    stream: int = driver.active.get_current_stream(index)
-    return stream
+def _flatten(args: tuple[Any, ...], boxes: Iterator[Any], found: list[Parameter]) -> None:
+    for arg in args:
+        if isinstance(arg, int):
+            found.append([_int32(arg)])
+        elif isinstance(arg, float):
+            found.append([_float32(arg)])
+        elif isinstance(arg, View):
+            found += [Pointer(arg[0])], [_int64(arg[1])], [_int64(arg[2])], [_int32(arg[3])]
+        elif isinstance(arg, Strided):
+            found += [Pointer(arg[0])], *([_int64(stride)] for stride in arg[1:])
+        elif isinstance(arg, tuple):
+            _flatten(arg, boxes, found)
+        elif isinstance(arg, Descriptor):
+            box = next(boxes)
+            layout = driver.tensor_map_layout(
+                arg.base.dtype, arg.shape, arg.strides, box["block_size"], box["swizzle"]
+            )
+            found.append(TensorMap(Pointer(arg.base, arg.skipped_bytes), layout))
+            found += *([_int32(n)] for n in arg.shape), *([_int64(n)] for n in arg.strides)
+        elif arg is not None:
+            found.append([Pointer(arg)])
 
 
 def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> Any:
@@ -154,13 +193,6 @@ def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> 
     if registers := getattr(variant, "registers", None):
         options["maxnreg"] = registers
     return triton.compile(source, target=target, options=options)
-
-
-def _run(compiled: Any, grid: Grid, index: int, variant: Any, args: tuple[Any, ...]) -> None:
-    run = compiled.run  # this loads the kernel, and so must come before `function` is read
-    stream = current_stream(index)
-    no_hooks = (None, None, None)
-    run(*grid, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args, variant)
 
 
 def _types(args: tuple[Any, ...]) -> tuple[Hashable, ...]:

@@ -17,7 +17,7 @@ from . import launch
 from .arguments import WIDEST_STEP, WORD, Bits, Variant
 from .launch import Strided, View
 from .memory import tile_pointers
-from .passes import unexpanded
+from .readable import unexpanded
 
 CELL = 64  # queries and keys along the side of a cell
 SHOWS = tl.constexpr(1)  # a cell's flags: some pair in it is visible
@@ -59,7 +59,7 @@ def scan_mask(mask: Tensor, variants: Sequence[Variant]) -> tuple[Cells, list[Bi
     aligned = mask.shape[3] % 16 == 0 and launch.is_viewable(mask)
     source = launch.strided(mask)
     launch.launch(
-        *(_scan_mask, (cells.flags.numel(), 1, 1), mask.device, _ScanVariant(aligned)),
+        *(_scan_mask, (cells.flags.numel(), 1, 1), _ScanVariant(aligned)),
         *(View(*source[:4]) if aligned else source, extent, cells.flags),
         *(bits.get(False), bits.get(True)),
     )
@@ -71,7 +71,7 @@ def scan_bias(bias: Tensor) -> Cells:
     extent, cells = _cells_of(bias)
     lowest = max(torch.finfo(bias.dtype).min, torch.finfo(torch.float32).min)
     launch.launch(
-        *(_scan_bias, (cells.flags.numel(), 1, 1), bias.device, _ScanVariant(True)),
+        *(_scan_bias, (cells.flags.numel(), 1, 1), _ScanVariant(True)),
         *(View(*launch.strided(bias)[:4]), extent, cells.flags, lowest),
     )
     return cells

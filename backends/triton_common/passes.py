@@ -2,17 +2,20 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attn_dispatch import flat
 from attn_dispatch.backend import Gradients, Inputs, Outputs
+from attn_dispatch.block_sparse import BlockSparse
 from attn_dispatch.call import Call
 from attn_dispatch.machine import Machine
-from attn_dispatch.options import KVLengths, Packed
+from attn_dispatch.strides import rows_like
 
+from ..launching.replay import Recordings
 from ..repairs import round_up
 from . import launch
 from .arguments import Dropout, Packing, Problem, Route, Slopes, Splits, Variant
@@ -20,6 +23,7 @@ from .backward import Statistics
 from .forward import MergeVariant, Results, merge
 from .kernel import Kernel, bias_broadcasts
 from .launch import View, view
+from .readable import Operands, readable
 from .tiles import Tiles, width_of
 
 
@@ -37,10 +41,13 @@ class Plan(abc.ABC):
             softcap=float(call.softcap) if call.softcap else None,
             padding_level=call.bias_dtype and _padding_level(call.bias_dtype),
         )
+        self._recordings = Recordings()  # the two passes differ in how many tensors they have
 
     @abc.abstractmethod
-    def routes(self, inputs: Inputs, kernels: Sequence[Kernel]) -> list[Route]:
-        """The tiles that each of these kernels visits. The bias is viewable and padded."""
+    def routes(
+        self, x: Operands, sparse: BlockSparse | None, kernels: Sequence[Kernel]
+    ) -> list[Route]:
+        """The tiles that each of these kernels visits. Part of a body of `replay`."""
 
     @functools.cached_property
     def _backward(self) -> tuple[Kernel, Kernel]:
@@ -50,94 +57,104 @@ class Plan(abc.ABC):
         )
 
     def forward(self, inputs: Inputs) -> Outputs:
+        # Drawn on the device, so that a captured graph gets a new seed at each replay.
+        seed = torch.randint(2**62, (1,), device=inputs[0].device) if self.call.dropout_p else None
+        out, lse = self._run(self._attend, inputs, (seed,))
+        return Outputs(out, lse, None, () if seed is None else (seed,))
+
+    def backward(self, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
+        call = self.call
+        seed = outputs.saved[0] if call.dropout_p else None
+        bias_grad = _zero_bias_grad(call, inputs[0].device) if call.bias_grad else None
+        rest = (seed, outputs[0], outputs[1], grads[0], grads[1], bias_grad)
+        dq, dk, dv, prepared = self._run(self._differentiate, inputs, rest)
+        if bias_grad is not None and (bias := inputs.bias) is not None:
+            bias_grad = bias_grad[..., : call.kv_len].sum_to_size(bias.shape).to(bias.dtype)
+        sinks_grad = None
+        if prepared is not None and inputs.sinks is not None and outputs.lse is not None:
+            sinks_grad = _sinks_grad(inputs.sinks, outputs.lse, prepared[:, :, 1, : call.q_len])
+        return Gradients(dq, dk, dv, bias_grad, sinks_grad)
+
+    def _run(
+        self, body: Callable[[Operands, BlockSparse | None], Any], x: Inputs, rest: flat.Tensors
+    ) -> Any:
+        query, key, value, mask, bias, sparse, seqlens, slopes, sinks, _ = x
+        first, second, _ = flat.seqlens_tensors(seqlens)
+        tensors = (query, key, value, mask, bias, slopes, sinks, first, second, *rest)
+        if found := self._recordings.run(tensors):
+            return found
+        tensors = readable(self.call, Operands(*tensors))[: len(tensors)]
+        return launch.run(self._recordings, tensors, lambda *x: body(Operands(*x), sparse))
+
+    def _attend(self, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
         call, kernel = self.call, self._forward
         variant = kernel.variant
-        x = _readable_inputs(call, inputs, variant.tma)
-        device = x.query.device
-        ((walk, splits),) = self.routes(x, (kernel,))
-        # Drawn on the device, so that a captured graph gets a new seed at each replay.
-        seed = torch.randint(2**62, (1,), device=device) if call.dropout_p else None
-        out = _empty_like(x.query, call.value_dim)
+        ((walk, splits),) = self.routes(x, sparse, (kernel,))
+        out = rows_like(x.query, call.value_dim)
         lse = None
         if call.training or call.return_lse:
             lse = out.new_empty((call.batch, call.heads, call.q_len), dtype=torch.float32)
         results = _results(out, splits, variant, lse, x.sinks, weighted=True)
         kernel.run(
-            *(device, self._problem(x, seed), walk, splits is None),
+            *(self._problem(x), walk, [out]),
             kernel.owned(x.query, variant.head_width),
             kernel.walked(x.key, variant.head_width),
             kernel.walked(x.value, variant.value_width),
             results,
         )
         _merge(results, splits, variant)
-        return Outputs(out, lse, None, () if seed is None else (seed,))
+        return out, lse
 
-    def backward(self, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
+    def _differentiate(self, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
         call, (for_queries, for_keys) = self.call, self._backward
-        tma = for_queries.variant.tma or for_keys.variant.tma
         head_width, value_width = for_keys.variant.head_width, for_keys.variant.value_width
-        x = _readable_inputs(call, inputs, tma)
-        out, out_grad = _readable(outputs.output, tma), _readable(grads.output, tma)
-        device = out.device
-        problem = self._problem(x, outputs.saved[0] if call.dropout_p else None)
-        by_query, by_key = self.routes(x, self._backward)
-        assert outputs.lse is not None
-        lse = outputs.lse.contiguous()
-        lse_grad = None if grads.lse is None else grads.lse.contiguous()
-        prepared = lse.new_empty((call.batch, call.heads, 2, round_up(call.q_len, 4)))
-        statistics = Statistics(lse, lse_grad, view(prepared))
+        problem = self._problem(x)
+        by_query, by_key = self.routes(x, sparse, self._backward)
+        prepared = x.lse.new_empty((call.batch, call.heads, 2, round_up(call.q_len, 4)))
+        statistics = Statistics(x.lse, x.lse_grad, view(prepared))
 
-        dq = _empty_like(x.query, call.head_dim)
+        dq = rows_like(x.query, call.head_dim)
         dq_results = _results(dq, by_query.splits, for_queries.variant)
-        bias_grad = _zero_bias_grad(call, device) if call.bias_grad else None
         for_queries.run(
-            *(device, problem, by_query.walk, (by_query.splits is None, lse_grad is None)),
+            *(problem, by_query.walk, [dq]),
             for_queries.owned(x.query, head_width),
             for_queries.walked(x.key, head_width),
             for_queries.walked(x.value, value_width),
-            for_queries.owned(out, value_width),
-            for_queries.owned(out_grad, value_width),
-            *(statistics, dq_results, _broadcast_view(bias_grad)),
+            for_queries.owned(x.out, value_width),
+            for_queries.owned(x.out_grad, value_width),
+            *(statistics, dq_results, _broadcast_view(x.bias_grad)),
         )
 
-        dk, dv = _empty_like(x.key, call.head_dim), _empty_like(x.value, call.value_dim)
+        dk, dv = rows_like(x.key, call.head_dim), rows_like(x.value, call.value_dim)
         dk_results = _results(dk, by_key.splits, for_keys.variant)
         dv_results = _results(dv, by_key.splits, for_keys.variant)
         for_keys.run(
-            *(device, problem, by_key.walk, by_key.splits is None),
+            *(problem, by_key.walk, [dk, dv]),
             for_keys.walked(x.query, head_width),
             for_keys.owned(x.key, head_width),
             for_keys.owned(x.value, value_width),
-            for_keys.walked(out_grad, value_width),
+            for_keys.walked(x.out_grad, value_width),
             *(statistics.prepared, dk_results, dv_results),
         )
         _merge(dq_results, by_query.splits, for_queries.variant)
         _merge(dk_results, by_key.splits, for_keys.variant)
         _merge(dv_results, by_key.splits, for_keys.variant)
+        return dq, dk, dv, prepared if call.sinks_grad else None
 
-        if bias_grad is not None and inputs.bias is not None:
-            bias = inputs.bias
-            bias_grad = bias_grad[..., : call.kv_len].sum_to_size(bias.shape).to(bias.dtype)
-        sinks_grad = None
-        if call.sinks_grad and x.sinks is not None:
-            sinks_grad = _sinks_grad(x.sinks, lse, delta=prepared[:, :, 1, : call.q_len])
-        return Gradients(dq, dk, dv, bias_grad, sinks_grad)
-
-    def _problem(self, x: Inputs, seed: Tensor | None) -> Problem:
-        given: dict[str, Any] = {}
-        if x.bias is not None:
-            given["bias"] = _broadcast_view(x.bias)
-        if (slopes := x.alibi_slopes) is not None:
-            given["slopes"] = Slopes(slopes, slopes.shape[1] if slopes.shape[0] > 1 else 0)
-        if seed is not None:
-            share = self.call.dropout_p
+    def _problem(self, x: Operands) -> Problem:
+        call = self.call
+        given: dict[str, Any] = {"bias": _broadcast_view(x.bias)}
+        if x.slopes is not None:
+            given["slopes"] = Slopes(x.slopes, x.slopes.shape[1] if x.slopes.shape[0] > 1 else 0)
+        if x.seed is not None:
+            share = call.dropout_p
             boost = 1 / (1 - share) if share < 1 else 0.0
-            given["dropout"] = Dropout(seed, min(round(share * 2**31), 2**31 - 1), boost)
-        if isinstance(x.seqlens, Packed):
-            given["packing"] = Packing(x.seqlens.cu_q, x.seqlens.cu_k, self.call.sequences)
-        elif isinstance(x.seqlens, KVLengths):
-            given |= {"lengths": x.seqlens.lengths, "starts": x.seqlens.starts}
-        return self.problem._replace(**given) if given else self.problem
+            given["dropout"] = Dropout(x.seed, min(round(share * 2**31), 2**31 - 1), boost)
+        if call.seqlens == "packed":
+            given["packing"] = Packing(x.first_seqlens, x.second_seqlens, call.sequences)
+        else:
+            given |= {"lengths": x.first_seqlens, "starts": x.second_seqlens}
+        return self.problem._replace(**given)
 
 
 def _padding_level(dtype: torch.dtype) -> float:
@@ -145,43 +162,8 @@ def _padding_level(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).min, torch.finfo(torch.bfloat16).min) + 256.0
 
 
-def _readable(tensor: Tensor, tma: bool) -> Tensor:
-    if launch.is_viewable(tensor) and not (tma and 0 in tensor.stride()):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _readable_inputs(call: Call, x: Inputs, tma: bool) -> Inputs:
-    bias = x.bias
-    if bias is not None:
-        bias = unexpanded(bias)
-        if bias.dtype == torch.float64:
-            bias = bias.float()
-        if call.kv_len % 8 or bias.shape[3] != call.kv_len or not launch.is_viewable(bias):
-            padded = bias.new_zeros(*bias.shape[:3], round_up(call.kv_len, 8))
-            padded[..., : call.kv_len] = bias
-            bias = padded
-    query, key, value = _readable(x.query, tma), _readable(x.key, tma), _readable(x.value, tma)
-    return Inputs(query, key, value, x.mask, bias, *x[5:])
-
-
-def unexpanded(tensor: Tensor) -> Tensor:
-    """The tensor with 1 in each dimension along which it was expanded."""
-    if 0 not in (strides := tensor.stride()):
-        return tensor
-    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
-
-
 def _broadcast_view(tensor: Tensor | None) -> View | None:
     return None if tensor is None else View(tensor, *launch.broadcast_strides(tensor)[:3])
-
-
-def _empty_like(tensor: Tensor, dim: int) -> Tensor:
-    """A dense tensor whose heads and rows lie in the same order as this one's."""
-    batch, heads, length, _ = tensor.shape
-    rows_outside = 0 < tensor.stride(1) < tensor.stride(2) and heads * dim < launch.MAX_ROW_STRIDE
-    inner = (dim, heads * dim) if rows_outside else (length * dim, dim)
-    return tensor.new_empty_strided((batch, heads, length, dim), (heads * length * dim, *inner, 1))
 
 
 def _results(
@@ -207,7 +189,7 @@ def _merge(results: Results, splits: Splits | None, variant: Variant) -> None:
     batch, heads, length, dim = whole.shape
     merging = MergeVariant(variant.own, dim, width_of(dim))
     grid = (batch * heads * splits.count, variant.own // merging.rows, 1)
-    launch.launch(merge, grid, whole.device, merging, results, splits, heads, length)
+    launch.launch(merge, grid, merging, results, splits, heads, length)
 
 
 def _zero_bias_grad(call: Call, device: torch.device) -> Tensor:

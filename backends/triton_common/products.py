@@ -34,7 +34,7 @@ def cut_into_planes(tensor: Tensor) -> Tensor:
     variant = _CutVariant(dim, width_of(dim))
     grid = (batch * heads * -(-length // variant.rows), 1, 1)
     views = launch.view(tensor), launch.view(planes)
-    launch.launch(_cut_rows, grid, tensor.device, variant, *views, heads, length)
+    launch.launch(_cut_rows, grid, variant, *views, heads, length)
     return planes
 
 

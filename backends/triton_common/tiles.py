@@ -5,6 +5,8 @@ from typing import NamedTuple
 from attn_dispatch.call import Call
 from attn_dispatch.machine import Machine
 
+from .arguments import GROUP_ROWS
+
 SHORT = 64  # a length that one tile covers
 
 
@@ -13,14 +15,13 @@ class Tile(NamedTuple):
     step: int  # columns that it takes at a time
     warps: int
     stages: int
-    tma: bool = False
+    tma: bool = False  # for Hopper only: on Blackwell, some drivers misencode small tensors
     registers: int = 0  # a cap for each thread, to fit more programs on a multiprocessor
     value_parts: int = 1  # programs that share a row's output, each computing all its scores
     planes: bool = False
     hopper: bool = False
     own_stages: int = 1
-    held: bool = False
-    alternate: bool = False
+    tma_store: bool = False
 
 
 class Tiles(NamedTuple):
@@ -33,12 +34,46 @@ def _same(own: int, step: int, warps: int, stages: int) -> Tiles:
     return Tiles(*[Tile(own, step, warps, stages)] * 3)
 
 
-# Each table is keyed by the widest head dim that an entry serves.
+def _groups(own: int, step: int, stages: int, residents: int = 1, own_stages: int = 1) -> Tile:
+    """One of the kernels in `hopper`, with registers for this many on a multiprocessor."""
+    registers = 512 // (residents * (own // GROUP_ROWS + 1)) // 8 * 8
+    return Tile(own, step, 4, stages, registers=registers, hopper=True, own_stages=own_stages)
+
+
+def _tma(own: int, step: int, warps: int, stages: int, **rest: int) -> Tile:
+    return Tile(own, step, warps, stages, tma=True)._replace(**rest)  # type: ignore[arg-type]
+
+
+# Each table is keyed by the widest head dim that an entry serves. Hopper's were measured.
+_HOPPER_WIDE = {
+    256: Tiles(_tma(128, 32, 8, 2), _tma(64, 32, 4, 2), _tma(64, 32, 8, 2)),
+    512: Tiles(_tma(64, 32, 4, 2, value_parts=2), Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)),
+}
 _HOPPER = {
-    64: Tiles(Tile(128, 64, 8, 3, True), Tile(64, 64, 4, 3, True), Tile(64, 64, 4, 3, True)),
-    128: Tiles(Tile(128, 128, 8, 3, True), Tile(128, 64, 8, 3, True), Tile(128, 64, 8, 3, True)),
-    256: Tiles(Tile(128, 64, 8, 2, True), Tile(128, 32, 8, 2, True), Tile(64, 32, 8, 2, True)),
-    512: Tiles(Tile(128, 32, 8, 2, value_parts=2), Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)),
+    32: Tiles(_groups(64, 64, 3, 3, 2), _groups(64, 64, 2, 3, 2), _groups(64, 64, 2, 3, 2)),
+    64: Tiles(_groups(64, 128, 2, 2, 2), _groups(64, 64, 2, 3), _groups(64, 64, 3, 2, 2)),
+    128: Tiles(_groups(128, 128, 2, 1, 2), _groups(128, 64, 3), _groups(128, 64, 2, 1, 2)),
+    256: Tiles(_groups(128, 64, 2), _tma(64, 64, 4, 2), _tma(64, 64, 8, 2)),
+    512: _HOPPER_WIDE[512]._replace(forward=_tma(64, 32, 4, 3, value_parts=2)),
+}
+# With room for the tiles of a bias.
+_HOPPER_BIASED = {
+    32: _HOPPER[32]._replace(forward=_groups(64, 64, 2, 3, 2)),
+    64: Tiles(_groups(64, 64, 2, 3), _groups(64, 64, 3, 2), _groups(64, 64, 3, 2)),
+    128: Tiles(_groups(128, 64, 2), _tma(128, 32, 8, 2), _groups(128, 64, 2)),
+    **_HOPPER_WIDE,
+}
+# No side is over 64.
+_HOPPER_SQUARE = {
+    32: _HOPPER[32],
+    64: _HOPPER[64]._replace(forward=_groups(64, 64, 3, 3)),
+    128: Tiles(_groups(64, 64, 2, 2), _tma(64, 64, 4, 2), _groups(64, 64, 2, 2)),
+    256: _HOPPER[256]._replace(forward=_tma(64, 64, 4, 2)),
+    512: _HOPPER_WIDE[512],
+}
+_HOPPER_PLANES = {
+    64: Tiles(_tma(128, 64, 8, 2), _tma(128, 64, 8, 2), _tma(64, 64, 4, 2)),
+    128: Tiles(_tma(128, 32, 8, 2), _tma(64, 32, 4, 2), _tma(64, 32, 4, 2)),
 }
 # These fit the 99 KB of sm86, sm89 and sm120.
 _HALF = {
@@ -64,26 +99,51 @@ def width_of(dim: int) -> int:
 def choose(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
     """The tiles of the three kernels, with no side over `largest`."""
     width = max(call.head_dim, call.value_dim)
-    table = _table(call, machine)
-    tiles = table[min(widest for widest in table if widest >= width)]
-    if max(call.q_len, call.kv_len) <= SHORT:
-        tiles = Tiles(*(_shrink(tile, SHORT)._replace(stages=1, tma=False) for tile in tiles))
-    if call.bias_shape:  # its tiles need shared memory too
-        tiles = Tiles(*(tile._replace(step=min(tile.step, 64)) for tile in tiles))
-    return Tiles(*(_shrink(tile, largest) for tile in tiles)) if largest else tiles
-
-
-def _table(call: Call, machine: Machine) -> dict[int, Tiles]:
+    is_short = max(call.q_len, call.kv_len) <= SHORT
+    side = min(largest or 128, SHORT if is_short else 128)
+    if machine.sm == 90 and side >= GROUP_ROWS and (tiles := _for_hopper(call, width, side)):
+        return tiles
     if (machine.sm or 0) < 80:
-        return _NO_TENSOR_CORES
+        table = _NO_TENSOR_CORES
+    else:
+        table = _FLOAT if call.dtype.itemsize == 4 else _HALF
+    tiles = Tiles(*(_shrink(tile, side) for tile in _entry(table, width)))
+    if is_short:
+        return Tiles(*(tile._replace(stages=1) for tile in tiles))
+    if table is _HALF and side < GROUP_ROWS and width <= 128:  # small steps need more in flight
+        return Tiles(*(tile._replace(stages=3) for tile in tiles))
+    return tiles
+
+
+def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
+    has_bias_tiles = call.bias_shape is not None and call.bias_shape[2] > 1
     if call.dtype.itemsize == 4:
-        return _FLOAT
-    return _HOPPER if machine.sm == 90 else _HALF
+        # Cutting keys into planes is a pass of its own, which a few queries do not repay.
+        if call.allow_tf32 or width > max(_HOPPER_PLANES) or call.q_len <= SHORT:
+            return None
+        tiles = Tiles(*(tile._replace(planes=True) for tile in _entry(_HOPPER_PLANES, width)))
+        side = min(side, 64) if has_bias_tiles else side
+    elif has_bias_tiles:
+        tiles = _entry(_HOPPER_BIASED, width)
+    elif side == GROUP_ROWS or (width <= 64 and call.is_causal):
+        tiles = _entry(_HOPPER_SQUARE, width)
+    else:
+        tiles = _entry(_HOPPER, width)
+    if side > GROUP_ROWS and 32 < width < 64 and not has_bias_tiles and tiles.forward.hopper:
+        # Rows that straddle cache lines load slowly, so two warp groups share them.
+        tiles = tiles._replace(forward=_groups(128, 128, 3, 1, 2))
+    return Tiles(*(_shrink(tile, side) for tile in tiles))
+
+
+def _entry(table: dict[int, Tiles], width: int) -> Tiles:
+    return table[min(widest for widest in table if widest >= width)]
 
 
 def _shrink(tile: Tile, side: int) -> Tile:
-    own = min(tile.own, side)
+    own, step = min(tile.own, side), min(tile.step, side)
+    if tile.hopper:
+        return tile._replace(
+            own=own, step=step, registers=tile.registers if own == tile.own else 128
+        )
     warps = max(tile.warps * own // tile.own, min(tile.warps, own // 16))
-    return tile._replace(
-        own=own, step=min(tile.step, side), warps=warps, tma=tile.tma and own >= 64
-    )
+    return tile._replace(own=own, step=step, warps=warps)

@@ -33,7 +33,7 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    residents: int  # programs that one multiprocessor runs at once
+    residents: int  # programs that it takes to keep one multiprocessor loading
 
 
 def plan_for(call: Call, machine: Machine) -> Plan:
@@ -76,16 +76,17 @@ def tiles_for(rows: int, row_bytes: int, itemsize: int, paged: bool, shared_memo
     most_rows = (65536 if roomy else 32768) // row_bytes if itemsize == 2 else 16384 // row_bytes
     rows = max(min(rows, most_rows, 128 if roomy else 64), 16)
     step_bytes = 32768 if roomy else 16384
-    keys = max(min(step_bytes // row_bytes, 128 if itemsize == 2 else 32), 16)
-    buffers = 2 if 3 * keys * row_bytes < shared_memory else 1
+    keys = max(min(step_bytes // row_bytes, 64 if itemsize == 2 else 32), 16)
+    buffers = 3 if roomy and rows <= 64 else 2 if 3 * keys * row_bytes < shared_memory else 1
     # Looking a page up takes its own stages of the pipeline.
-    stages = 2 * buffers + 1 if paged and rows < 64 else buffers + 1
-    return Tiles(rows, keys, 8 if rows > 64 else 4, stages, 1 if rows > 64 else 2)
+    stages = 2 * min(buffers, 2) + 1 if paged and rows < 64 else buffers + 1
+    is_deep = roomy and keys * row_bytes == step_bytes
+    return Tiles(rows, keys, 8 if rows > 64 else 4, stages, 1 if rows > 64 or is_deep else 2)
 
 
 def pieces_for(wave: int) -> int:
     """How many like pieces a ragged batch is cut into, for each key head."""
-    return 2 * wave
+    return 4 * wave
 
 
 def splits_for(call: Call, variant: Variant, units: int, wave: int) -> int:
@@ -95,7 +96,7 @@ def splits_for(call: Call, variant: Variant, units: int, wave: int) -> int:
     if left is not None and right is not None:
         keys = min(keys, left + right + call.q_len)
     # What a mask hides is unknown here. Smaller pieces let the GPU even the work out.
-    wanted = (4 * wave if call.mask_shape or call.bias_shape else wave) // units
+    wanted = (8 * wave if call.mask_shape or call.bias_shape else wave) // units
     # One program merges the splits, so past the root they cost more than they save.
     return max(min(wanted, math.isqrt(keys // variant.live_rows), keys // variant.keys, 1024), 1)
 

@@ -41,7 +41,7 @@ def list_tiles(problem: Problem, variant: Variant, mask: Cells | None, bias: Cel
     entries = items.new_empty(programs * column_tiles)
     listing = _ListVariant(variant.own, variant.step, variant.owns_keys)
     launch.launch(
-        *(_list_tiles, (programs, 1, 1), items.device, listing),
+        *(_list_tiles, (programs, 1, 1), listing),
         *(mask, bias, items, entries, heads, rows, columns, low, high),
     )
     return Lists(items, heads * row_tiles * (batch > 1), row_tiles * (heads > 1), entries)

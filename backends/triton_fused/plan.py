@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from attn_dispatch.backend import Inputs
+from attn_dispatch.block_sparse import BlockSparse
 from attn_dispatch.call import Call
 from attn_dispatch.machine import machine_of
 
@@ -14,13 +14,16 @@ from ..triton_common.arguments import Route, Variant, Walk
 from ..triton_common.kernel import Kernel
 from ..triton_common.masks import scan_bias, scan_mask
 from ..triton_common.passes import Plan
+from ..triton_common.readable import Operands
 from .lists import MAX_ENTRIES, list_tiles
 
 WORTH_LISTING = 128  # with fewer keys, finding the hidden tiles costs more than it can save
 
 
 class FusedPlan(Plan):
-    def routes(self, inputs: Inputs, kernels: Sequence[Kernel]) -> list[Route]:
+    def routes(
+        self, inputs: Operands, sparse: BlockSparse | None, kernels: Sequence[Kernel]
+    ) -> list[Route]:
         if inputs.mask is None and inputs.bias is None:
             return [Route(kernel.walk) for kernel in kernels]
         variants, walks = [x.variant for x in kernels], [x.walk for x in kernels]

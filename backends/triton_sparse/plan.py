@@ -1,6 +1,5 @@
 """Routes for a block layout. Their tables are built once and kept on the `BlockSparse`."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,17 +9,21 @@ from attn_dispatch.block_sparse import BlockSparse
 from attn_dispatch.call import Call
 from attn_dispatch.machine import machine_of
 
+from ..launching import replay
 from ..triton_common import tiles
 from ..triton_common.arguments import Route, Variant, Walk
 from ..triton_common.kernel import Kernel
 from ..triton_common.masks import scan_mask
 from ..triton_common.passes import Plan
+from ..triton_common.readable import Operands
 from . import tables
 
 
 class SparsePlan(Plan):
-    def routes(self, inputs: Inputs, kernels: Sequence[Kernel]) -> list[Route]:
-        sparse, device = inputs.sparse, inputs.query.device
+    def routes(
+        self, inputs: Operands, sparse: BlockSparse | None, kernels: Sequence[Kernel]
+    ) -> list[Route]:
+        device = replay.device() if inputs.query.is_meta else inputs.query.device
         assert sparse is not None
         routes = [self._route(sparse, device, kernel) for kernel in kernels]
         if inputs.mask is None:
@@ -58,13 +61,13 @@ class SparsePlan(Plan):
 def plan_for(call: Call, inputs: Inputs) -> Plan:
     sparse, device = inputs.sparse, inputs.query.device
     assert sparse is not None
+    # Its recordings hold the addresses of this layout's tables.
+    return sparse.derived(("triton plan", call, device), lambda: _plan(call, sparse, device))
+
+
+def _plan(call: Call, sparse: BlockSparse, device: torch.device) -> Plan:
     side = sparse.derived(
         "triton side", lambda: tables.cheapest_side(sparse.grid(device), sparse.block)
     )
-    return _plan(call, device, side)
-
-
-@functools.lru_cache(maxsize=256)
-def _plan(call: Call, device: torch.device, side: int) -> Plan:
     machine = machine_of(device)
     return SparsePlan(call, machine, tiles.choose(call, machine, side))

@@ -100,8 +100,15 @@ def check_float16_at_65536_tokens(attention, device="cpu", width=16):
     query, key, value = wide = [x.detach().double().requires_grad_() for x in tensors]
     last = formula(query[:, :, tail], key, value, align="bottom_right", **options)
     exact = last, *torch.autograd.grad(last, wide, seed.double())
-    for name, ours, theirs in zip(("output", "dq", "dk", "dv"), got, exact, strict=True):
-        assert (ours - theirs).norm() < 0.25 * theirs.norm(), name
+    # With values far from 0, dq and dk are what is left when the denominator's share cancels the
+    # numerator's. Rounding is relative to those two.
+    sums = {**options, "linear": dataclasses.replace(options["linear"], normalize=False)}
+    top = formula(query[:, :, tail], key, value, align="bottom_right", **sums)
+    shares = last, *torch.autograd.grad(top * (last / top).detach(), wide, seed.double())
+    for name, ours, theirs, share in zip(
+        ("output", "dq", "dk", "dv"), got, exact, shares, strict=True
+    ):
+        assert (ours - theirs).norm() < 2 * torch.finfo(torch.float16).eps * share.norm(), name
     assert_close(got[0], last, last.half(), torch.float16)
 
 

@@ -169,7 +169,15 @@ def test_interpreted_behaviour(behaviour):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FUSED)
 def test_on_the_gpu(name):
-    check(FUSED[name], "cuda")
+    check(replace(FUSED[name], sm=None), "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("sm", "name"), [(86, "window"), (86, "mask and bias"), (86, "packed"), (75, "dense mask")]
+)
+def test_another_cards_tiles_on_the_gpu(sm, name):
+    check(replace(FUSED[name], sm=sm), "cuda")
 
 
 @pytest.mark.gpu
@@ -240,7 +248,7 @@ def test_new_lengths_compile_nothing(extra):
 
     train(400)  # a mask's rows are aligned at one of these lengths, and not at the other
     train(401)
-    compiled = len(launch._compiled)
+    compiled = len(launch._loaded)
     for length in range(402, 602):
         train(length)
-    assert len(launch._compiled) == compiled
+    assert len(launch._loaded) == compiled

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -36,16 +37,24 @@ def attention(
 
 
 @contextlib.contextmanager
-def tiles_of(sm):
+def tiles_of(sm, interpreted=False):
     """Choose tiles as that card would."""
+    from attn_dispatch.backends.triton_common import tiles
     from attn_dispatch.backends.triton_fused import plan as fused
     from attn_dispatch.backends.triton_sparse import plan as sparse
 
+    def portable(*arguments, choose=tiles.choose):
+        """The interpreter runs no Gluon, and its products of bfloat16 planes are wrong."""
+        chosen = choose(*arguments)
+        return tiles.Tiles(*(x._replace(hopper=False, planes=False) for x in chosen))
+
     with contextlib.ExitStack() as stack:
-        for module, plans in ((fused, fused.plan_for), (sparse, sparse._plan)):
-            plans.cache_clear()
-            stack.callback(plans.cache_clear)
+        fused.plan_for.cache_clear()
+        stack.callback(fused.plan_for.cache_clear)
+        for module in (fused, sparse):
             stack.enter_context(mock.patch.object(module, "machine_of", lambda _: imagined(sm)))
+        if interpreted:
+            stack.enter_context(mock.patch.object(tiles, "choose", portable))
         yield
 
 
@@ -70,7 +79,7 @@ class Case:
     cuts: tuple | None = None  # of the queries and of the keys
     lengths: tuple | None = None
     starts: tuple | None = None
-    sm: int = 90  # whose tiles the interpreter uses
+    sm: int | None = None  # whose tiles to use; by default the GPU's own, or Hopper's on a CPU
 
     def build(self, device):
         """Query, key and value, and the options."""
@@ -148,7 +157,9 @@ def _patchy(generator, shape):
 
 
 def on_device(case, device):
-    return tiles_of(case.sm) if device == "cpu" else contextlib.nullcontext()
+    if device == "cpu":
+        return tiles_of(case.sm or 90, interpreted=os.environ.get("TRITON_INTERPRET") == "1")
+    return tiles_of(case.sm) if case.sm else contextlib.nullcontext()
 
 
 def check(case, device="cpu"):

@@ -7,6 +7,7 @@ Pass module-level functions; what they return or raise comes back to the test.
 import functools
 import multiprocessing
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -45,14 +46,23 @@ def _set_mode(interpret):
 def _compile_launches(sm, function, args, kwargs):
     from triton.backends.compiler import GPUTarget
 
+    from attn_dispatch.backends.launching import replay
     from attn_dispatch.backends.triton_common import launch
 
     used = []
 
-    def compile_only(kernel, grid, device, variant, *kernel_args):
+    def compile_only(kernel, grid, variant, *kernel_args):
         compiled = launch.compile_kernel(kernel, GPUTarget("cuda", sm, 32), variant, *kernel_args)
+        passed = launch.parameters(compiled.metadata, kernel_args)
+        assert list(map(replay.size_of, passed)) == _parameter_sizes(compiled.asm["ptx"])
         used.append((compiled.name, compiled.metadata.shared))
 
     with mock.patch.object(launch, "launch", compile_only):
         function(*args, **kwargs)
     return used
+
+
+def _parameter_sizes(ptx):
+    entry = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)[1]
+    declared = re.findall(r"\.param.*? \.[a-z](\d+) .*?_\d+(?:\[(\d+)\])?,?$", entry, re.MULTILINE)
+    return [int(bits) // 8 * int(count or 1) for bits, count in declared]

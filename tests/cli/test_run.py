@@ -33,7 +33,11 @@ def run(capsys, tmp_path, monkeypatch):
         argv, path = sys.argv[:], sys.path[:]
         with pytest.raises(SystemExit) as stop:
             main(["run", *shlex.split(line)])
-        assert (sys.argv, sys.path, F.scaled_dot_product_attention) == (argv, path, torch_private.sdpa)
+        assert (sys.argv, sys.path, F.scaled_dot_product_attention) == (
+            argv,
+            path,
+            torch_private.sdpa,
+        )
         out, err = capsys.readouterr()
         return SimpleNamespace(status=stop.value.code, out=out, err=err)
 
@@ -97,7 +101,9 @@ def test_bad_arguments_are_refused_before_the_script_runs(run, line, cause):
 
 def test_a_script_finds_its_neighbours_and_pickles_its_classes(tmp_path):
     (tmp_path / "neighbour.py").write_text("LENGTH = 33")
-    body = "import neighbour, pickle\nclass Own: pass\npickle.dumps(Own())\nattend(neighbour.LENGTH)"
+    body = (
+        "import neighbour, pickle\nclass Own: pass\npickle.dumps(Own())\nattend(neighbour.LENGTH)"
+    )
     script = tmp_path / "saved on windows.py"
     script.write_text(PRELUDE + body, encoding="utf-8-sig", newline="\r\n")
     command = [sys.executable, "-m", "attn_dispatch.cli", "run", script]

@@ -81,7 +81,11 @@ def test_other_threads_are_patched():
 
 @pytest.mark.parametrize(
     "options",
-    [{"is_causal": True}, {"attn_mask": torch.randn(3, 7)}, {"attn_mask": causal_lower_right(3, 7)}],
+    [
+        {"is_causal": True},
+        {"attn_mask": torch.randn(3, 7)},
+        {"attn_mask": causal_lower_right(3, 7)},
+    ],
 )
 def test_sdpas_keywords(options):
     tensors = {"query": torch.randn(2, 4, 3, 8), "key": torch.randn(2, 2, 7, 8)}

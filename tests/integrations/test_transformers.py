@@ -13,13 +13,13 @@ from tests.integrations.models import (
     SMALL,
     WINDOW,
     assert_close,
-    both,
-    using,
     assert_same_generation,
     assert_same_training,
+    both,
     is_structured,
     padded,
     small,
+    using,
 )
 
 every_decoder = pytest.mark.parametrize("name", DECODERS)
@@ -150,7 +150,11 @@ def test_output_attentions(name):
         result = model(**inputs, output_attentions=True)
         weights = torch.stack(result.attentions).permute(1, 3, 0, 2, 4)[real]
         embeddings = model.get_input_embeddings().weight
-        return result.logits[real], weights, *torch.autograd.grad(weights.square().sum(), embeddings)
+        return (
+            result.logits[real],
+            weights,
+            *torch.autograd.grad(weights.square().sum(), embeddings),
+        )
 
     got, expected, _ = both(model, step)
     for ours, theirs in zip(got, expected, strict=True):

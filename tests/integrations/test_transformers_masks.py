@@ -96,7 +96,10 @@ def test_a_mask_moves_to_another_device_as_structure():
 
 @pytest.mark.parametrize("name", ["sliding", "two-sided", "chunked"])
 def test_compiled_code_tells_a_window_from_chunks(name):
-    function, size = (STRUCTURED | OVERLAID)[name], {"sliding": 3, "two-sided": 2, "chunked": 4}[name]
+    function, size = (
+        (STRUCTURED | OVERLAID)[name],
+        {"sliding": 3, "two-sided": 2, "chunked": 4}[name],
+    )
     config = SimpleNamespace(sliding_window=size, attention_chunk_size=4)
     causal = name != "two-sided"
     skips = {"allow_is_causal_skip": causal, "allow_is_bidirectional_skip": not causal}

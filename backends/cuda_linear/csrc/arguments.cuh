@@ -14,7 +14,7 @@ struct Rows {
   }
 };
 
-// Mirrored by ARGUMENTS in scan.py.
+// Mirrored in scan.py.
 struct Arguments {
   Rows query, key, grad_query, grad_key;
   Rows value, out, grad_value, grad_out;

@@ -1,4 +1,8 @@
-"""Device code: what the warp groups do. Each has 64 of a job's rows, and products run unawaited."""
+"""Device code: what the warp groups do. Each has 64 of a job's rows, and products run unawaited.
+
+Owned tiles stay in shared memory. Held in registers they are 3% faster, but ptxas 12.8 then
+overwrites them inside the loop when another product has the same shape.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +23,11 @@ from .pipeline import (
     Pipeline,
     along_rows,
     as_operand,
-    await_turn,
     begin_product,
     bias_of,
     keep_order,
     operand_layout,
     own_tile,
-    pass_turn,
     product_layout,
     receive,
     receive_place,
@@ -42,13 +44,14 @@ def attend(
     key: Source,
     value: Source,
     results: Results,
+    target: Source,
     problem: Problem,
     walk: Walk,
     bias: Source,
     counter: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    run(_attend, results, (query,), key, value, None, bias, counter, problem, walk, C)
+    run(_attend, results, (query,), (target,), key, value, None, bias, counter, problem, walk, C)
 
 
 @gluon.jit
@@ -61,6 +64,7 @@ def query_gradient(
     statistics: Statistics,
     query_grad: Results,
     bias_grad: View,
+    target: Source,
     problem: Problem,
     walk: Walk,
     bias: Source,
@@ -68,7 +72,10 @@ def query_gradient(
     C: tl.constexpr,
 ) -> None:
     arguments, owned = (statistics, query_grad, bias_grad), (query, out_grad, out)
-    run(_query_gradient, arguments, owned, key, value, None, bias, counter, problem, walk, C)
+    run(
+        _query_gradient, arguments, owned, (target,), key, value, None, bias, counter,
+        problem, walk, C,
+    )  # fmt: skip
 
 
 @gluon.jit
@@ -80,32 +87,26 @@ def key_value_gradients(
     prepared: View,
     key_grad: Results,
     value_grad: Results,
+    key_target: Source,
+    value_target: Source,
     problem: Problem,
     walk: Walk,
     bias: Source,
     counter: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    grads = (key_grad, value_grad)
+    grads, targets = (key_grad, value_grad), (key_target, value_target)
     run(
-        _key_gradients,
-        grads,
-        (key, value),
-        query,
-        out_grad,
-        prepared,
-        bias,
-        counter,
-        problem,
-        walk,
-        C,
-    )
+        _key_gradients, grads, (key, value), targets, query, out_grad, prepared, bias, counter,
+        problem, walk, C,
+    )  # fmt: skip
 
 
 @gluon.jit
 def _attend(
     pipeline: Pipeline,
     results: Results,
+    targets: tl.tuple,
     problem: Problem,
     walk: Walk,
     GROUP: tl.constexpr,
@@ -121,18 +122,13 @@ def _attend(
         first, steps, entry = begin_walk(problem, walk, job_at(problem, place, 0, C), job.head, C)
         random = dropout_keys(problem, job, job.head)
         q = own_tile(pipeline, 0, turn, GROUP, C)
-        if C.held:
-            q = q.load(operand_layout(C.step))
-            release(pipeline.own, turn)
         peak = gl.full([ROWS], NEVER, gl.float32, by_row)
         total = gl.zeros([ROWS], gl.float32, by_row)
         out = zeros(C.value_width)
         if steps > 0:
             column, flagged, entry = take_step(walk, first, steps, 0, entry, C)
             k = receive(pipeline.first, tick)
-            await_turn(pipeline, tick, GROUP, C)
             pending = begin_product(q, k)
-            pass_turn(pipeline, GROUP, C)
             bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
             products = warpgroup_mma_wait(0, [pending])
             release(pipeline.first, tick)
@@ -143,11 +139,9 @@ def _attend(
             for index in range(1, steps):
                 column, flagged, entry = take_step(walk, first, steps, index, entry, C)
                 k = receive(pipeline.first, tick + 1)
-                await_turn(pipeline, tick + 1, GROUP, C)
                 pending = begin_product(q, k)
                 out *= along_rows(decay, out)
                 summing = warpgroup_mma(used, receive(pipeline.second, tick), out, is_async=True)
-                pass_turn(pipeline, GROUP, C)
                 next_bias = bias_of(pipeline, tick + 1, GROUP, C) if C.bias_tiles else None
                 products = warpgroup_mma_wait(1, [pending])
                 release(pipeline.first, tick + 1)
@@ -159,18 +153,17 @@ def _attend(
                 release(pipeline.second, tick)
                 used = as_operand(p, dtype, C.value_width)
                 tick += 1
-            if not C.held:
-                release(pipeline.own, turn)
+            release(pipeline.own, turn)
             out *= along_rows(decay, out)
             summing = warpgroup_mma(used, receive(pipeline.second, tick), out, is_async=True)
             out, used = warpgroup_mma_wait(0, [summing, used])
             release(pipeline.second, tick)
             tick += 1
-        elif not C.held:
+        else:
             release(pipeline.own, turn)
 
         out *= along_rows(finish_rows(peak, total, results, problem, job, C), out)
-        store(results, job, out, C.value_dim, C)
+        store(results, targets[0], pipeline.staged[0], job, out, C.value_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)
 
@@ -179,6 +172,7 @@ def _attend(
 def _query_gradient(
     pipeline: Pipeline,
     arguments: tl.tuple,
+    targets: tl.tuple,
     problem: Problem,
     walk: Walk,
     GROUP: tl.constexpr,
@@ -193,11 +187,8 @@ def _query_gradient(
         first, steps, entry = begin_walk(problem, walk, job_at(problem, place, 0, C), job.head, C)
         random = dropout_keys(problem, job, job.head)
         q, do = own_tile(pipeline, 0, turn, GROUP, C), own_tile(pipeline, 1, turn, GROUP, C)
-        held_do, o = do.load(operand), own_tile(pipeline, 2, turn, GROUP, C).load(operand)
-        delta = gl.sum(o.to(gl.float32) * held_do.to(gl.float32), 1)
-        if C.held:
-            q, do = q.load(operand), held_do
-            release(pipeline.own, turn)
+        o = own_tile(pipeline, 2, turn, GROUP, C).load(operand)
+        delta = gl.sum(o.to(gl.float32) * do.load(operand).to(gl.float32), 1)
         delta = gl.convert_layout(delta, gl.SliceLayout(1, product_layout(C.step)))
         shift, delta = prepare_rows(delta, statistics, problem, job, C)
 
@@ -205,10 +196,8 @@ def _query_gradient(
         for index in range(steps):
             column, flagged, entry = take_step(walk, first, steps, index, entry, C)
             k = receive(pipeline.first, tick)
-            await_turn(pipeline, tick, GROUP, C)
             pending = begin_product(q, k)
             pending_dp = begin_product(do, receive(pipeline.second, tick))
-            pass_turn(pipeline, GROUP, C)
             bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
             products = warpgroup_mma_wait(1, [pending])
             scores, capped = score_tile(
@@ -226,9 +215,9 @@ def _query_gradient(
             dq, used = warpgroup_mma_wait(0, [warpgroup_mma(used, k, dq, is_async=True), used])
             release(pipeline.first, tick)
             tick += 1
-        if not C.held:
-            release(pipeline.own, turn)
-        store(query_grad, job, dq * problem.scale, C.head_dim, C)
+        release(pipeline.own, turn)
+        dq *= problem.scale
+        store(query_grad, targets[0], pipeline.staged[0], job, dq, C.head_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)
 
@@ -237,6 +226,7 @@ def _query_gradient(
 def _key_gradients(
     pipeline: Pipeline,
     grads: tl.tuple,
+    targets: tl.tuple,
     problem: Problem,
     walk: Walk,
     GROUP: tl.constexpr,
@@ -248,9 +238,6 @@ def _key_gradients(
     while place.batch >= 0:
         job, whole = job_at(problem, place, GROUP * ROWS, C), job_at(problem, place, 0, C)
         k, v = own_tile(pipeline, 0, turn, GROUP, C), own_tile(pipeline, 1, turn, GROUP, C)
-        if C.held:
-            k, v = k.load(operand_layout(C.step)), v.load(operand_layout(C.step))
-            release(pipeline.own, turn)
         dk, dv = zeros(C.head_width), zeros(C.value_width)
         for member in range(problem.group):
             head = job.head * problem.group + member
@@ -259,11 +246,9 @@ def _key_gradients(
             for index in range(steps):
                 column, flagged, entry = take_step(walk, first, steps, index, entry, C)
                 q = receive(pipeline.first, tick)
-                await_turn(pipeline, tick, GROUP, C)
                 pending = begin_product(k, q)
                 do = receive(pipeline.second, tick)
                 pending_dp = begin_product(v, do)
-                pass_turn(pipeline, GROUP, C)
                 shift = pipeline.statistics.index(tick % C.stages * 2).load(by_column)
                 bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
                 products = warpgroup_mma_wait(1, [pending])
@@ -272,15 +257,16 @@ def _key_gradients(
                 )
                 p = weights(scores, shift[None, :], problem, C)
                 keep = kept(p, problem, job, random, column, C)
-                delta = pipeline.statistics.index(tick % C.stages * 2 + 1).load(by_column)
-                keep_order(pipeline.second, tick)
-                dp, p = warpgroup_mma_wait(0, [pending_dp, p])
-                ds = product_gradient(
-                    p, dp, delta[None, :], capped, keep, None, problem, job, column, C
-                )
                 used_p = as_operand(drop(p, keep, problem), q.dtype, C.value_width)
-                used_ds = as_operand(ds, q.dtype, C.head_width)
+                if problem.softcap is not None:  # one tile fewer waits in registers
+                    p *= 1 - capped * capped
                 summing_v = warpgroup_mma(used_p, do, dv, is_async=True)
+                dp, p = warpgroup_mma_wait(1, [pending_dp, p])
+                delta = pipeline.statistics.index(tick % C.stages * 2 + 1).load(by_column)
+                ds = product_gradient(
+                    p, dp, delta[None, :], None, keep, None, problem, job, column, C
+                )
+                used_ds = as_operand(ds, q.dtype, C.head_width)
                 summing_k = warpgroup_mma(used_ds, q, dk, is_async=True)
                 dv, dk, used_p, used_ds = warpgroup_mma_wait(
                     0, [summing_v, summing_k, used_p, used_ds]
@@ -288,9 +274,9 @@ def _key_gradients(
                 release(pipeline.second, tick)
                 release(pipeline.first, tick)
                 tick += 1
-        if not C.held:
-            release(pipeline.own, turn)
-        store(grads[0], job, finish_keys(dk * problem.scale, problem, job), C.head_dim, C)
-        store(grads[1], job, finish_values(dv, problem, job), C.value_dim, C)
+        release(pipeline.own, turn)
+        dk, dv = finish_keys(dk * problem.scale, problem, job), finish_values(dv, problem, job)
+        store(grads[0], targets[0], pipeline.staged[0], job, dk, C.head_dim, GROUP, C)
+        store(grads[1], targets[1], pipeline.staged[1], job, dv, C.value_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)

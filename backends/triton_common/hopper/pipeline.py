@@ -38,7 +38,7 @@ class Pipeline(NamedTuple):
     second: Ring
     statistics: Any  # shifts and deltas that go with each slot of `first`, for dK and dV
     biases: Any  # likewise, a tile of the bias for each warp group
-    turns: Any  # a barrier for each warp group
+    staged: Any  # for each result, a tile for each warp group, on its way out by TMA
 
 
 @gluon.jit
@@ -46,6 +46,7 @@ def run(
     work: tl.constexpr,
     arguments: tl.tuple,
     owned: tl.tuple,
+    targets: tl.tuple,
     first: Source,
     second: Source,
     prepared: View,
@@ -55,28 +56,29 @@ def run(
     walk: Walk,
     C: tl.constexpr,
 ) -> None:
-    """Run `work(pipeline, arguments, problem, walk, GROUP, C)` on each warp group."""
+    """Run `work(pipeline, arguments, targets, problem, walk, GROUP, C)` on each warp group."""
     groups: tl.constexpr = C.own // ROWS
-    buffers = ()
+    buffers, staged = (), ()
     for index in tl.static_range(len(owned)):
         buffers += (_buffer(owned[index], C.own_stages * groups),)
+    for index in tl.static_range(len(targets)):
+        staged += (_buffer(targets[index], groups) if C.tma_store else None,)
     plain: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     pipeline = Pipeline(
-        _ring(buffers, C.own_stages, groups),
+        Ring(_barriers(C.own_stages, 1), _barriers(C.own_stages, groups), buffers),
         gl.allocate_shared_memory(gl.int32, [C.own_stages * _PLACE_FIELDS, 1], plain),
-        _ring(_buffer(first, C.stages), C.stages, groups),
-        _ring(_buffer(second, C.stages), C.stages, groups),
+        _ring(first, C.stages, groups),
+        _ring(second, C.stages, groups),
         gl.allocate_shared_memory(gl.float32, [2 * C.stages, C.step], plain),
         _buffer(bias, C.stages * groups) if C.bias_tiles else None,
-        _barriers(groups, 1),
+        staged,
     )
     hopper.fence_async_shared()
 
-    registers: tl.constexpr = (C.registers * (groups + 1) - _LOADER_REGISTERS) // groups // 8 * 8
     if groups == 1:
         gl.warp_specialize(
             [
-                (_work, (work, pipeline, arguments, problem, walk, 0, C)),
+                (_work, (work, pipeline, arguments, targets, problem, walk, 0, C)),
                 (
                     _load,
                     (pipeline, owned, first, second, prepared, bias, counter, problem, walk, C),
@@ -85,32 +87,18 @@ def run(
             [1],
             [_LOADER_REGISTERS],
         )
-    elif groups == 2:
+    else:
         gl.warp_specialize(
             [
-                (_work, (work, pipeline, arguments, problem, walk, 0, C)),
-                (_work, (work, pipeline, arguments, problem, walk, 1, C)),
+                (_work, (work, pipeline, arguments, targets, problem, walk, 0, C)),
+                (_work, (work, pipeline, arguments, targets, problem, walk, 1, C)),
                 (
                     _load,
                     (pipeline, owned, first, second, prepared, bias, counter, problem, walk, C),
                 ),
             ],
             [4, 1],
-            [registers, _LOADER_REGISTERS],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_work, (work, pipeline, arguments, problem, walk, 0, C)),
-                (_work, (work, pipeline, arguments, problem, walk, 1, C)),
-                (_work, (work, pipeline, arguments, problem, walk, 2, C)),
-                (
-                    _load,
-                    (pipeline, owned, first, second, prepared, bias, counter, problem, walk, C),
-                ),
-            ],
-            [4, 4, 1],
-            [registers, registers, _LOADER_REGISTERS],
+            [(3 * C.registers - _LOADER_REGISTERS) // 16 * 8, _LOADER_REGISTERS],
         )
 
 
@@ -119,12 +107,15 @@ def _work(
     work: tl.constexpr,
     pipeline: Pipeline,
     arguments: tl.tuple,
+    targets: tl.tuple,
     problem: Problem,
     walk: Walk,
     GROUP: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    work(pipeline, arguments, problem, walk, GROUP, C)
+    work(pipeline, arguments, targets, problem, walk, GROUP, C)
+    if C.tma_store:
+        tma.store_wait(0)
 
 
 @gluon.jit
@@ -177,19 +168,6 @@ def release(ring: Ring, tick: tl.tensor) -> None:
     mbarrier.arrive(ring.free.index(_slot(ring.free, tick)))
 
 
-@gluon.jit
-def await_turn(pipeline: Pipeline, tick: tl.tensor, GROUP: tl.constexpr, C: tl.constexpr) -> None:
-    """Groups start their products in turn, so that one's softmax overlaps another's products."""
-    if C.alternate:
-        mbarrier.wait(pipeline.turns.index(GROUP), (tick + (GROUP == 0)) & 1)
-
-
-@gluon.jit
-def pass_turn(pipeline: Pipeline, GROUP: tl.constexpr, C: tl.constexpr) -> None:
-    if C.alternate:
-        mbarrier.arrive(pipeline.turns.index((GROUP + 1) % (C.own // ROWS)))
-
-
 @gluon.constexpr_function
 def product_layout(width: int) -> Any:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(width, 256), 16])
@@ -225,14 +203,28 @@ def along_rows(vector: tl.tensor, tile: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def store(results: tl.tuple, job: Job, tile: tl.tensor, DIM: tl.constexpr, C: tl.constexpr) -> None:
+def store(
+    results: tl.tuple,
+    target: Source,
+    staged: Source,
+    job: Job,
+    tile: tl.tensor,
+    DIM: tl.constexpr,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    narrow = tile.to(results.whole.pointer.dtype.element_ty)
     if results.partial is not None and job.slot >= 0:
         store_own(results.whole, results.partial, job, 0, tile, DIM, C)
+    elif C.tma_store:
+        tma.store_wait(0)
+        _matrix(staged.index(GROUP)).store(narrow)
+        hopper.fence_async_shared()
+        corner = _corner(target, job, job.head, job.start, job.store_high)
+        tma.async_copy_shared_to_global(target, corner, staged.index(GROUP))
     else:
-        narrow = tile.to(results.whole.pointer.dtype.element_ty)
-        store_own(
-            results.whole, None, job, 0, gl.convert_layout(narrow, _rows(tile.shape[1])), DIM, C
-        )
+        by_rows = gl.convert_layout(narrow, _rows(tile.shape[1]))
+        store_own(results.whole, None, job, 0, by_rows, DIM, C)
 
 
 @gluon.jit
@@ -311,12 +303,18 @@ def _send(
 ) -> None:
     full = ring.full.index(slot)
     mbarrier.expect(full, tensor.block_type.nbytes + EXTRA_BYTES)
-    if len(tensor.block_shape) == 5:  # see `passes._walked`
-        row = tensor.shape[3] - job.column_high + column
-        corner = [job.column_high, job.batch, head, row, 0]
-    else:
-        corner = [job.batch, head, column, 0]
+    corner = _corner(tensor, job, head, column, job.column_high)
     tma.async_copy_global_to_shared(tensor, corner, full, ring.tiles.index(slot))
+
+
+@gluon.jit
+def _corner(tensor: Source, job: Job, head: tl.tensor, row: tl.tensor, high: tl.tensor) -> tl.tuple:
+    """Where a tile starts in a tensor from `Kernel._bounded`, whose rows end at `high`."""
+    if len(tensor.block_shape) == 5:
+        corner = (high, job.batch, head, tensor.shape[3] - high + row, 0)
+    else:
+        corner = (job.batch, head, row, 0)
+    return corner
 
 
 @gluon.jit
@@ -379,8 +377,8 @@ def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> Source:
 
 
 @gluon.jit
-def _ring(tiles: Source, SLOTS: tl.constexpr, GROUPS: tl.constexpr) -> Ring:
-    return Ring(_barriers(SLOTS, 1), _barriers(SLOTS, GROUPS), tiles)
+def _ring(tensor: Source, SLOTS: tl.constexpr, GROUPS: tl.constexpr) -> Ring:
+    return Ring(_barriers(SLOTS, 1), _barriers(SLOTS, GROUPS), _buffer(tensor, SLOTS))
 
 
 @gluon.jit

@@ -5,7 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from attn_dispatch.backends.cuda_linear import compiler
+from attn_dispatch.backends.cuda_linear import compiler, scan
+from attn_dispatch.backends.launching import driver
 
 # A misaligned access is a fault on a GPU, so it is one here too.
 FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE"
@@ -17,14 +18,20 @@ extern "C" bool launch(int blocks, int threads, const void* argument, int size) 
 """
 
 
+# Eleven `Rows`, five pointers and the sizes; one pointer and the sizes.
+ARGUMENT_BYTES = {"scan": 11 * 32 + 5 * 8 + scan.SIZES.size, "prefix": 8 + scan.PREFIX_SIZES.size}
+
+
 class Emulator:
+    """It stands in for the CUDA driver too."""
+
     def __init__(self, folder):
         self.folder = folder
         self.libraries = {}
         shutil.copy(Path(__file__).with_name("emulated_ptx.h"), folder / "ptx.cuh")
 
     def load(self, kernel, sm):
-        """As `driver.load`."""
+        """As `compiler.load`."""
         if (kernel, sm) not in self.libraries:
             path = self.folder / f"{len(self.libraries)}.so"
             includes = [f"-I{self.folder}", f"-I{compiler.SOURCES}"]
@@ -34,9 +41,14 @@ class Emulator:
             self.libraries[kernel, sm] = ctypes.CDLL(path)
         function = self.libraries[kernel, sm].launch
         function.restype = ctypes.c_bool
+        handle = function, ARGUMENT_BYTES[kernel.name]
+        return driver.Function(kernel.name, handle, kernel.threads, kernel.shared_bytes)
 
-        def launch(blocks, argument):
-            finished = function(blocks, kernel.threads, argument, len(argument))
-            assert finished, "a deadlock, or an argument of the wrong size"
+    def cuLaunchKernelEx(self, config, handle, parameters, extra):
+        (function, size), config = handle, config._obj
+        finished = function(config.grid[0], config.block[0], ctypes.c_void_p(parameters[0]), size)
+        assert finished, "a deadlock, or an argument of the wrong size"
+        return 0
 
-        return launch
+    def __getattr__(self, name):
+        return lambda *arguments: 0

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import attn_dispatch as ad
+from attn_dispatch import torch_private
 from attn_dispatch.backends import cuda_linear
-from attn_dispatch.backends.cuda_linear import driver
+from attn_dispatch.backends.cuda_linear import compiler
+from attn_dispatch.backends.launching import driver
 from attn_dispatch.machine import imagined
 from tests.backends import linear_cases
 from tests.backends.cuda_linear.emulator import Emulator
@@ -29,7 +31,12 @@ def attention_on(emulator, monkeypatch):
     def attention(sm):
         machine = dataclasses.replace(imagined(sm), multiprocessors=12)
         monkeypatch.setattr(cuda_linear, "machine_of", lambda device: machine)
-        monkeypatch.setattr(driver, "load", lambda kernel, device: emulator.load(kernel, sm))
+        monkeypatch.setattr(
+            cuda_linear, "_passes", functools.cache(cuda_linear._passes.__wrapped__)
+        )
+        monkeypatch.setattr(compiler, "load", lambda kernel, device: emulator.load(kernel, sm))
+        monkeypatch.setattr(driver, "library", lambda: emulator)
+        monkeypatch.setattr(torch_private, "raw_stream", lambda index: 0)
         monkeypatch.setattr(cuda_linear.CudaLinear, "requires", ())
         return functools.partial(ad.attention, backend="cuda_linear")
 

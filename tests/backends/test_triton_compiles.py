@@ -1,0 +1,41 @@
+"""The tiled kernels compile for each card, fit its shared memory, and take our arguments."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.backends.triton_cases import CAUSAL, FUSED, SPARSE, Case, train_once
+from tests.backends.triton_workers import SHARED_MEMORY, shared_memory_used
+
+pytest.importorskip("triton")
+
+
+def dense(dim, dtype=torch.float16, **fields):
+    return Case((1, 2, 1, 256, 256, dim), dtype, **fields)
+
+
+WIDE_BIAS = {"bias": "1hqk", "bias_dtype": torch.float32}
+EVERY_CARD = {"fused": dense(128, options=CAUSAL), "sparse": dense(64, block=512)}
+# The tiles that come nearest to each size of shared memory.
+LARGEST = {
+    "sm75 d512": (75, dense(512)),
+    "sm86 d256 bias": (86, dense(256, **WIDE_BIAS)),
+    "sm86 d512 float32": (86, dense(512, torch.float32)),
+    "sm90 packed": (90, FUSED["packed"]),
+    "sm90 block 64 with masks": (90, SPARSE["block 64 with masks"]),
+    "sm90 d128 bias": (90, dense(128, **WIDE_BIAS)),
+    "sm90 d128 float32": (90, dense(128, torch.float32)),
+    "sm90 d256": (90, dense(256)),
+}
+CASES = {
+    f"sm{sm} {name}": (sm, case) for sm in SHARED_MEMORY for name, case in EVERY_CARD.items()
+} | LARGEST
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_compile_within_shared_memory(name):
+    sm, case = CASES[name]
+    used = shared_memory_used(sm, train_once, replace(case, sm=sm))
+    assert {"attend", "query_gradient", "key_value_gradients"} <= dict(used).keys()
+    assert max(size for _, size in used) <= SHARED_MEMORY[sm]
