@@ -65,6 +65,12 @@ def script_as(function: Callable[..., Any], operator: str) -> None:
     torch.jit._builtins._register_builtin(function, operator)
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python around it, which serves torch.func alone."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
 def running_sequence_number() -> int | None:
     """The sequence number of the autograd node whose backward is running."""
     node = _C._current_autograd_node()

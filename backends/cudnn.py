@@ -57,6 +57,14 @@ def _unsafe_dropout(call: Call, machine: Machine) -> str | None:
     return "one query" if call.q_len == 1 else None
 
 
+def _leaves_half_a_tile_open(call: Call, _: Machine) -> str | None:
+    """Its backward pass then weighs 64 keys that do not exist, and overflows on low scores."""
+    hidden = call.is_causal and _is_native(call) and call.q_len <= call.kv_len
+    return (
+        f"{call.kv_len} keys" if call.training and call.kv_len % 128 == 64 and not hidden else None
+    )
+
+
 @register
 class Cudnn(TorchKernel):
     """cuDNN's fused attention."""
@@ -78,6 +86,11 @@ class Cudnn(TorchKernel):
         DTypes(torch.float16, torch.bfloat16),
         _HeadDims(),
         SeqLen(min=2, of="kv"),
+        Rule(
+            "seqlen",
+            "to train without is_causal, a key length that is not 64 past a multiple of 128",
+            _leaves_half_a_tile_open,
+        ),
         Rule(
             "feature",
             "dropout in sixteenths, on several queries, outside cuDNN 9.11 to 9.13",

@@ -77,7 +77,8 @@ def _keeps_two_widths(call: Call) -> bool:
 
 
 def _multiple(call: Call) -> int:
-    return 16 if is_cached(call) else 8
+    # Its backward pass sums dq in rows of a multiple of 16, and reads them as a multiple of 32.
+    return 32 if call.training else 16 if is_cached(call) else 8
 
 
 def _width(call: Call) -> int:

@@ -57,7 +57,7 @@ class TorchEfficient(TorchKernel):
         torch_kernel.BIAS_HAS_THE_QUERY_DTYPE,
         torch_kernel.HEADS_FIT_THE_GRID,
         torch_kernel.OFFSETS_FIT,
-        torch_kernel.SEVERAL_KEYS_TO_TRAIN,
+        torch_kernel.EXACT_FLOAT32_GRADIENTS,
         torch_kernel.mask_fits(_is_native),
     )
     repairs = (

@@ -48,11 +48,21 @@ DROPOUT_LIMITS = Rule(
         and f"dropout_p {call.dropout_p}"
     ),
 )
-# A lone key's weight has no gradient, but a fused backward leaves rounding error from each row.
-SEVERAL_KEYS_TO_TRAIN = Rule(
-    "seqlen",
-    "at least 2 keys for gradients in float32",
-    lambda call, _: call.training and call.kv_len == 1 and call.dtype == torch.float32 and "1 key",
+
+
+def _inexact_in_float32(call: Call, _: Machine) -> str | None:
+    if not call.training or call.dtype != torch.float32:
+        return None
+    if call.kv_len == 1:  # its weight has no gradient, but each row leaves a rounding error
+        return "1 key"
+    width = max(call.head_dim, call.value_dim)
+    return f"a mask's gradient at head dim {width}" if call.bias_grad and width > 128 else None
+
+
+EXACT_FLOAT32_GRADIENTS = Rule(
+    "dtype",
+    "for gradients in float32: several keys, and head dim at most 128 if a mask needs one",
+    _inexact_in_float32,
 )
 BIAS_HAS_THE_QUERY_DTYPE = Rule(
     "dtype",

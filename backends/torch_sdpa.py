@@ -89,7 +89,7 @@ class TorchSdpa(TorchKernel):
             lambda call, _: call.return_lse and not _has_cpu_kernel(call) and "lse",
         ),
         Rule("dtype", "an additive mask in the query's dtype", _bias_is_rounded),
-        torch_kernel.SEVERAL_KEYS_TO_TRAIN,
+        torch_kernel.EXACT_FLOAT32_GRADIENTS,
         torch_kernel.mask_fits(_is_native),
     )
     repairs = (

@@ -113,6 +113,7 @@ class Xformers(TorchKernel):
         torch_kernel.BIAS_HAS_THE_QUERY_DTYPE,
         torch_kernel.HEADS_FIT_THE_GRID,
         torch_kernel.OFFSETS_FIT,
+        torch_kernel.EXACT_FLOAT32_GRADIENTS,
         torch_kernel.mask_fits(_is_native),
     )
     repairs = (

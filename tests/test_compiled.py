@@ -68,6 +68,17 @@ def test_use_backend_reaches_a_graph_that_was_compiled_before():
     assert [decision.chosen == "red" for decision in decisions] == [False, True, False]
 
 
+def test_gradients_are_right_when_the_backend_changes_before_backward():
+    function, tensors = compiled(ad.attention), qkv((1, 2, 16, 24), requires_grad=True)
+    outputs = []
+    for name in ("naive", "torch_sdpa"):
+        ad.configure(backend=name)
+        outputs.append(function(*tensors))
+    wanted = torch.autograd.grad(ad.attention(*tensors).sum(), tensors)
+    for output in outputs:
+        torch.testing.assert_close(torch.autograd.grad(output.sum(), tensors), wanted)
+
+
 def test_use_backend_inside_a_graph():
     def function(x):
         with ad.use_backend("naive"):

@@ -41,9 +41,11 @@ def attention(x: Inputs, options: Options, backend: str | Sequence[str] | None) 
     wanted = wanted_gradients(x)
     operator = operators.training if wanted.training else operators.inference
     nonce = None
+    if options.dropout_p > 0 or x.sparse is not None:
+        operator = operators.uncaptured
     if options.dropout_p > 0:
         # Without an argument that differs, the compiler would merge two like calls into one.
-        operator, nonce = operators.with_dropout, torch.rand((), device=x.query.device)
+        nonce = torch.rand((), device=x.query.device)
     output, lse, kv, k_sum, _ = operator(
         *flat.differentiable(x), mask, first, second, third,
         None if x.sparse is None else x.sparse.layout, nonce,

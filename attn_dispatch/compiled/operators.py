@@ -1,11 +1,8 @@
-"""What the operators do when a compiled graph runs.
-
-The forward one returns a ticket, on the CPU, that tells the backward one which backend ran.
-"""
+"""What the operators do when a compiled graph runs."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,13 +23,37 @@ from attn_dispatch.compiled.signature import (
 from attn_dispatch.describe import Wanted
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.choose import Forced
-from attn_dispatch.dispatch.plans import Plan, forced_by, keep, key_of, plans
+from attn_dispatch.dispatch.plans import MOST_PLANS, Plan, forced_by, keep, key_of, plans
 
 _RESULTS = 4
-_HEADER = 3  # of a ticket: the backend's number, whether `backward` serves, whether there is an LSE
 
+
+class _Served(NamedTuple):
+    """What a backward pass must know of its forward pass, to use that pass's results."""
+
+    backend: Backend
+    has_lse: bool
+
+
+# By `_identity`. It is not in a tensor, since a CUDA graph can neither write to the host nor read
+# from the device. None where like calls were served differently: backward then runs forward again.
+_served: dict[Hashable, _Served | None] = {}
+# With dropout only the same backend will do, so a ticket on the CPU holds its place in this list,
+# and then the generator's state.
 _numbered: list[Backend] = []
 _layouts: dict[int, BlockSparse] = {}
+
+
+def _identity(arguments: Sequence[Any]) -> Hashable:
+    tensors = [x is None or (x.shape, x.stride(), x.dtype, x.device) for x in arguments[:TENSORS]]
+    return *tensors, *(tuple(x) if isinstance(x, list) else x for x in arguments[TENSORS:])
+
+
+def _note(arguments: Sequence[Any], served: _Served) -> None:
+    identity = _identity(arguments)
+    _served[identity] = served if _served.pop(identity, served) == served else None
+    if len(_served) > MOST_PLANS:
+        _served.pop(next(iter(_served)), None)
 
 
 def _sparse_of(layout: Tensor, block: int) -> BlockSparse:
@@ -98,42 +119,42 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
     results = _laid_out(flat.results(outputs), plan, blank_results, arguments)
     if s.linear:
         results = unshared(results, arguments[: flat.DIFFERENTIABLE])
-    if not s.wanted[0]:
-        return *results, torch.empty(0, dtype=torch.uint8, device=device)
-    if plan.backend not in _numbered:
-        _numbered.append(plan.backend)
-    explicit = not s.dropout_p and plan.has_backward
-    header = [_numbered.index(plan.backend), explicit, outputs.lse is not None]
-    ticket = torch.tensor(header, dtype=torch.int32, device="cpu")
-    return *results, ticket if seed is None else torch.cat([ticket, seed.int()])
+    if seed is not None:
+        if plan.backend not in _numbered:
+            _numbered.append(plan.backend)
+        number = torch.tensor([_numbered.index(plan.backend)], dtype=torch.int32, device="cpu")
+        return *results, torch.cat([number, seed.int()])
+    if s.wanted[0]:
+        _note(arguments, _Served(plan.backend, outputs.lse is not None))
+    return *results, torch.empty(0, dtype=torch.uint8, device=device)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     s, device = Static(*arguments[TENSORS:]), arguments[0].device
     ticket = torch.empty(0, dtype=torch.uint8, device=device)
-    if s.wanted[0]:
+    if s.wanted[0] and s.dropout_p:
         with torch_private.unobserved():
-            seed = len(_generator_state(device)) if s.dropout_p else 0
-        ticket = torch.empty(_HEADER + seed, dtype=torch.int32, device="cpu")
+            seed = len(_generator_state(device))
+        ticket = torch.empty(1 + seed, dtype=torch.int32, device="cpu")
     return *blank_results(arguments, device), ticket
 
 
 def _run_backward(
     grads: Sequence[Tensor | None], results: Sequence[Tensor], ticket: Tensor, *arguments: Any
 ) -> list[Tensor]:
-    number, explicit, has_lse = ticket[:_HEADER].tolist()
-    backend = _numbered[number]
+    served = None if len(ticket) else _served.get(_identity(arguments))
+    backend = _numbered[int(ticket[0])] if len(ticket) else served.backend if served else None
     with torch_private.no_autocast(), torch.no_grad():
         plan, x = _plan(arguments, backend)
         call = plan.choice.call
-        if explicit:
+        if served and plan.has_backward:
             output, lse, *state = results
             kept = state if call.linear and call.linear.return_state else (None, None)
-            outputs = flat.outputs((output, lse if has_lse else None, *kept))
-            found = backend.backward(call, x, outputs, flat.output_grads(outputs, grads))
+            outputs = flat.outputs((output, lse if served.has_lse else None, *kept))
+            found = served.backend.backward(call, x, outputs, flat.output_grads(outputs, grads))
             gradients = flat.differentiable(found)
         else:
-            gradients = _rerun(plan, x, grads, ticket[_HEADER:].to(torch.uint8))
+            gradients = _rerun(plan, x, grads, ticket[1:].to(torch.uint8))
     return unshared(_laid_out(gradients, plan, blank_gradients, arguments), grads)
 
 
@@ -158,7 +179,8 @@ def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]
     s, saved = Static(*ctx.static), ctx.saved_tensors
     asked = (True, s.return_lse, s.return_state, s.return_state)
     given = [grad if used else None for grad, used in zip(grads, asked, strict=False)]
-    found = _backward(given, list(saved[:_RESULTS]), *saved[_RESULTS:], *ctx.static)
+    backward = _uncaptured_backward if s.dropout_p or s.block else _backward
+    found = backward(given, list(saved[:_RESULTS]), *saved[_RESULTS:], *ctx.static)
     padded = (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
     return tuple(
         x if needed else None for x, needed in zip(padded, ctx.needs_input_grad, strict=True)
@@ -188,18 +210,16 @@ _FORWARD = (
 )
 inference = _define("attention", *_FORWARD)
 training = _define("attention_for_training", *_FORWARD)
-# Tagged so that a checkpoint replays the generator.
-with_dropout = _define(
-    "attention_with_dropout",
-    *_FORWARD,
-    torch.Tag.nondeterministic_seeded,
-    torch.Tag.cudagraph_unsafe,
-)
-_backward = _define(
-    "attention_backward",
+_BACKWARD = (
     f"(Tensor?[] grads, Tensor[] results, Tensor ticket, {ARGUMENTS}) -> Tensor[]",
     _run_backward,
     _fake_backward,
 )
-for _operator in (training, with_dropout):
+_backward = _define("attention_backward", *_BACKWARD)
+# These stay outside Inductor's CUDA graphs: dropout reads the generator on the host, and a block
+# layout's tables are built there. The first tag makes a checkpoint replay the generator.
+_UNSAFE = torch.Tag.cudagraph_unsafe
+uncaptured = _define("uncaptured_attention", *_FORWARD, torch.Tag.nondeterministic_seeded, _UNSAFE)
+_uncaptured_backward = _define("uncaptured_attention_backward", *_BACKWARD, _UNSAFE)
+for _operator in (training, uncaptured):
     torch.library.register_autograd(_operator, _differentiate, setup_context=_save, lib=_library)

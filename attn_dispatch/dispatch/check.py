@@ -68,8 +68,8 @@ def _evaluate(backend: Backend, call: Call, inputs: Inputs) -> flat.Tensors:
 
 def _shrunk(call: Call, lengths: bool) -> Call:
     def shorter(length: int) -> int:
-        # The remainder by 128 is kept, because kernels branch on it.
-        least = max(128, 2 * (call.block or 0))
+        # The remainder by 128 is kept, because kernels branch on it. Their loops go round twice.
+        least = max(256, 2 * (call.block or 0))
         return min(length, least + length % 128) if lengths else length
 
     kv_heads = min(call.kv_heads, 2)

@@ -30,7 +30,9 @@ def step_of(backend: Backend, call: Call, inputs: Inputs) -> Step:
         ends = trial.results_of(call, flat.results(run(leaves)))
         # The results are as good a gradient as any, and cost no memory.
         grads = [None if end is None else end.detach() for end in ends]
-        return flat.gradients(ends, flat.differentiable(leaves), grads)
+        # A model hands over to autograd's thread once a step, not once a layer.
+        with torch.autograd.set_multithreading_enabled(False):
+            return flat.gradients(ends, flat.differentiable(leaves), grads)
 
     return step
 

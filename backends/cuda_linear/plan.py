@@ -71,8 +71,9 @@ def _job(call: Call, machine: Machine, which: Pass, rows: int) -> Job:
 
 def _grid(jobs: list[Job], segments: int, machine: Machine) -> Grid:
     def grid(level: int) -> Grid:
-        options = [tilings(job, machine.shared_memory) for job in jobs]
-        return Grid(tuple((job, x[min(level, len(x) - 1)]) for job, x in zip(jobs, options)))
+        return Grid(
+            tuple((job, tilings(job, machine.shared_memory)[: level + 1][-1]) for job in jobs)
+        )
 
     wide, narrow = grid(0), grid(1)
     return (

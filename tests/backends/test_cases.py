@@ -132,6 +132,18 @@ def test_a_row_of_very_low_scores_has_finite_gradients(backend, device, length, 
 
 
 @softmax_backends
+@pytest.mark.parametrize(("q_len", "kv_len"), [(192, 256), (200, 192)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_very_low_scores_with_unequal_lengths(backend, device, q_len, kv_len, is_causal):
+    query, key, value = half(device, (1, 1, q_len, 64), kv_len=kv_len)
+    key[..., 0], query[0, 0, [3, -3], 0] = 8, -120
+    tensors = training((query, key, value))
+    skip_unless_eligible(backend, *tensors, is_causal=is_causal)
+    found = gradients(ad.attention(*tensors, is_causal=is_causal, backend=backend), tensors)
+    assert all(gradient.isfinite().all() for gradient in found)
+
+
+@softmax_backends
 def test_keys_and_values_expanded_from_one_head(backend, device):
     query, key, value = half(device, (1, 8, 289, 512), kv_heads=1)
     mask = torch.rand(289, 289, device=device) < 0.8
@@ -196,7 +208,7 @@ def test_a_batch_of_70000(backend, device):
 
 
 @softmax_backends
-@pytest.mark.parametrize(("keys", "dim"), [(1, 64), (40, 20), (40, 31), (40, 320)])
+@pytest.mark.parametrize(("keys", "dim"), [(1, 64), (40, 20), (40, 31), (40, 80), (40, 320)])
 def test_one_key_and_odd_head_dims(backend, device, keys, dim):
     check_or_skip(backend, *half(device, (2, 2, 24, dim), kv_len=keys))
 

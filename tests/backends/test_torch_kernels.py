@@ -39,9 +39,9 @@ class FakeEfficientBackward(TorchDispatchMode):
 @pytest.mark.parametrize("name", ALLOWED_BY_TORCH)
 def test_this_torchs_operators_take_our_calls(name, form):
     backend, options = registry.backends()[name], dict(FORMS[form])
-    tensors = qkv((1, 2, 64, 32), kv_len=96 if form == "bottom right" else 64, dtype=torch.float16)
+    tensors = qkv((1, 2, 80, 32), kv_len=96 if form == "bottom right" else 80, dtype=torch.float16)
     if form == "packed":
-        offsets = torch.tensor([0, 24, 64], dtype=torch.int32)
+        offsets = torch.tensor([0, 40, 80], dtype=torch.int32)
         options["seqlens"] = ad.Packed(offsets, offsets, 40, 40)
     decision = ad.explain(*(x.requires_grad_() for x in tensors), **options, gpu="sm90")
     assert name in decision.eligible
@@ -53,7 +53,7 @@ def test_this_torchs_operators_take_our_calls(name, form):
         outputs = backend.run(decision.call, inputs)
         ends = [outputs.output, *([outputs.lse] if decision.call.return_lse else [])]
         grads = torch.autograd.grad(ends, inputs[:3], [torch.ones_like(end) for end in ends])
-    assert [end.shape for end in ends] == [(1, 2, 64, 32), (1, 2, 64)][: len(ends)]
+    assert [end.shape for end in ends] == [(1, 2, 80, 32), (1, 2, 80)][: len(ends)]
     assert [grad.shape for grad in grads] == [x.shape for x in tensors]
 
 
@@ -73,7 +73,7 @@ def test_this_torchs_operators_take_our_calls(name, form):
     ],
 )
 def test_rules_for_gpus_that_are_not_here(name, gpu, dim, train, code):
-    tensors = qkv((1, 2, 64, dim), dtype=torch.float16, device="meta", requires_grad=train)
+    tensors = qkv((1, 2, 128, dim), dtype=torch.float16, device="meta", requires_grad=train)
     reasons = ad.explain(*tensors, gpu=gpu).rejected.get(name, ())
     assert [reason.code for reason in reasons] == ([code] if code else [])
 
@@ -82,13 +82,14 @@ def test_rules_for_gpus_that_are_not_here(name, gpu, dim, train, code):
 @pytest.mark.parametrize("name", ALLOWED_BY_TORCH)
 def test_rules_agree_with_torchs_own_where_no_repair_is_needed(name):
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    grid = itertools.product(dtypes, (8, 64, 128, 192, 256, 320), (1, 64), *[(False, True)] * 3)
+    grid = itertools.product(dtypes, (8, 64, 128, 192, 256, 320), (1, 128), *[(False, True)] * 3)
     differences = []
     for dtype, dim, length, causal, masked, train in grid:
         tensors = qkv((2, 2, length, dim), dtype=dtype, device="cuda", requires_grad=train)
         mask = tensors[0].new_zeros(2, 2, length, length) if masked else None
         theirs = ALLOWED_BY_TORCH[name](cuda.SDPAParams(*tensors, mask, 0.0, causal, False))
         decision = ad.explain(*tensors, mask, is_causal=causal)
-        if theirs != (name in decision.eligible):
+        is_inexact = dtype == torch.float32 and train and length == 1  # so we alone refuse it
+        if (theirs and not is_inexact) != (name in decision.eligible):
             differences.append(f"torch says {theirs}: {decision.call}")
     assert not differences, "\n".join(differences)

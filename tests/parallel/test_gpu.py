@@ -1,5 +1,7 @@
 """The real code path over NCCL, in a world of one."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -36,7 +38,8 @@ def tensors():
 
 def matches_and_never_waits(name):
     options = {"is_causal": True, "enable_gqa": True, **OPTIONS[name]}
-    assert_matches(on_shards, *tensors(), **options)
+    meaning = {name: value for name, value in options.items() if name != "strategy"}
+    assert_matches(functools.partial(on_shards, **options), *tensors(), **meaning)
     shards = [x.requires_grad_() for x in tensors()]
     for mode in ("default", "error"):
         torch.cuda.set_sync_debug_mode(mode)

@@ -51,7 +51,8 @@ def attend(
     counter: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    run(_attend, results, (query,), (target,), key, value, None, bias, counter, problem, walk, C)
+    targets = (target,) if C.tma_store else ()
+    run(_attend, results, (query,), targets, key, value, None, bias, counter, problem, walk, C)
 
 
 @gluon.jit
@@ -72,8 +73,9 @@ def query_gradient(
     C: tl.constexpr,
 ) -> None:
     arguments, owned = (statistics, query_grad, bias_grad), (query, out_grad, out)
+    targets = (target,) if C.tma_store else ()
     run(
-        _query_gradient, arguments, owned, (target,), key, value, None, bias, counter,
+        _query_gradient, arguments, owned, targets, key, value, None, bias, counter,
         problem, walk, C,
     )  # fmt: skip
 
@@ -95,7 +97,8 @@ def key_value_gradients(
     counter: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    grads, targets = (key_grad, value_grad), (key_target, value_target)
+    grads = (key_grad, value_grad)
+    targets = (key_target, value_target) if C.tma_store else ()
     run(
         _key_gradients, grads, (key, value), targets, query, out_grad, prepared, bias, counter,
         problem, walk, C,
@@ -163,7 +166,7 @@ def _attend(
             release(pipeline.own, turn)
 
         out *= along_rows(finish_rows(peak, total, results, problem, job, C), out)
-        store(results, targets[0], pipeline.staged[0], job, out, C.value_dim, GROUP, C)
+        store(results, pipeline, targets, 0, job, out, C.value_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)
 
@@ -217,7 +220,7 @@ def _query_gradient(
             tick += 1
         release(pipeline.own, turn)
         dq *= problem.scale
-        store(query_grad, targets[0], pipeline.staged[0], job, dq, C.head_dim, GROUP, C)
+        store(query_grad, pipeline, targets, 0, job, dq, C.head_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)
 
@@ -276,7 +279,7 @@ def _key_gradients(
                 tick += 1
         release(pipeline.own, turn)
         dk, dv = finish_keys(dk * problem.scale, problem, job), finish_values(dv, problem, job)
-        store(grads[0], targets[0], pipeline.staged[0], job, dk, C.head_dim, GROUP, C)
-        store(grads[1], targets[1], pipeline.staged[1], job, dv, C.value_dim, GROUP, C)
+        store(grads[0], pipeline, targets, 0, job, dk, C.head_dim, GROUP, C)
+        store(grads[1], pipeline, targets, 1, job, dv, C.value_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)

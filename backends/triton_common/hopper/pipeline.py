@@ -62,7 +62,7 @@ def run(
     for index in tl.static_range(len(owned)):
         buffers += (_buffer(owned[index], C.own_stages * groups),)
     for index in tl.static_range(len(targets)):
-        staged += (_buffer(targets[index], groups) if C.tma_store else None,)
+        staged += (_buffer(targets[index], groups),)
     plain: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     pipeline = Pipeline(
         Ring(_barriers(C.own_stages, 1), _barriers(C.own_stages, groups), buffers),
@@ -205,8 +205,9 @@ def along_rows(vector: tl.tensor, tile: tl.tensor) -> tl.tensor:
 @gluon.jit
 def store(
     results: tl.tuple,
-    target: Source,
-    staged: Source,
+    pipeline: Pipeline,
+    targets: tl.tuple,
+    INDEX: tl.constexpr,
     job: Job,
     tile: tl.tensor,
     DIM: tl.constexpr,
@@ -217,11 +218,12 @@ def store(
     if results.partial is not None and job.slot >= 0:
         store_own(results.whole, results.partial, job, 0, tile, DIM, C)
     elif C.tma_store:
-        tma.store_wait(0)
-        _matrix(staged.index(GROUP)).store(narrow)
+        target, staged = targets[INDEX], pipeline.staged[INDEX].index(GROUP)
+        tma.store_wait(len(targets) - 1)
+        _matrix(staged).store(narrow)
         hopper.fence_async_shared()
         corner = _corner(target, job, job.head, job.start, job.store_high)
-        tma.async_copy_shared_to_global(target, corner, staged.index(GROUP))
+        tma.async_copy_shared_to_global(target, corner, staged)
     else:
         by_rows = gl.convert_layout(narrow, _rows(tile.shape[1]))
         store_own(results.whole, None, job, 0, by_rows, DIM, C)

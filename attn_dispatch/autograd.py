@@ -1,0 +1,142 @@
+"""Joins a backend's forward and backward kernels to autograd.
+
+Every tensor goes through `save_for_backward`, so that checkpointing can free it and a change in
+place is caught.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import flat, registry, torch_private
+from attn_dispatch.backend import Backend, Inputs, Outputs, Runner
+from attn_dispatch.call import Call, Feature
+
+_new = tuple.__new__  # a third of the cost of calling a NamedTuple
+_grad_enabled = torch.is_grad_enabled
+_UNUSUAL = {
+    Feature.LSE,
+    Feature.LINEAR_STATE,
+    Feature.BIAS_GRAD,
+    Feature.SINKS_GRAD,
+    Feature.ALIBI_GRAD,
+}
+
+Job = tuple[Backend, Call, Runner]
+
+
+def joined(backend: Backend, call: Call, forward: Runner) -> Runner:
+    job = backend, call, forward
+
+    def usual(x: Inputs) -> Outputs:
+        if not _grad_enabled():
+            return forward(x)
+        return _new(Outputs, (_apply_usual(x[0], x[1], x[2], job, x), None, None, ()))
+
+    def general(x: Inputs) -> Outputs:
+        if not _grad_enabled():
+            return forward(x)
+        return flat.outputs(_apply_general(*flat.differentiable(x), job, x))
+
+    return general if call.features & _UNUSUAL else usual
+
+
+class _Usual(torch.autograd.Function):
+    """One result, and gradients for query, key and value. It is written flat, for speed."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, job: Job, x: Inputs) -> Tensor:
+        output, lse, _, saved = job[2](x)
+        _, _, _, mask, bias, sparse, seqlens, slopes, sinks, _ = x
+        lengths = flat.seqlens_tensors(seqlens) if seqlens else ()
+        ctx.save_for_backward(
+            query, key, value, mask, bias, slopes, sinks, output, lse, *saved, *lengths
+        )
+        ctx.job = job, sparse
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> flat.Tensors:
+        (backend, call, _), sparse = ctx.job
+        query, key, value, mask, bias, slopes, sinks, output, lse, *saved = ctx.saved_tensors
+        seqlens = None
+        if call.seqlens:
+            seqlens = flat.seqlens_from(call.seqlens, saved[-3:], call.max_q, call.max_k)
+            del saved[-3:]
+        x = _new(Inputs, (query, key, value, mask, bias, sparse, seqlens, slopes, sinks, None))
+        outputs = _new(Outputs, (output, lse, None, tuple(saved)))
+        found: flat.Tensors
+        if _grad_enabled():
+            found = _differentiable_gradients(backend, call, x, outputs, (grad, None, None, None))
+        else:
+            grads = _new(Outputs, (grad, None, None, ()))
+            found = backend.backward(call, x, outputs, grads)[:3]
+        return found[0], found[1], found[2], None, None
+
+
+class _General(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> flat.Tensors:
+        *tensors, (backend, call, forward), x = arguments
+        outputs = forward(x)
+        results = flat.results(outputs)
+        ctx.save_for_backward(*tensors, *flat.constant(x), *results, *outputs.saved)
+        ctx.job = backend, call, x.sparse
+        ctx.set_materialize_grads(False)
+        return results if call.return_lse else (results[0], None, *results[2:])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> flat.Tensors:
+        backend, call, sparse = ctx.job
+        saved = ctx.saved_tensors
+        x, outputs = flat.inputs(call, saved, sparse), flat.outputs(saved[flat.INPUTS :])
+        differentiate = _differentiable_gradients if _grad_enabled() else _gradients
+        found = zip(
+            differentiate(backend, call, x, outputs, grads), ctx.needs_input_grad, strict=False
+        )
+        return *(gradient if needed else None for gradient, needed in found), None, None
+
+
+_apply_usual, _apply_general = map(torch_private.bare_apply, (_Usual, _General))
+
+
+def _gradients(
+    backend: Backend, call: Call, x: Inputs, outputs: Outputs, grads: flat.Tensors
+) -> flat.Tensors:
+    return flat.differentiable(
+        backend.backward(call, x, outputs, flat.output_grads(outputs, grads))
+    )
+
+
+def _differentiable_gradients(
+    backend: Backend, call: Call, x: Inputs, outputs: Outputs, grads: flat.Tensors
+) -> flat.Tensors:
+    """A kernel's gradients cannot be differentiated again, so these are the reference's."""
+    if call.dropout_p:  # whose mask the reference cannot repeat
+        with torch.no_grad():
+            found = _gradients(backend, call, x, outputs, grads)
+        return tuple(_FirstOrderOnly.apply(backend.name, found, *flat.differentiable(x), *grads))
+    # Views keep one tensor that is passed twice from getting its whole gradient twice.
+    views = tuple(None if each is None else each.view_as(each) for each in flat.differentiable(x))
+    with torch_private.no_autocast():
+        outputs = registry.reference().run(call, flat.replace_differentiable(x, views))
+    return flat.gradients(flat.results(outputs), views, grads, create_graph=True)
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    """Passes gradients on, and explains itself if they are differentiated."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, name: str, gradients: flat.Tensors, *ancestors: Tensor | None
+    ) -> flat.Tensors:
+        ctx.backend_name = name
+        return gradients
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> None:
+        raise RuntimeError(
+            f"{ctx.backend_name} has no second derivatives with dropout; "
+            'backend="naive" always has them'
+        )
