@@ -4,6 +4,7 @@ Every tensor goes through `save_for_backward`, so that checkpointing can free it
 place is caught.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from attn_dispatch import flat, registry, torch_private
 from attn_dispatch.backend import Backend, Inputs, Outputs, Runner
 from attn_dispatch.call import Call, Feature
+from attn_dispatch.strides import ALIGNMENT
 
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
 _grad_enabled = torch.is_grad_enabled
@@ -40,6 +42,41 @@ def joined(backend: Backend, call: Call, forward: Runner) -> Runner:
         return flat.outputs(_apply_general(*flat.differentiable(x), job, x))
 
     return general if call.features & _UNUSUAL else usual
+
+
+def by_torch(backend: Backend, call: Call, forward: Runner) -> Runner:
+    """`joined`, for a `forward` whose output comes straight from an operator with a derivative.
+
+    torch's own node is some 80 µs quicker. A hook hands it a gradient that is laid out as the
+    output is, and swaps in gradients that can be differentiated again when those are asked for.
+    """
+    ours = joined(backend, call, forward)
+
+    def before_backward(strides: tuple[int, ...], grads: flat.Tensors) -> flat.Tensors | None:
+        grad = grads[0]
+        if grad is None:
+            return None
+        if _grad_enabled():
+            torch_private.replace_running_gradients(functools.partial(from_reference, grad))
+        if grad.stride() == strides and not torch_private.address(grad) % ALIGNMENT:
+            return None
+        return grad.new_empty_strided(grad.shape, strides).copy_(grad), *grads[1:]
+
+    def from_reference(grad: Tensor, *qkv: Tensor) -> flat.Tensors:
+        return _reference_gradients(call, Inputs(*qkv), (grad, None, None, None))[:3]
+
+    def run(x: Inputs) -> Outputs:
+        if torch_private.saved_tensor_hooks():  # they may not hand a tensor back twice
+            return ours(x)
+        outputs = forward(x)
+        if (node := outputs[0].grad_fn) is not None:
+            node.register_prehook(functools.partial(before_backward, outputs[0].stride()))
+        return outputs
+
+    is_plain = not (
+        call.features & _UNUSUAL or call.mask_shape or call.bias_shape or call.dropout_p
+    )
+    return run if is_plain else ours
 
 
 class _Usual(torch.autograd.Function):
@@ -117,6 +154,10 @@ def _differentiable_gradients(
         with torch.no_grad():
             found = _gradients(backend, call, x, outputs, grads)
         return tuple(_FirstOrderOnly.apply(backend.name, found, *flat.differentiable(x), *grads))
+    return _reference_gradients(call, x, grads)
+
+
+def _reference_gradients(call: Call, x: Inputs, grads: flat.Tensors) -> flat.Tensors:
     # Views keep one tensor that is passed twice from getting its whole gradient twice.
     views = tuple(None if each is None else each.view_as(each) for each in flat.differentiable(x))
     with torch_private.no_autocast():

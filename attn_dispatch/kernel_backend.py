@@ -4,7 +4,7 @@ import abc
 import functools
 from collections.abc import Callable, Sequence
 
-from attn_dispatch.autograd import joined
+from attn_dispatch.autograd import by_torch, joined
 from attn_dispatch.backend import Backend, Inputs, Outputs, Runner
 from attn_dispatch.call import Call
 
@@ -29,6 +29,10 @@ class KernelBackend(Backend):
         """Bind `forward` to a call. Override it to work out launch settings once."""
         return functools.partial(self.forward, call)
 
+    def torch_differentiates(self, call: Call) -> bool:
+        """Whether the output comes straight from one of torch's attention operators."""
+        return False
+
     def run(self, call: Call, inputs: Inputs) -> Outputs:
         return self.prepare(call)(inputs)
 
@@ -47,7 +51,9 @@ class KernelBackend(Backend):
 
     def _differentiable(self, call: Call) -> Runner:
         forward = self.bind(call)
-        return joined(self, call, forward) if call.training else forward
+        if not call.training:
+            return forward
+        return (by_torch if self.torch_differentiates(call) else joined)(self, call, forward)
 
 
 def _link(repair: Repair, inner: Callable[[Call], Runner], call: Call) -> Runner:

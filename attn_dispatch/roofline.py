@@ -3,6 +3,9 @@
 from attn_dispatch.call import Call
 from attn_dispatch.machine import Machine
 
+TRAINING_COST = 4.0  # of a forward and a backward pass, in forward passes
+TILE_SET_UP = 128  # starting and ending a tile of queries takes as long as this many keys
+
 
 def all_pairs(call: Call) -> float:
     """Query-key pairs that a kernel visits if it skips nothing."""
@@ -24,6 +27,13 @@ def live_pairs(call: Call) -> float:
     if left is not None and right is not None:
         keys = min(keys, left + right + 1)
     return call.batch * call.heads * call.q_len * keys * call.density
+
+
+def tiled_pairs(call: Call, tile: int, pairs: float | None = None) -> float:
+    """What `pairs`, or the live ones, cost a kernel that takes `tile` queries at a time."""
+    rows = call.batch * call.heads * call.q_len
+    filled = call.q_len / (-(-call.q_len // tile) * tile)
+    return ((live_pairs(call) if pairs is None else pairs) + rows * TILE_SET_UP) / filled
 
 
 def operations(call: Call, pairs: float | None = None) -> float:
@@ -65,4 +75,4 @@ def seconds(
     compute = operations(call, pairs) / (peak * efficiency)
     memory = (least_bytes(call) + extra_bytes) / machine.bandwidth
     forward = max(compute, memory) + launches * machine.launch
-    return 3.5 * forward if call.training else forward
+    return TRAINING_COST * forward if call.training else forward

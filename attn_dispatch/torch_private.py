@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -77,9 +77,26 @@ def running_sequence_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def replace_running_gradients(of_inputs: Callable[..., Sequence[Tensor | None]]) -> None:
+    """Make the running node of an attention operator return `of_inputs(query, key, value)`."""
+    node = _C._current_autograd_node()
+    found = of_inputs(node._saved_query, node._saved_key, node._saved_value)
+
+    def swap(own: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+        handle.remove()
+        return tuple(None if old is None else new for old, new in zip(own, found, strict=True))
+
+    handle = node.register_hook(swap)
+
+
+def saved_tensor_hooks() -> Any:
+    """The pair of hooks in force, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def inside_checkpoint() -> bool:
     """Whether this is the first pass of a non-reentrant checkpoint."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = saved_tensor_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 

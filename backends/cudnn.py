@@ -122,6 +122,9 @@ class Cudnn(TorchKernel):
         lse = result[1].view(call.batch, call.heads, call.q_len)
         return Outputs(result[0], lse, None, (result[6], result[7]))
 
+    def torch_differentiates(self, call: Call) -> bool:
+        return True
+
     def kernel_backward(self, call: Call, x: Inputs, outputs: Outputs, grad: Tensor) -> Gradients:
         assert outputs.lse is not None
         seed, offset = outputs.saved or grad.new_empty(2, dtype=torch.int64).unbind()
@@ -133,5 +136,8 @@ class Cudnn(TorchKernel):
         return Gradients(query, key, value)
 
     def estimate(self, call: Call, machine: Machine) -> float:
-        efficiency = 0.8 if (machine.sm or 0) // 10 in (9, 10) else 0.55
+        efficiency = 0.55
+        if (machine.sm or 0) // 10 in (9, 10):
+            efficiency = 0.86 if max(call.head_dim, call.value_dim) > 64 else 0.53
+            efficiency *= 0.93 if call.training else 1
         return torch_kernel.estimate(call, machine, _is_native(call), efficiency)

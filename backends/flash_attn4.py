@@ -213,11 +213,12 @@ class FlashAttn4(KernelBackend):
         # It does not split the keys, so a few queries leave most multiprocessors idle.
         tiles = call.batch * call.kv_heads * math.ceil(call.group * call.q_len / 128)
         idle = max(machine.multiprocessors / max(tiles, call.sequences * call.kv_heads) - 1, 0)
-        efficiency = 0.85 if _width(call) > 64 else 0.6 * _width(call) / 64
+        efficiency = 0.86 if _width(call) > 64 else 0.45
         return roofline.seconds(
             call,
             machine,
-            efficiency=efficiency * (0.8 if call.softcap else 1),
+            efficiency=efficiency * (0.55 if call.softcap else 1),
+            pairs=roofline.tiled_pairs(call, 128) if call.q_len >= 128 else None,
             extra_bytes=0.4 * idle * roofline.key_bytes(call),
             launches=HOST_LAUNCHES,
         )

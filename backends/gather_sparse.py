@@ -81,7 +81,7 @@ class GatherSparse(KernelBackend):
         peak = machine.half_flops if _uses_tensor_cores(call) else machine.float_flops
         pieces = 4 + (pairs + gathered) / _piece_elements(call)
         forward = 2 * pairs * width / (0.7 * peak) + memory + 25 * pieces * machine.launch
-        return 3.5 * forward if call.training else forward
+        return roofline.TRAINING_COST * forward if call.training else forward
 
 
 class _Rows(NamedTuple):

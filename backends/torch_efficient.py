@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attn_dispatch import geometry
+from attn_dispatch import geometry, roofline
 from attn_dispatch.backend import Gradients, Inputs, Outputs
 from attn_dispatch.call import Call, Feature
 from attn_dispatch.machine import Machine
@@ -115,7 +115,11 @@ class TorchEfficient(TorchKernel):
     def estimate(self, call: Call, machine: Machine) -> float:
         efficiency = 0.25 if (machine.sm or 0) >= 90 else 0.45
         efficiency = 0.6 if call.dtype == torch.float32 else efficiency
-        return torch_kernel.estimate(call, machine, _is_native(call), efficiency)
+        # It does not split the keys, so a few queries leave most multiprocessors idle.
+        tiles = call.batch * call.kv_heads * math.ceil(call.group * call.q_len / 64)
+        idle = max(machine.multiprocessors / tiles - 1, 0) * roofline.key_bytes(call)
+        busy = torch_kernel.estimate(call, machine, _is_native(call), efficiency)
+        return busy + idle / machine.bandwidth
 
 
 def _expanded(call: Call, bias: Tensor | None) -> Tensor | None:

@@ -87,6 +87,9 @@ class TorchFlash(TorchKernel):
             lse = lse.masked_fill(lse == math.inf, -math.inf)
         return Outputs(output, lse, None, tuple(seeds))
 
+    def torch_differentiates(self, call: Call) -> bool:
+        return call.window is None and call.seqlens is None
+
     def kernel_backward(self, call: Call, x: Inputs, outputs: Outputs, grad: Tensor) -> Gradients:
         assert outputs.lse is not None
         seeds = outputs.saved or (grad.new_empty(2, dtype=torch.uint64),) * 2
@@ -101,7 +104,7 @@ class TorchFlash(TorchKernel):
         return Gradients(query, key, value)
 
     def estimate(self, call: Call, machine: Machine) -> float:
-        efficiency = 0.45 if (machine.sm or 0) // 10 in (9, 10) else 0.65
+        efficiency = 0.38 if (machine.sm or 0) // 10 in (9, 10) else 0.65
         return torch_kernel.estimate(call, machine, True, efficiency)
 
 

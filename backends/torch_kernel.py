@@ -11,6 +11,7 @@ from torch import Tensor
 from attn_dispatch import geometry, roofline, torch_private
 from attn_dispatch.backend import Gradients, Inputs, Outputs
 from attn_dispatch.call import Call, Feature
+from attn_dispatch.frame import DECODE_QUERIES
 from attn_dispatch.kernel_backend import KernelBackend
 from attn_dispatch.machine import Machine
 from attn_dispatch.options import Packed
@@ -56,12 +57,16 @@ def _inexact_in_float32(call: Call, _: Machine) -> str | None:
     if call.kv_len == 1:  # its weight has no gradient, but each row leaves a rounding error
         return "1 key"
     width = max(call.head_dim, call.value_dim)
-    return f"a mask's gradient at head dim {width}" if call.bias_grad and width > 128 else None
+    if width <= 128:
+        return None
+    if min(call.q_len, call.kv_len) < 16:
+        return f"lengths {call.q_len} and {call.kv_len} at head dim {width}"
+    return f"a mask's gradient at head dim {width}" if call.bias_grad else None
 
 
 EXACT_FLOAT32_GRADIENTS = Rule(
     "dtype",
-    "for gradients in float32: several keys, and head dim at most 128 if a mask needs one",
+    "to train in float32: several keys; past head dim 128, lengths from 16 and no mask's gradient",
     _inexact_in_float32,
 )
 BIAS_HAS_THE_QUERY_DTYPE = Rule(
@@ -115,13 +120,17 @@ def estimate(call: Call, machine: Machine, is_native: bool, efficiency: float) -
     """A mask is built, then read for every head, and hides no work from the kernel."""
     mask_bytes = mask_elements(call, is_native) * call.dtype.itemsize
     copied = not is_native and call.seqlens
+    pairs = None if is_native else roofline.all_pairs(call)
+    if machine.sm and call.q_len > DECODE_QUERIES:
+        pairs = roofline.tiled_pairs(call, 128, pairs)
+        efficiency *= min(max(call.head_dim, call.value_dim) / 64, 1)  # narrower ones are padded
     return roofline.seconds(
         call,
         machine,
         efficiency=efficiency * (0.7 if mask_bytes else 1),
-        pairs=None if is_native else roofline.all_pairs(call),
+        pairs=pairs,
         extra_bytes=4 * mask_bytes + (2 * roofline.key_bytes(call) if copied else 0),
-        launches=3 + (2 if mask_bytes else 0) + (0 if is_native else 15),
+        launches=(6 if machine.sm else 3) + (2 if mask_bytes else 0) + (0 if is_native else 15),
     )
 
 

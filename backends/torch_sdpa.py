@@ -122,6 +122,9 @@ class TorchSdpa(TorchKernel):
         )
         return Outputs(output, torch_kernel.mark_empty_rows(lse, mask) if call.return_lse else lse)
 
+    def torch_differentiates(self, call: Call) -> bool:
+        return True
+
     def kernel_backward(self, call: Call, x: Inputs, outputs: Outputs, grad: Tensor) -> Gradients:
         query, key, value = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
             grad, x.query, x.key, x.value, outputs.output, outputs.lse, 0.0, call.is_causal,

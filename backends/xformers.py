@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch import geometry
+from attn_dispatch import geometry, roofline
 from attn_dispatch.backend import Gradients, Inputs, Outputs
 from attn_dispatch.call import Call, Feature
 from attn_dispatch.machine import Machine, installed
@@ -175,7 +175,7 @@ class Xformers(TorchKernel):
 
     def estimate(self, call: Call, machine: Machine) -> float:
         efficiency = 0.45 if _suits_flash(call) or call.dtype == torch.float32 else 0.25
-        host = HOST_LAUNCHES * machine.launch * (3.5 if call.training else 1)
+        host = HOST_LAUNCHES * machine.launch * (roofline.TRAINING_COST if call.training else 1)
         return host + torch_kernel.estimate(call, machine, _is_native(call), efficiency)
 
 

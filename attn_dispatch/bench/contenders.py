@@ -62,8 +62,8 @@ PEERS = (
     Contender("aten_flash", flash.torch_operator, compiles=False),
     Contender("flex", flex.default),
     Contender("flex_block", flex.at_layout_block),
-    Contender("flex_block_w1", partial(flex.at_layout_block, warps=1), on_request=True),
-    Contender("flex_block_w2", partial(flex.at_layout_block, warps=2), on_request=True),
+    Contender("flex_block_w1", partial(flex.at_layout_block, warps=1)),
+    Contender("flex_block_w2", partial(flex.at_layout_block, warps=2)),
     Contender(
         "flex_autotuned", partial(flex.default, mode="max-autotune-no-cudagraphs"), on_request=True
     ),

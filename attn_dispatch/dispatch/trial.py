@@ -21,7 +21,9 @@ def aside(device: torch.device, training: bool) -> Iterator[None]:
         torch_private.no_autocast(),
         torch_private.autograd_restored() if training else torch.no_grad(),
         # Detaching keeps a saved output from holding its own graph alive.
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+        if torch_private.saved_tensor_hooks()
+        else contextlib.nullcontext(),
     ):
         yield
 

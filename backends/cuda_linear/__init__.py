@@ -83,8 +83,8 @@ class CudaLinear(KernelBackend):
             call,
             machine,
             efficiency=reached / peak,
-            extra_bytes=1.25 * moved - roofline.least_bytes(call),
-            launches=6 if is_split else 3,
+            extra_bytes=1.05 * moved - roofline.least_bytes(call),
+            launches=6 if is_split else 4,
         )
 
 

@@ -69,23 +69,22 @@ def _job(call: Call, machine: Machine, which: Pass, rows: int) -> Job:
     return Job(which, False, call.dtype, call.head_dim, call.value_dim, tensor_cores, is_step)
 
 
-def _grid(jobs: list[Job], segments: int, machine: Machine) -> Grid:
+def _grid(jobs: list[Job], segments: int, machine: Machine, is_mapped: bool = False) -> Grid:
     def grid(level: int) -> Grid:
-        return Grid(
-            tuple((job, tilings(job, machine.shared_memory)[: level + 1][-1]) for job in jobs)
-        )
+        shapes = (tilings(job, machine.shared_memory)[: level + 1][-1] for job in jobs)
+        return Grid(tuple(zip(jobs, shapes, strict=True)))
 
     wide, narrow = grid(0), grid(1)
-    return (
-        narrow
-        if machine.multiprocessors // 2 < narrow.blocks * segments <= machine.multiprocessors
-        else wide
-    )
+    just_fills = machine.multiprocessors // 2 < narrow.blocks * segments <= machine.multiprocessors
+    # In dk and dv, a feature map and its slope need the movers that narrow blocks have room for.
+    movers = [each.jobs[0][1].mover_warps for each in (wide, narrow)]
+    return narrow if just_fills or (is_mapped and movers[0] < movers[1]) else wide
 
 
 def _plan(call: Call, machine: Machine, passes: tuple[Pass, ...], heads: int, rows: int) -> Plan:
     jobs = [_job(call, machine, which, rows) for which in passes]
-    scan = _grid(jobs, call.batch * heads, machine)
+    is_mapped = bool(call.linear and call.linear.feature_map) and Pass.DK in passes
+    scan = _grid(jobs, call.batch * heads, machine, is_mapped)
     sums = _grid([jobs[0]._replace(sums_only=True)], 0, machine)
     segments = min(
         machine.multiprocessors // (call.batch * heads * scan.blocks), rows // MIN_SEGMENT
@@ -102,6 +101,7 @@ def split_for(rows: int, segments: int, blocks: int, machine: Machine) -> Split:
     """At most `segments` segments, in enough parts of `blocks` blocks each to fill the GPU."""
     if segments < 2:
         return Split(1, 1, rows)
-    parts = max(machine.multiprocessors // (blocks * (segments - 1)), 1)
+    parts = min(machine.multiprocessors // (blocks * (segments - 1)), rows // (128 * segments))
+    parts = max(parts, 1)
     part_length = 64 * ceil_div(rows, 64 * segments * parts)  # whole chunks, whatever their size
     return Split(ceil_div(rows, parts * part_length), parts, part_length)

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_size_t, c_uint, c_uint64, c_void_p
@@ -80,18 +79,18 @@ def load(code: bytes, name: str, threads: int, shared_bytes: int, index: int) ->
     return Function(name, handle, threads, shared_bytes)
 
 
-def parameter_sizes(function: Function, index: int) -> list[int] | None:
-    """The bytes of each parameter. Drivers before CUDA 12.4 cannot say."""
+def takes(function: Function, sizes: Sequence[int], index: int) -> bool:
+    """Whether its parameters begin with these sizes. Drivers before CUDA 12.4 cannot deny it."""
     describe = getattr(library(), "cuFuncGetParamInfo", None)
     if describe is None:
-        return None
-    sizes, offset, size = [], c_size_t(), c_size_t()
+        return True
+    offset, size = c_size_t(), c_size_t()
     with _inside(index):
-        for place in itertools.count():
-            if describe(function.handle, c_size_t(place), byref(offset), byref(size)):
-                break
-            sizes.append(size.value)
-    return sizes
+        return all(
+            not describe(function.handle, c_size_t(place), byref(offset), byref(size))
+            and size.value == wanted
+            for place, wanted in enumerate(sizes)
+        )
 
 
 def tensor_map_layout(

@@ -35,7 +35,7 @@ class Variant(NamedTuple):
     hopper: bool  # one of the kernels in `hopper`, which alone read the rest
     bias_tiles: bool  # TMA brings the bias
     own_stages: int
-    tma_store: bool  # TMA writes the results
+    tma_store: bool  # TMA writes the output, or dQ
 
 
 class Dropout(NamedTuple):

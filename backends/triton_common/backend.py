@@ -66,16 +66,21 @@ class TiledBackend(KernelBackend):
 def seconds(call: Call, machine: Machine, pairs: float, speed: float, launches: float) -> float:
     """An estimate, where `speed` is relative to the kernels at their best for this head dim."""
     width = max(width_of(call.head_dim), width_of(call.value_dim))
-    efficiency = {16: 0.15, 32: 0.3, 64: 0.5, 128: 0.65, 256: 0.6, 512: 0.3}.get(width, 0.1)
+    efficiency = {16: 0.17, 32: 0.34, 64: 0.56, 128: 0.9, 256: 0.9, 512: 0.45}.get(width, 0.1)
     efficiency *= (call.head_dim + call.value_dim) / (2 * width)
-    if call.training and width > 128:
-        efficiency *= 0.6
+    if call.training:
+        efficiency *= 0.55 if width > 128 else 0.88 if width == 128 else 1
     if (machine.sm or 0) < 80:
-        efficiency *= 0.15 if call.dtype.itemsize == 2 else 1
+        efficiency *= 0.1 if call.dtype.itemsize == 2 else 0.7
     elif call.dtype.itemsize == 4:  # a share of the rate without tensor cores, which it does use
-        efficiency *= 4 if call.allow_tf32 else 1.5
+        efficiency *= 4 if call.allow_tf32 else 2.4 if machine.sm == 90 and width <= 128 else 1
+    elif machine.sm != 90:  # the portable kernels
+        efficiency *= 0.7
     extras = (call.bias_shape, call.softcap, call.has_alibi, call.dropout_p)
-    efficiency *= speed * 0.8 ** sum(map(bool, extras))
+    efficiency *= speed * 0.78 ** sum(map(bool, extras))
+    # A tile of queries is not shared among multiprocessors.
+    efficiency *= min(call.batch * call.heads * -(-call.q_len // 64) / machine.multiprocessors, 1)
+    pairs = roofline.tiled_pairs(call, 64, pairs)
     return roofline.seconds(call, machine, efficiency=efficiency, pairs=pairs, launches=launches)
 
 

@@ -65,8 +65,8 @@ class Kernel:
         behind = length * row_stride * tensor.itemsize
         return Descriptor(tensor, shape, strides, [1, 1, 1, rows, width], skipped_bytes=-behind)
 
-    def run(self, problem: Problem, walk: Walk, written: list[Tensor], *args: Any) -> None:
-        """`args` are the kernel's own parameters, and `written` the tensors of its `Results`."""
+    def run(self, problem: Problem, walk: Walk, written: Tensor | None, *args: Any) -> None:
+        """`args` are the kernel's own parameters, and `written` its result, if it has just one."""
         variant, jobs = self.variant, self._members * walk.programs
         if not variant.hopper:
             parts = -(-self._call.value_dim // variant.value_width)
@@ -82,13 +82,10 @@ class Kernel:
             return min(jobs, residents * machine.multiprocessors), 1, 1
 
         bias = self._bias_tiles(problem.bias.pointer) if variant.bias_tiles else None
-        targets = [
-            self._bounded(x, GROUP_ROWS, width_of(x.shape[3])) if variant.tma_store else None
-            for x in written
-        ]
-        launch.launch(
-            self._function, grid, variant, *args, *targets, problem, walk, bias, replay.ZERO
-        )
+        if written is not None:
+            width = width_of(written.shape[3])
+            args += (self._bounded(written, GROUP_ROWS, width) if variant.tma_store else None,)
+        launch.launch(self._function, grid, variant, *args, problem, walk, bias, replay.ZERO)
 
     def _bias_tiles(self, bias: Tensor) -> Descriptor:
         step = self.variant.step
@@ -114,7 +111,7 @@ def _variant(role: Role, call: Call, machine: Machine, tile: Tile) -> Variant:
         tma=tile.hopper or (tile.tma and not call.seqlens),
         owns_keys=role == "key_grad",
         head_dim=call.head_dim,
-        value_dim=call.value_dim,
+        value_dim=call.value_dim // (tile.value_parts if tile.hopper else 1),
         head_width=width_of(call.head_dim),
         value_width=max(width_of(call.value_dim) // tile.value_parts, 16),
         precision=precision,
@@ -144,7 +141,7 @@ def _together(call: Call, machine: Machine, variant: Variant) -> int:
     footprint = length * (call.head_dim + call.value_dim) * call.dtype.itemsize
     kv_heads, group = call.batch * call.kv_heads, 1 if variant.owns_keys else call.group
     sections = -(-kv_heads // max(L2_SHARE // footprint, 1))
-    if call.is_causal:
+    if call.is_causal and not call.window:
         rows = kv_heads * group * _row_tiles(call, variant) * variant.own
         sections = min(sections, max(rows // (WAVES * 128 * machine.multiprocessors), 1))
     return -(-kv_heads // sections) * group

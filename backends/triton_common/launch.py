@@ -39,6 +39,7 @@ from ..launching.driver import Grid
 from ..launching.replay import Parameter, Pointer, TensorMap
 
 _int32, _int64, _float32 = (struct.Struct(code).pack for code in "iqf")
+_SPARE: list[Parameter] = [[bytes(8)]] * 2  # in case a later Triton adds more scratch pointers
 _loaded: dict[Hashable, tuple[driver.Function, Any]] = {}
 
 
@@ -122,7 +123,7 @@ def launch(kernel: Any, grid: Grid | Callable[[int], Grid], variant: Any, *args:
         _loaded[key] = _load(kernel, replay.device(), variant, args)
     function, metadata = _loaded[key]
     grid = grid(function.shared_bytes) if callable(grid) else grid
-    replay.add(function, grid, parameters(metadata, args))
+    replay.add(function, grid, parameters(metadata, args) + _SPARE)
 
 
 def _load(
@@ -138,7 +139,7 @@ def _load(
     # A wrong guess at Triton's calling convention would be an illegal address, so make sure.
     sizes = list(map(replay.size_of, parameters(metadata, args)))
     needs_scratch = metadata.global_scratch_size or metadata.profile_scratch_size
-    if needs_scratch or driver.parameter_sizes(function, device.index) not in (None, sizes):
+    if needs_scratch or not driver.takes(function, sizes, device.index):
         raise RuntimeError(f"Triton {triton.__version__} passes arguments in a way that is new")
     return function, metadata
 

@@ -94,15 +94,21 @@ class Plan(abc.ABC):
         lse = None
         if call.training or call.return_lse:
             lse = out.new_empty((call.batch, call.heads, call.q_len), dtype=torch.float32)
-        results = _results(out, splits, variant, lse, x.sinks, weighted=True)
-        kernel.run(
-            *(self._problem(x), walk, [out]),
-            kernel.owned(x.query, variant.head_width),
-            kernel.walked(x.key, variant.head_width),
-            kernel.walked(x.value, variant.value_width),
-            results,
-        )
-        _merge(results, splits, variant)
+        width = variant.value_dim  # less than the call's where a Hopper kernel takes half
+        for first in range(0, call.value_dim, width):
+            value, part = (
+                whole if width == call.value_dim else whole[..., first : first + width]
+                for whole in (x.value, out)
+            )
+            results = _results(part, splits, variant, lse, x.sinks, weighted=True)
+            kernel.run(
+                *(self._problem(x), walk, part),
+                kernel.owned(x.query, variant.head_width),
+                kernel.walked(x.key, variant.head_width),
+                kernel.walked(value, variant.value_width),
+                results,
+            )
+            _merge(results, splits, variant)
         return out, lse
 
     def _differentiate(self, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
@@ -116,7 +122,7 @@ class Plan(abc.ABC):
         dq = rows_like(x.query, call.head_dim)
         dq_results = _results(dq, by_query.splits, for_queries.variant)
         for_queries.run(
-            *(problem, by_query.walk, [dq]),
+            *(problem, by_query.walk, dq),
             for_queries.owned(x.query, head_width),
             for_queries.walked(x.key, head_width),
             for_queries.walked(x.value, value_width),
@@ -129,7 +135,7 @@ class Plan(abc.ABC):
         dk_results = _results(dk, by_key.splits, for_keys.variant)
         dv_results = _results(dv, by_key.splits, for_keys.variant)
         for_keys.run(
-            *(problem, by_key.walk, [dk, dv]),
+            *(problem, by_key.walk, None),
             for_keys.walked(x.query, head_width),
             for_keys.owned(x.key, head_width),
             for_keys.owned(x.value, value_width),

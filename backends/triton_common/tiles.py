@@ -34,42 +34,45 @@ def _same(own: int, step: int, warps: int, stages: int) -> Tiles:
     return Tiles(*[Tile(own, step, warps, stages)] * 3)
 
 
-def _groups(own: int, step: int, stages: int, residents: int = 1, own_stages: int = 1) -> Tile:
+def _groups(
+    own: int, step: int, stages: int, residents: int = 1, own_stages: int = 1, store: bool = False
+) -> Tile:
     """One of the kernels in `hopper`, with registers for this many on a multiprocessor."""
     registers = 512 // (residents * (own // GROUP_ROWS + 1)) // 8 * 8
-    return Tile(own, step, 4, stages, registers=registers, hopper=True, own_stages=own_stages)
+    tile = Tile(own, step, 4, stages, registers=registers, hopper=True)
+    return tile._replace(own_stages=own_stages, tma_store=store)
 
 
-def _tma(own: int, step: int, warps: int, stages: int, **rest: int) -> Tile:
-    return Tile(own, step, warps, stages, tma=True)._replace(**rest)  # type: ignore[arg-type]
+def _tma(own: int, step: int, warps: int, stages: int, value_parts: int = 1) -> Tile:
+    return Tile(own, step, warps, stages, tma=True, value_parts=value_parts)
 
 
 # Each table is keyed by the widest head dim that an entry serves. Hopper's were measured.
-_HOPPER_WIDE = {
-    256: Tiles(_tma(128, 32, 8, 2), _tma(64, 32, 4, 2), _tma(64, 32, 8, 2)),
-    512: Tiles(_tma(64, 32, 4, 2, value_parts=2), Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)),
-}
 _HOPPER = {
     32: Tiles(_groups(64, 64, 3, 3, 2), _groups(64, 64, 2, 3, 2), _groups(64, 64, 2, 3, 2)),
-    64: Tiles(_groups(64, 128, 2, 2, 2), _groups(64, 64, 2, 3), _groups(64, 64, 3, 2, 2)),
-    128: Tiles(_groups(128, 128, 2, 1, 2), _groups(128, 64, 3), _groups(128, 64, 2, 1, 2)),
+    64: Tiles(
+        _groups(64, 64, 2, 3, 2, store=True),
+        _groups(64, 64, 2, 3, store=True),
+        _groups(64, 64, 3, 2, 2),
+    ),
+    128: Tiles(
+        _groups(128, 128, 2, 1, 2, store=True), _groups(128, 64, 3), _groups(128, 64, 2, 1, 2)
+    ),
     256: Tiles(_groups(128, 64, 2), _tma(64, 64, 4, 2), _tma(64, 64, 8, 2)),
-    512: _HOPPER_WIDE[512]._replace(forward=_tma(64, 32, 4, 3, value_parts=2)),
+    512: Tiles(_tma(64, 32, 4, 3, 2), Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)),
+}
+# No side is over 64.
+_HOPPER_SQUARE = _HOPPER | {
+    128: Tiles(_groups(64, 64, 2, 2), _tma(64, 64, 4, 2), _groups(64, 64, 2, 2)),
+    256: _HOPPER[256]._replace(forward=_tma(64, 64, 4, 2)),
 }
 # With room for the tiles of a bias.
 _HOPPER_BIASED = {
     32: _HOPPER[32]._replace(forward=_groups(64, 64, 2, 3, 2)),
-    64: Tiles(_groups(64, 64, 2, 3), _groups(64, 64, 3, 2), _groups(64, 64, 3, 2)),
-    128: Tiles(_groups(128, 64, 2), _tma(128, 32, 8, 2), _groups(128, 64, 2)),
-    **_HOPPER_WIDE,
-}
-# No side is over 64.
-_HOPPER_SQUARE = {
-    32: _HOPPER[32],
-    64: _HOPPER[64]._replace(forward=_groups(64, 64, 3, 3)),
-    128: Tiles(_groups(64, 64, 2, 2), _tma(64, 64, 4, 2), _groups(64, 64, 2, 2)),
-    256: _HOPPER[256]._replace(forward=_tma(64, 64, 4, 2)),
-    512: _HOPPER_WIDE[512],
+    64: Tiles(_groups(64, 64, 2, 3), _groups(64, 64, 2, 2, 2), _groups(64, 64, 3, 2)),
+    128: Tiles(_groups(128, 64, 2), _tma(64, 64, 4, 2), _groups(128, 64, 2)),
+    256: Tiles(_tma(128, 32, 8, 2), _tma(64, 32, 4, 2), _tma(64, 32, 8, 2)),
+    512: _HOPPER[512]._replace(forward=_tma(64, 32, 4, 2, 2)),
 }
 _HOPPER_PLANES = {
     64: Tiles(_tma(128, 64, 8, 2), _tma(128, 64, 8, 2), _tma(64, 64, 4, 2)),
@@ -110,9 +113,13 @@ def choose(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
     tiles = Tiles(*(_shrink(tile, side) for tile in _entry(table, width)))
     if is_short:
         return Tiles(*(tile._replace(stages=1) for tile in tiles))
-    if table is _HALF and side < GROUP_ROWS and width <= 128:  # small steps need more in flight
-        return Tiles(*(tile._replace(stages=3) for tile in tiles))
-    return tiles
+    if table is not _HALF or side >= GROUP_ROWS or width > 128:
+        return tiles
+    # Small tiles wait on the L2 cache: they need more loads in flight, and no barrier.
+    forward, query_grad, key_grad = (tile._replace(stages=3) for tile in tiles)
+    if width <= 64:
+        forward, query_grad = forward._replace(warps=1), query_grad._replace(warps=1)
+    return Tiles(forward, query_grad, key_grad)
 
 
 def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
@@ -121,18 +128,31 @@ def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
         # Cutting keys into planes is a pass of its own, which a few queries do not repay.
         if call.allow_tf32 or width > max(_HOPPER_PLANES) or call.q_len <= SHORT:
             return None
-        tiles = Tiles(*(tile._replace(planes=True) for tile in _entry(_HOPPER_PLANES, width)))
         side = min(side, 64) if has_bias_tiles else side
-    elif has_bias_tiles:
-        tiles = _entry(_HOPPER_BIASED, width)
-    elif side == GROUP_ROWS or (width <= 64 and call.is_causal):
-        tiles = _entry(_HOPPER_SQUARE, width)
+        planes = _entry(_HOPPER_PLANES, width)
+        return Tiles(*(_shrink(tile, side)._replace(planes=True) for tile in planes))
+    # Masks are read in aligned tiles, so a walk may begin before its first key, which TMA would
+    # not skip. Nor can TMA begin a tile of the bias at any key.
+    if (call.mask_shape or call.bias_shape) and (call.seqlens == "packed" or call.has_starts):
+        return None
+    if has_bias_tiles or side == GROUP_ROWS:
+        tiles = _entry(_HOPPER_BIASED if has_bias_tiles else _HOPPER_SQUARE, width)
     else:
         tiles = _entry(_HOPPER, width)
-    if side > GROUP_ROWS and 32 < width < 64 and not has_bias_tiles and tiles.forward.hopper:
-        # Rows that straddle cache lines load slowly, so two warp groups share them.
-        tiles = tiles._replace(forward=_groups(128, 128, 3, 1, 2))
+        tiles = tiles._replace(forward=_special_forward(call, width) or tiles.forward)
+    if call.bias_grad and tiles.query_grad.hopper:  # Triton's own layout makes wider atomic adds
+        tiles = tiles._replace(query_grad=_tma(64, 64, 4, 3 if width <= 64 else 2))
     return Tiles(*(_shrink(tile, side) for tile in tiles))
+
+
+def _special_forward(call: Call, width: int) -> Tile | None:
+    if 32 < width < 64:  # rows that straddle cache lines load slowly, so two groups share them
+        return _groups(128, 128, 3, 1, 2)
+    if width == 64 and not (call.is_causal or call.window or call.mask_shape or call.seqlens):
+        return _groups(64, 128, 2, 2, 2, store=True)
+    if call.value_dim == 512:
+        return _groups(128, 32, 2)._replace(value_parts=2)
+    return None
 
 
 def _entry(table: dict[int, Tiles], width: int) -> Tiles:

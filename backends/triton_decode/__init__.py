@@ -105,13 +105,15 @@ class TritonDecode(KernelBackend):
     def estimate(self, call: Call, machine: Machine) -> float:
         # A tile is computed whole, however few of its rows hold a query.
         rows = call.group * call.q_len
-        pairs = roofline.live_pairs(call) * max(16 / rows, 1)
+        set_up = 2 * roofline.TILE_SET_UP * call.batch * call.heads * call.q_len
+        pairs = (roofline.live_pairs(call) + set_up) * max(16 / rows, 1)
         has_tensor_cores = (machine.sm or 0) >= 80 or call.dtype == torch.float32
-        efficiency = 0.4 if has_tensor_cores else 0.05
+        fit = min(call.head_dim / 128, 128 / call.head_dim)  # its tiles suit head dim 128
+        efficiency = 0.6 * fit if has_tensor_cores else 0.05
         seen = min(roofline.live_pairs(call) / roofline.all_pairs(call) * call.q_len, 1)
         skipped = (1 - seen) * roofline.key_bytes(call)
         return roofline.seconds(
-            call, machine, efficiency=efficiency, pairs=pairs, extra_bytes=-skipped, launches=3
+            call, machine, efficiency=efficiency, pairs=pairs, extra_bytes=-skipped, launches=4
         )
 
 

@@ -33,11 +33,10 @@ class TritonFused(TiledBackend):
         return _planner()(call, inputs.query.device)
 
     def estimate(self, call: Call, machine: Machine) -> float:
-        # A tile of few queries costs as much as a full one.
-        pairs = roofline.live_pairs(call) * max(1, 64 / call.q_len)
+        pairs = roofline.live_pairs(call)
         if call.mask_shape:  # nobody knows how much it hides; padding often hides this much
             pairs *= 0.6
-        launches = 9 if call.mask_shape or call.bias_shape else 5
+        launches = 7 if call.mask_shape or call.bias_shape else 5
         return seconds(call, machine, pairs, 1.0, launches)
 
 

@@ -34,7 +34,7 @@ class TritonSparse(TiledBackend):
         block = call.block or 1
         # Scattered blocks smaller than the smallest tile bring whole tiles with them.
         spread = min(max(16 / block, 1) ** 2, 1 / max(call.density, 1e-9))
-        speed = min(max(block, 16) / 64, 1.0)
+        speed = min(max(block, 16) / 64, 1.0) ** 0.5
         pairs = roofline.live_pairs(call) * spread
         return seconds(call, machine, pairs, speed, 8 if call.mask_shape else 5)
 

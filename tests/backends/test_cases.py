@@ -178,6 +178,20 @@ def test_output_gradients_of_any_strides(backend, device):
 
 
 @softmax_backends
+def test_gradients_can_be_differentiated_again_and_then_taken_plainly(backend, device):
+    tensors = training(half(device))
+    skip_unless_eligible(backend, *tensors)
+
+    def penalties(name):
+        output = ad.attention(*tensors, backend=name)
+        first = torch.autograd.grad(output.sum(), tensors, create_graph=True)
+        second = torch.autograd.grad(first[0].square().sum(), tensors, retain_graph=True)
+        return *second, *gradients(output, tensors)
+
+    torch.testing.assert_close(penalties(backend), penalties("naive"), atol=0.05, rtol=0.03)
+
+
+@softmax_backends
 @pytest.mark.parametrize(
     ("q_len", "kv_len", "options", "counts"),
     [

@@ -27,6 +27,7 @@ LARGEST = {
     "sm90 d128 bias": (90, dense(128, **WIDE_BIAS)),
     "sm90 d128 float32": (90, dense(128, torch.float32)),
     "sm90 d256": (90, dense(256)),
+    "sm90 d512": (90, dense(512)),
 }
 CASES = {
     f"sm{sm} {name}": (sm, case) for sm in SHARED_MEMORY for name, case in EVERY_CARD.items()

@@ -193,6 +193,13 @@ def test_behaviour(behaviour):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dim", [32, 40, 64, 128, 256, 512])
+@pytest.mark.parametrize("options", [{}, CAUSAL])
+def test_programs_take_job_after_job(dim, options):
+    check(Case((5, 8, 2, 650, 650, dim), torch.bfloat16, options=options), "cuda")
+
+
+@pytest.mark.gpu
 def test_a_batch_of_70000():
     check(Case((70000, 1, 1, 8, 8, 16), torch.bfloat16), "cuda")
 

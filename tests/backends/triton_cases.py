@@ -259,6 +259,7 @@ FUSED = {
         starts=(70, 0, 0),
         sinks=True,
     ),
+    "masked cache": Case((2, 2, 1, 70, 200, 64), lengths=(200, 131), starts=(70, 0), mask="b11k"),
     "wide heads": Case((1, 1, 1, 70, 40, 320), value_dim=512, options=LSE),
     "no tensor cores": Case((1, 1, 1, 40, 50, 192), value_dim=128, mask="11qk", sm=75),
 }

@@ -79,6 +79,8 @@ def test_every_backend_takes_the_merged_output_and_lse(backend, device):
     ]
     judged = {"enable_gqa": True, "return_lse": True}
     served = [v for v in variants if is_eligible(backend, *tensors, **v | judged)]
+    if backend in ("torch_flash", "flash_attn2"):  # a window's pieces have more queries than keys
+        served = [options for options in served if "window" not in options]
     if not served:
         pytest.skip("it serves no such call")
     for options in served:

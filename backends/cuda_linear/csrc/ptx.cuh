@@ -14,10 +14,15 @@ DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Unlike __syncthreads(), warps may reach this from different places in the code.
+// Warps may reach this from different places in the code. Barrier 0 waits for the whole block.
 template <int kName, int kThreads>
 DEVICE void barrier() {
-  asm volatile("barrier.sync %0, %1;" :: "n"(kName), "n"(kThreads) : "memory");
+  __syncwarp();
+  if constexpr (kName == 0) {
+    asm volatile("bar.sync 0;" ::: "memory");
+  } else {
+    asm volatile("bar.sync %0, %1;" :: "n"(kName), "n"(kThreads) : "memory");
+  }
 }
 
 DEVICE void prefetch_to_l2(const void* address) {

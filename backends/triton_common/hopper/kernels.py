@@ -89,8 +89,6 @@ def key_value_gradients(
     prepared: View,
     key_grad: Results,
     value_grad: Results,
-    key_target: Source,
-    value_target: Source,
     problem: Problem,
     walk: Walk,
     bias: Source,
@@ -98,9 +96,8 @@ def key_value_gradients(
     C: tl.constexpr,
 ) -> None:
     grads = (key_grad, value_grad)
-    targets = (key_target, value_target) if C.tma_store else ()
     run(
-        _key_gradients, grads, (key, value), targets, query, out_grad, prepared, bias, counter,
+        _key_gradients, grads, (key, value), (), query, out_grad, prepared, bias, counter,
         problem, walk, C,
     )  # fmt: skip
 
@@ -109,7 +106,6 @@ def key_value_gradients(
 def _attend(
     pipeline: Pipeline,
     results: Results,
-    targets: tl.tuple,
     problem: Problem,
     walk: Walk,
     GROUP: tl.constexpr,
@@ -166,7 +162,7 @@ def _attend(
             release(pipeline.own, turn)
 
         out *= along_rows(finish_rows(peak, total, results, problem, job, C), out)
-        store(results, pipeline, targets, 0, job, out, C.value_dim, GROUP, C)
+        store(results, pipeline, job, out, C.value_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)
 
@@ -175,7 +171,6 @@ def _attend(
 def _query_gradient(
     pipeline: Pipeline,
     arguments: tl.tuple,
-    targets: tl.tuple,
     problem: Problem,
     walk: Walk,
     GROUP: tl.constexpr,
@@ -220,7 +215,7 @@ def _query_gradient(
             tick += 1
         release(pipeline.own, turn)
         dq *= problem.scale
-        store(query_grad, pipeline, targets, 0, job, dq, C.head_dim, GROUP, C)
+        store(query_grad, pipeline, job, dq, C.head_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)
 
@@ -229,7 +224,6 @@ def _query_gradient(
 def _key_gradients(
     pipeline: Pipeline,
     grads: tl.tuple,
-    targets: tl.tuple,
     problem: Problem,
     walk: Walk,
     GROUP: tl.constexpr,
@@ -279,7 +273,7 @@ def _key_gradients(
                 tick += 1
         release(pipeline.own, turn)
         dk, dv = finish_keys(dk * problem.scale, problem, job), finish_values(dv, problem, job)
-        store(grads[0], pipeline, targets, 0, job, dk, C.head_dim, GROUP, C)
-        store(grads[1], pipeline, targets, 1, job, dv, C.value_dim, GROUP, C)
+        store(grads[0], pipeline, job, dk, C.head_dim, GROUP, C)
+        store(grads[1], pipeline, job, dv, C.value_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)

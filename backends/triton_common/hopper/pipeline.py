@@ -38,7 +38,7 @@ class Pipeline(NamedTuple):
     second: Ring
     statistics: Any  # shifts and deltas that go with each slot of `first`, for dK and dV
     biases: Any  # likewise, a tile of the bias for each warp group
-    staged: Any  # for each result, a tile for each warp group, on its way out by TMA
+    outlet: Any  # empty; or the descriptor of a result, and a tile of it for each warp group
 
 
 @gluon.jit
@@ -56,13 +56,11 @@ def run(
     walk: Walk,
     C: tl.constexpr,
 ) -> None:
-    """Run `work(pipeline, arguments, targets, problem, walk, GROUP, C)` on each warp group."""
+    """Run `work(pipeline, arguments, problem, walk, GROUP, C)` on each warp group."""
     groups: tl.constexpr = C.own // ROWS
-    buffers, staged = (), ()
+    buffers = ()
     for index in tl.static_range(len(owned)):
         buffers += (_buffer(owned[index], C.own_stages * groups),)
-    for index in tl.static_range(len(targets)):
-        staged += (_buffer(targets[index], groups),)
     plain: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     pipeline = Pipeline(
         Ring(_barriers(C.own_stages, 1), _barriers(C.own_stages, groups), buffers),
@@ -71,14 +69,14 @@ def run(
         _ring(second, C.stages, groups),
         gl.allocate_shared_memory(gl.float32, [2 * C.stages, C.step], plain),
         _buffer(bias, C.stages * groups) if C.bias_tiles else None,
-        staged,
+        (targets[0], _buffer(targets[0], groups)) if C.tma_store else (),
     )
     hopper.fence_async_shared()
 
     if groups == 1:
         gl.warp_specialize(
             [
-                (_work, (work, pipeline, arguments, targets, problem, walk, 0, C)),
+                (_work, (work, pipeline, arguments, problem, walk, 0, C)),
                 (
                     _load,
                     (pipeline, owned, first, second, prepared, bias, counter, problem, walk, C),
@@ -90,8 +88,8 @@ def run(
     else:
         gl.warp_specialize(
             [
-                (_work, (work, pipeline, arguments, targets, problem, walk, 0, C)),
-                (_work, (work, pipeline, arguments, targets, problem, walk, 1, C)),
+                (_work, (work, pipeline, arguments, problem, walk, 0, C)),
+                (_work, (work, pipeline, arguments, problem, walk, 1, C)),
                 (
                     _load,
                     (pipeline, owned, first, second, prepared, bias, counter, problem, walk, C),
@@ -107,13 +105,12 @@ def _work(
     work: tl.constexpr,
     pipeline: Pipeline,
     arguments: tl.tuple,
-    targets: tl.tuple,
     problem: Problem,
     walk: Walk,
     GROUP: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    work(pipeline, arguments, targets, problem, walk, GROUP, C)
+    work(pipeline, arguments, problem, walk, GROUP, C)
     if C.tma_store:
         tma.store_wait(0)
 
@@ -206,8 +203,6 @@ def along_rows(vector: tl.tensor, tile: tl.tensor) -> tl.tensor:
 def store(
     results: tl.tuple,
     pipeline: Pipeline,
-    targets: tl.tuple,
-    INDEX: tl.constexpr,
     job: Job,
     tile: tl.tensor,
     DIM: tl.constexpr,
@@ -218,12 +213,14 @@ def store(
     if results.partial is not None and job.slot >= 0:
         store_own(results.whole, results.partial, job, 0, tile, DIM, C)
     elif C.tma_store:
-        target, staged = targets[INDEX], pipeline.staged[INDEX].index(GROUP)
-        tma.store_wait(len(targets) - 1)
+        target, staged = pipeline.outlet[0], pipeline.outlet[1].index(GROUP)
+        tma.store_wait(0)
         _matrix(staged).store(narrow)
         hopper.fence_async_shared()
         corner = _corner(target, job, job.head, job.start, job.store_high)
         tma.async_copy_shared_to_global(target, corner, staged)
+    elif C.head_width > 256:  # no shared memory is left for a better layout
+        store_own(results.whole, None, job, 0, narrow, DIM, C)
     else:
         by_rows = gl.convert_layout(narrow, _rows(tile.shape[1]))
         store_own(results.whole, None, job, 0, by_rows, DIM, C)

@@ -91,7 +91,7 @@ def test_a_step_is_one_launch():
 def forward_and_backward(tensors, options):
     leaves = [x.detach().requires_grad_() for x in tensors]
     output = attention(*leaves, **options)
-    return output, *torch.autograd.grad(output, leaves, leaves[2])
+    return output, *torch.autograd.grad(output, leaves, leaves[0])
 
 
 def test_graph_capture_on_a_side_stream():
