@@ -156,8 +156,8 @@ def _triton() -> Iterator[Finding]:
         version = _output(compiler, "--version")[1].partition("\n")[0]
         yield _found("C compiler", "ok", f"{compiler}: {version}")
         return
-    found = failure("machine", "C compiler", problem, "triton")
-    yield found if _has_nvidia_gpu() else found._replace(status="warning")
+    # Our backends launch their own kernels. torch.compile and the ring's merge do need it.
+    yield failure("machine", "C compiler", problem, "triton")._replace(status="warning")
 
 
 def _nvrtc() -> Iterator[Finding]:

@@ -40,9 +40,9 @@ def test_an_nvcc_of_another_cuda_is_only_a_warning(survey):
 
 
 @pytest.mark.skipif(not installed("triton"), reason="needs Triton")
-def test_a_missing_c_compiler_is_broken_only_beside_a_gpu(survey):
+def test_a_missing_c_compiler_is_a_warning(survey):
     found = survey()["C compiler"]
-    assert found.status == ("broken" if torch.cuda.is_available() else "warning")
+    assert found.status == "warning"
     assert "apt-get install gcc" in found.fix
 
 
