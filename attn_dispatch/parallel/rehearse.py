@@ -101,11 +101,14 @@ class Rehearsal:
         inputs = [*self._ring.shards[0][:3], *self._grads[:1]]
         others = torch.cuda.memory_allocated() - sum(x.nbytes for x in inputs)
         torch.cuda.reset_peak_memory_stats()
+        self.run_one_rank()
+        return torch.cuda.max_memory_allocated() - others
+
+    def run_one_rank(self) -> None:
         with torch.no_grad():
             results = _alone(self._ring.rank(0).forward())
             if self._grads:
                 _alone(self._ring.rank(0).backward(Merged(*results, self._grads[0], None)))
-        return torch.cuda.max_memory_allocated() - others
 
     def _seconds(self, run: Callable[[], object]) -> float:
         synchronize(self._device)

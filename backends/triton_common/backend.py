@@ -20,11 +20,22 @@ from .tiles import width_of
 if TYPE_CHECKING:
     from .passes import Plan
 
+
+def _outgrows_shared_memory(call: Call, machine: Machine) -> str | None:
+    """The smallest tiles hold 48 rows in all, or 80 in the backward pass."""
+    width = max(call.head_dim, call.value_dim)
+    needed = (80 if call.training else 48) * width_of(width) * call.dtype.itemsize
+    if machine.sm and needed > machine.shared_memory:
+        return f"head dim {width}, which takes {needed} bytes of {machine.shared_memory}"
+    return None
+
+
 REQUIRES = (
     Sm(min=70),
     Installed("triton", min="3.6"),
     DTypes(torch.float16, torch.bfloat16, torch.float32),
     BF16_NEEDS_SM80,
+    Rule("head_dim", "rows that fit the shared memory", _outgrows_shared_memory),
     Rule("seqlen", "lengths up to 2**28", lambda call, _: _over(_longest(call), 2**28)),
     Rule(
         "seqlen",

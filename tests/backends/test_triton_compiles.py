@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import attn_dispatch as ad
 from tests.backends.triton_cases import CAUSAL, FUSED, SPARSE, Case, train_once
 from tests.backends.triton_workers import SHARED_MEMORY, shared_memory_used
 
@@ -19,9 +20,9 @@ WIDE_BIAS = {"bias": "1hqk", "bias_dtype": torch.float32}
 EVERY_CARD = {"fused": dense(128, options=CAUSAL), "sparse": dense(64, block=512)}
 # The tiles that come nearest to each size of shared memory.
 LARGEST = {
-    "sm75 d512": (75, dense(512)),
+    "sm75 d256": (75, dense(256)),
     "sm86 d256 bias": (86, dense(256, **WIDE_BIAS)),
-    "sm86 d512 float32": (86, dense(512, torch.float32)),
+    "sm86 d256 float32": (86, dense(256, torch.float32)),
     "sm90 packed": (90, FUSED["packed"]),
     "sm90 block 64 with masks": (90, SPARSE["block 64 with masks"]),
     "sm90 d128 bias": (90, dense(128, **WIDE_BIAS)),
@@ -40,3 +41,20 @@ def test_kernels_compile_within_shared_memory(name):
     used = shared_memory_used(sm, train_once, replace(case, sm=sm))
     assert {"attend", "query_gradient", "key_value_gradients"} <= dict(used).keys()
     assert max(size for _, size in used) <= SHARED_MEMORY[sm]
+
+
+@pytest.mark.parametrize(
+    ("sm", "dtype", "dim", "trains", "fits"),
+    [
+        (75, torch.float16, 512, False, True),
+        (75, torch.float16, 512, True, False),
+        (75, torch.float32, 256, True, False),
+        (86, torch.float16, 512, True, True),
+        (86, torch.float32, 512, False, True),
+        (86, torch.float32, 512, True, False),
+        (80, torch.float32, 512, True, True),
+    ],
+)
+def test_rows_too_wide_for_a_card_are_refused(sm, dtype, dim, trains, fits):
+    x = torch.empty(1, 2, 256, dim, dtype=dtype, device="meta", requires_grad=trains)
+    assert ("triton_fused" in ad.explain(x, x, x, gpu=sm).eligible) == fits

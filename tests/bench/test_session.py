@@ -22,7 +22,7 @@ def runs_out(self, call, inputs):
 
 def wrong_when_long(self, call, inputs):
     out = torch.nn.functional.scaled_dot_product_attention(*inputs[:3]).nan_to_num()
-    return ad.Outputs(out * 2 if call.kv_len > 256 else out)
+    return ad.Outputs(out * 2 if call.kv_len > 400 else out)
 
 backend("dies", lambda self, call, inputs: os._exit(9))
 backend("runs_out", runs_out)
@@ -42,7 +42,7 @@ def broken_plugins(tmp_path, monkeypatch):
 
 
 def test_a_crash_an_oom_and_wrong_numbers_each_cost_one_contender(broken_plugins):
-    spec = spec_of("plain", shape=[1, 2, 2, 8, 300, 16], dv=None)
+    spec = spec_of("plain", shape=[1, 2, 2, 8, 500, 16], dv=None)
     lineup = Lineup(("naive", "dies", "runs_out", "wrong", "sdpa"))
     with Session(Plan([Case("c", "g", spec)], CALL_MODES, lineup, CPU, seconds=0), 1) as session:
         ((_, failures),) = session.compile()

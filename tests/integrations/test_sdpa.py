@@ -103,7 +103,7 @@ def test_torch_sdpa_does_not_call_itself():
 
 
 def test_asking_for_the_math_kernel_still_gives_second_derivatives():
-    x = torch.randn(1, 2, 40, 8, requires_grad=True)
+    x = torch.randn(1, 2, 40, 8, dtype=torch.float64, requires_grad=True)
 
     def second_derivative():
         with sdpa_kernel(SDPBackend.MATH):

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attn_dispatch as ad
 from attn_dispatch import parallel
+from attn_dispatch.parallel.rehearse import Rehearsal
 from tests.oracle import assert_matches
 from tests.parallel import calls
 from tests.parallel.calls import on_shards
@@ -198,10 +199,12 @@ def peak_bytes(options):
         result.copy_(ours[0])
 
     step()
-    with (
-        mock.patch.object(dist, "all_to_all_single", staged),
-        profile(profile_memory=True) as session,
-    ):
+    with mock.patch.object(dist, "all_to_all_single", staged):
+        return most_bytes_held(step)
+
+
+def most_bytes_held(step):
+    with profile(profile_memory=True) as session:
         step()
     events = [e for e in session.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
@@ -215,5 +218,17 @@ def test_memory_falls_as_one_over_the_ranks(worlds, options):
     peaks = {size: max(worlds[size].run(peak_bytes, options)) for size in (2, 3, 4)}
     print(options, peaks)
     assert peaks[2] > 8 * 12 * 768 * 32 * 4  # the inputs, the output and their gradients
-    for size in (3, 4):
-        assert peaks[size] < 1.15 * peaks[2] * 2 / size
+    # On two ranks a ring has one hop, and so fewer buffers in flight than it ever needs later.
+    base = 3 if options.get("strategy") == "ring" else 2
+    for size in range(base + 1, 5):
+        assert peaks[size] < 1.15 * peaks[base] * base / size
+    assert peaks[3] < peaks[2]
+
+
+def test_a_longer_ring_needs_no_more_buffers():
+    def peak(ranks):
+        rehearsal = Rehearsal(qkv((1, 12, 1536, 32)), ranks, backward=True, is_causal=True)
+        rehearsal.run_one_rank()
+        return most_bytes_held(rehearsal.run_one_rank)
+
+    assert peak(16) < 1.05 * peak(4) / 4
