@@ -56,7 +56,7 @@ def hints(decision: Decision) -> list[str]:
 
 def _about_backends(decision: Decision) -> Iterator[str]:
     call, machine, known = decision.call, decision.machine, registry.backends()
-    if decision.chosen not in known:
+    if decision.chosen is None or decision.chosen not in known:
         return
     fastest = next(iter(decision.eligible))
     if fastest != decision.chosen and decision.because in ("forced", "rule"):

@@ -132,7 +132,7 @@ def _number(name: str, value: Any) -> float:
         value = value.item()
     if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not -math.inf < value < math.inf:
+    if not -math.inf < value < math.inf:  # type: ignore[operator]
         raise ValueError(f"{name} must be finite, got {value}")
     return value if isinstance(value, (float, torch.SymFloat)) else float(value)  # type: ignore[return-value]
 

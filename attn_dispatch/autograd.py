@@ -62,8 +62,8 @@ def by_torch(backend: Backend, call: Call, forward: Runner) -> Runner:
             return None
         return grad.new_empty_strided(grad.shape, strides).copy_(grad), *grads[1:]
 
-    def from_reference(grad: Tensor, *qkv: Tensor) -> flat.Tensors:
-        return _reference_gradients(call, Inputs(*qkv), (grad, None, None, None))[:3]
+    def from_reference(grad: Tensor, query: Tensor, key: Tensor, value: Tensor) -> flat.Tensors:
+        return _reference_gradients(call, Inputs(query, key, value), (grad, None, None, None))[:3]
 
     def run(x: Inputs) -> Outputs:
         if torch_private.saved_tensor_hooks():  # they may not hand a tensor back twice

@@ -5,7 +5,7 @@ import importlib.metadata
 import platform
 import re
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -156,7 +156,7 @@ def machine_of(device: torch.device) -> Machine:
         )
     if device.type != "cuda":
         return Machine(device=device.type, name=device.type)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Machine(device="cuda", name=card.name, half_flops=2e14, bandwidth=2e12)
     return replace(

@@ -24,7 +24,7 @@ jit_tracing = _C._is_tracing
 raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
 dispatch_modes = _C._len_torch_dispatch_stack
-outside_dynamo: Any = torch._disable_dynamo
+outside_dynamo: Any = torch._compile._disable_dynamo
 # Unlike the name in torch.nn.functional, this one cannot have been patched.
 sdpa = _C._nn.scaled_dot_product_attention
 sdpa_choice = torch._fused_sdp_choice

@@ -28,7 +28,7 @@ from .repairs import Inner, round_up
 CACHE_SWITCH = "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"
 CACHE_FOLDER = "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR"
 MLA_DIMS = (192, 128)
-# Its Python costs about two thirds of this. The rest keeps calls that it cannot win from compiling it.
+# Its Python costs two thirds of this. The rest keeps calls that it cannot win from compiling it.
 HOST_LAUNCHES = 44
 
 

@@ -82,7 +82,7 @@ def _by_slices(call: Call, function: SliceFunction, *per_row: Tensor | None) -> 
     def slices(x: Tensor | None) -> Sequence[Tensor | None]:
         if x is None or x.shape[2] == 1:
             return [x] * math.ceil(call.q_len / step)
-        return x.split(step, 2)
+        return tuple(x.split(step, 2))
 
     parts = [function(*arguments) for arguments in zip(*map(slices, per_row), strict=True)]
     output, lse = (torch.cat(pieces, 2) for pieces in zip(*parts, strict=True))

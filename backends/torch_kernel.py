@@ -86,7 +86,7 @@ def mask_elements(call: Call, is_native: bool) -> int:
     batch, heads, rows, _ = (max(sizes) for sizes in zip(*given, strict=True))
     if call.packed_queries and call.page_size:  # its queries are spread over a padded batch
         batch, rows = call.sequences, min(rows, call.max_q)
-    return batch * heads * rows * call.kv_len
+    return int(batch * heads * rows * call.kv_len)
 
 
 def mask_fits(is_native: Callable[[Call], bool]) -> Rule:

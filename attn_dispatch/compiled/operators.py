@@ -74,9 +74,8 @@ def _plan(arguments: Sequence[Any], backend: Backend | None = None) -> tuple[Pla
     second = first if second is None and s.seqlens == "packed" else second
     seqlens = flat.seqlens_from(s.seqlens, (first, second, third), s.max_q, s.max_k)
     sparse = None if layout is None else _sparse_of(layout, s.block)
-    x = flat.replace_differentiable(
-        Inputs(*arguments[:3], mask, None, sparse, seqlens), arguments[: flat.DIFFERENTIABLE]
-    )
+    frame = Inputs(arguments[0], arguments[1], arguments[2], mask, None, sparse, seqlens)
+    x = flat.replace_differentiable(frame, arguments[: flat.DIFFERENTIABLE])
     linear = LinearOptions(s.feature_map, s.normalize, s.eps, s.return_state) if s.linear else None
     window = None if s.left is None and s.right is None else (s.left, s.right)
     options = Options(

@@ -67,7 +67,7 @@ def _autocast(x: Tensor) -> Hashable:
     return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
 
 
-def _seqlens_signature(x: Inputs) -> Hashable:
+def _seqlens_signature(x: Inputs) -> object:
     seqlens = x.seqlens
     first, second, third = flat.seqlens_tensors(seqlens)
     longest = getattr(seqlens, "max_q", None), isinstance(seqlens, Packed) and seqlens.max_k

@@ -30,7 +30,7 @@ def aside(device: torch.device, training: bool) -> Iterator[None]:
 
 def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     devices = [] if device.type == "cpu" else [device]
-    return torch.random.fork_rng(devices, device_type=device.type)  # type: ignore[no-any-return]
+    return torch.random.fork_rng(devices, device_type=device.type)
 
 
 def as_leaves(call: Call, inputs: Inputs) -> Inputs:

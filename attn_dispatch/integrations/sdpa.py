@@ -34,18 +34,17 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """torch's function of this name, through `attn_dispatch.attention` while the patch is on."""
-    output: Tensor
     # A module may have imported this name, and keep it. An export has to run without us.
     if not _is_on or is_exporting():
-        output = torch_private.sdpa(
+        own: Tensor = torch_private.sdpa(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-        return output
+        return own
     # Code that turns every fused kernel off is usually after second derivatives.
     fused = (
         is_compiling() or flash_sdp_enabled() or mem_efficient_sdp_enabled() or cudnn_sdp_enabled()
     )
-    output = attention(
+    output: Tensor = attention(
         query, key, value, attn_mask, dropout_p, is_causal,
         scale=scale, enable_gqa=enable_gqa, backend=None if fused else REFERENCE,
     )  # fmt: skip

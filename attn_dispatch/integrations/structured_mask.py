@@ -99,7 +99,7 @@ class StructuredMask:
     def to(self, *arguments: Any, **keywords: Any) -> "StructuredMask | Tensor":
         """A model that is spread over devices moves its mask to each layer's."""
         if self.elements is not None:
-            return self.elements.to(*arguments, **keywords)  # type: ignore[no-any-return]
+            return self.elements.to(*arguments, **keywords)
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **keywords)
         if not like.is_floating_point():
             return self.additive().to(like)

@@ -39,10 +39,11 @@ def agree(peers: Peers, facts: Mapping[str, str], lengths: Sequence[int]) -> lis
 
 
 def _gather(peers: Peers, row: Tensor) -> Tensor:
-    channel = _channels.get(peers.group)
+    channel: Any = _channels.get(peers.group)
     if channel is None:
         # `new_group` would need the ranks outside this group to take part.
-        store = dist.PrefixStore("attn_dispatch", peers.group.get_group_store())
+        shared = peers.group.get_group_store()
+        store = dist.PrefixStore("attn_dispatch", shared)  # type: ignore[attr-defined]
         channel = dist.ProcessGroupGloo(store, peers.rank, peers.size, dist.default_pg_timeout)
         _channels[peers.group] = channel
     sent = row.repeat(peers.size, 1)

@@ -84,7 +84,7 @@ def _process_group(group: Group) -> dist.ProcessGroup:
             "and call torch.distributed.init_process_group()"
         )
     given: Any = dist.group.WORLD if group is None else group
-    if isinstance(given, dist.DeviceMesh):
+    if isinstance(given, dist.device_mesh.DeviceMesh):
         if given.ndim != 1:
             names = given.mesh_dim_names or ("name",)
             raise ValueError(

@@ -209,7 +209,7 @@ def _add_to_owner(own: Tensor, arrived: Sequence[_Held]) -> None:
 class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Job, peers: Peers, *tensors: Any) -> tuple[Tensor, Tensor]:
-        x = Inputs(*tensors[:5], sinks=tensors[5])
+        x = Inputs(*tensors[:5])._replace(sinks=tensors[5])
         with torch_private.no_autocast():
             output, lse = peers.run(Rank(job, x, peers.rank).forward(), x.query.device)
         ctx.save_for_backward(*tensors, output, lse)

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from ctypes import addressof, byref, c_void_p
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +33,8 @@ class Pointer(NamedTuple):
     skipped_bytes: int = 0
 
 
-class TensorMap(NamedTuple):
+@dataclass(frozen=True)
+class TensorMap:
     start: Pointer
     layout: tuple[tuple[Any, ...], tuple[Any, ...]]  # from `driver.tensor_map_layout`
 

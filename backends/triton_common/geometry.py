@@ -95,7 +95,8 @@ def job_at(problem: Problem, place: Place, skipped: tl.tensor, C: tl.constexpr) 
 
 @triton.jit
 def find_job(problem: Problem, walk: Walk, C: tl.constexpr) -> Job:
-    return job_at(problem, locate(problem, walk, tl.program_id(0), C), 0, C)
+    place = locate(problem, walk, tl.program_id(0), C)
+    return job_at(problem, place, 0, C)  # type: ignore[no-any-return]
 
 
 @triton.jit

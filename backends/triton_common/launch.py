@@ -179,7 +179,7 @@ def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> 
     types = [*(_signature(arg, kernel.is_gluon()) for arg in args), "constexpr"]
     # Triton 3.6 cannot build a shape from a constant's fields unless they are constants too.
     constants: dict[tuple[int, ...], Any] = {(len(args),): variant._make(map(constexpr, variant))}
-    hints = {}
+    hints: dict[tuple[int, ...], Any] = {}
     for path, leaf in _leaves(args, ()):
         if leaf is None:
             constants[path] = None
@@ -196,7 +196,7 @@ def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> 
     return triton.compile(source, target=target, options=options)
 
 
-def _types(args: tuple[Any, ...]) -> tuple[Hashable, ...]:
+def _types(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(
         [
             getattr(arg, "dtype", None) or (_types(arg) if isinstance(arg, tuple) else type(arg))

@@ -74,7 +74,8 @@ def load_step(
         tile = ()
         for index in tl.static_range(PLANES):
             plane = PLANES * head + index
-            tile += (_load_walked(tensor, job, plane, start, first_dim, DIM, WIDTH, C),)
+            part = _load_walked(tensor, job, plane, start, first_dim, DIM, WIDTH, C)
+            tile += (part,)  # type: ignore[assignment]
     else:
         tile = _load_walked(tensor, job, head, start, first_dim, DIM, WIDTH, C)
     return tile

@@ -13,7 +13,7 @@ from attn_dispatch.strides import rows_like
 
 from ..launching.replay import Recordings
 from ..triton_common import launch
-from ..triton_common.launch import Strided, View, view
+from ..triton_common.launch import View, view
 from .arguments import Cache, Options
 from .kernel import decode
 from .plan import Plan, plan_for
@@ -60,7 +60,7 @@ def _attend(
     options = Options(
         None if mask is None else launch.strided(mask),
         None if bias is None else launch.strided(bias),
-        None if slopes is None else Strided(slopes, *launch.broadcast_strides(slopes), 0, 0),
+        None if slopes is None else launch.strided(slopes[..., None, None]),
         sinks,
     )
     launch.launch(

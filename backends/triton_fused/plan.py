@@ -10,7 +10,7 @@ from attn_dispatch.call import Call
 from attn_dispatch.machine import machine_of
 
 from ..triton_common import tiles
-from ..triton_common.arguments import Route, Variant, Walk
+from ..triton_common.arguments import Bits, Route, Variant, Walk
 from ..triton_common.kernel import Kernel
 from ..triton_common.masks import scan_bias, scan_mask
 from ..triton_common.passes import Plan
@@ -27,7 +27,8 @@ class FusedPlan(Plan):
         if inputs.mask is None and inputs.bias is None:
             return [Route(kernel.walk) for kernel in kernels]
         variants, walks = [x.variant for x in kernels], [x.walk for x in kernels]
-        mask_cells, bits = None, [None] * len(variants)
+        bits: Sequence[Bits | None] = [None] * len(variants)
+        mask_cells = None
         if inputs.mask is not None:
             mask_cells, bits = scan_mask(inputs.mask, variants)
         if not self._makes_lists(variants):

@@ -60,7 +60,7 @@ def run(
     groups: tl.constexpr = C.own // ROWS
     buffers = ()
     for index in tl.static_range(len(owned)):
-        buffers += (_buffer(owned[index], C.own_stages * groups),)
+        buffers += (_buffer(owned[index], C.own_stages * groups),)  # type: ignore[assignment]
     plain: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     pipeline = Pipeline(
         Ring(_barriers(C.own_stages, 1), _barriers(C.own_stages, groups), buffers),
@@ -122,8 +122,8 @@ def receive_place(pipeline: Pipeline, turn: tl.tensor, C: tl.constexpr) -> Place
     fields = ()
     for index in tl.static_range(_PLACE_FIELDS):
         field = pipeline.places.index(slot * _PLACE_FIELDS + index)
-        fields += (gl.sum(field.load(_spread(4)), 0),)
-    return Place(*fields)
+        fields += (gl.sum(field.load(_spread(4)), 0),)  # type: ignore[assignment]
+    return Place(*fields)  # type: ignore[call-arg]
 
 
 @gluon.jit
@@ -312,7 +312,7 @@ def _corner(tensor: Source, job: Job, head: tl.tensor, row: tl.tensor, high: tl.
     if len(tensor.block_shape) == 5:
         corner = (high, job.batch, head, tensor.shape[3] - high + row, 0)
     else:
-        corner = (job.batch, head, row, 0)
+        corner = (job.batch, head, row, 0)  # type: ignore[assignment]
     return corner
 
 
