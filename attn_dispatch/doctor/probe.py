@@ -81,7 +81,7 @@ def _devices() -> list[torch.device]:
 
 def _runs(backend: Backend, devices: list[torch.device]) -> list[tuple[torch.device, Call]]:
     """A call for each accelerator that the backend serves; failing those, for the CPU."""
-    runs: list[str] = []
+    runs: list[tuple[torch.device, Call]] = []
     for device in devices:
         call = next((c for c in _calls(device) if backend.serves(c, machine_of(device))), None)
         if call and not (runs and device.type == "cpu"):
