@@ -37,7 +37,7 @@ class _HeadDims(Requirement):
             return False
         if dims == (192, 128):
             return cudnn >= (9, 11)
-        if call.training and dims != (256, 256):
+        if call.training and dims != (256, 256) and (machine.sm != 90 or dims[0] != dims[1]):
             return False
         if machine.torch < (2, 12):
             return machine.sm == 90 and cudnn >= (9, 10)

@@ -18,7 +18,9 @@ from .launch import Descriptor, View
 from .products import cut_into_planes
 from .tiles import Tile, width_of
 
-L2_SHARE = 16 << 20  # bytes of walked tensors that the heads which take turns may span
+# Bytes of walked tensors that the heads which take turns may span.
+L2_SHARE = 16 << 20
+SPARSE_L2_SHARE = 16 << 20
 GROUP_REGISTERS = 512  # a multiprocessor's registers, over the threads of one warp group
 PROGRAM_RESERVE = 1024  # bytes of shared memory that the driver keeps for each program
 WAVES = 2  # of programs among the heads that take turns, so that short rows fill in after long ones
@@ -140,7 +142,8 @@ def _together(call: Call, machine: Machine, variant: Variant) -> int:
     length = call.q_len * call.group if variant.owns_keys else call.kv_len
     footprint = length * (call.head_dim + call.value_dim) * call.dtype.itemsize
     kv_heads, group = call.batch * call.kv_heads, 1 if variant.owns_keys else call.group
-    sections = -(-kv_heads // max(L2_SHARE // footprint, 1))
+    share = SPARSE_L2_SHARE if call.block else L2_SHARE
+    sections = -(-kv_heads // max(share // footprint, 1))
     if call.is_causal and not call.window:
         rows = kv_heads * group * _row_tiles(call, variant) * variant.own
         sections = min(sections, max(rows // (WAVES * 128 * machine.multiprocessors), 1))

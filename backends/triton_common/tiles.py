@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from attn_dispatch.call import Call
+from attn_dispatch.call import Call, Feature
 from attn_dispatch.machine import Machine
 
 from .arguments import GROUP_ROWS
 
 SHORT = 64  # a length that one tile covers
+_PLAIN = {Feature.BLOCK_SPARSE, Feature.CAUSAL, Feature.GQA, Feature.BACKWARD}
 
 
 class Tile(NamedTuple):
@@ -119,6 +120,8 @@ def choose(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
     forward, query_grad, key_grad = (tile._replace(stages=3) for tile in tiles)
     if width <= 64:
         forward, query_grad = forward._replace(warps=1), query_grad._replace(warps=1)
+        if side == 16 and call.features <= _PLAIN:
+            forward = forward._replace(stages=3, registers=80)
     return Tiles(forward, query_grad, key_grad)
 
 

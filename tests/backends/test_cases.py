@@ -222,7 +222,9 @@ def test_a_batch_of_70000(backend, device):
 
 
 @softmax_backends
-@pytest.mark.parametrize(("keys", "dim"), [(1, 64), (40, 20), (40, 31), (40, 80), (40, 320)])
+@pytest.mark.parametrize(
+    ("keys", "dim"), [(1, 64), (40, 20), (40, 31), (40, 80), (40, 160), (40, 320)]
+)
 def test_one_key_and_odd_head_dims(backend, device, keys, dim):
     check_or_skip(backend, *half(device, (2, 2, 24, dim), kv_len=keys))
 

@@ -90,7 +90,6 @@ def test_rules_agree_with_torchs_own_where_no_repair_is_needed(name):
         theirs = ALLOWED_BY_TORCH[name](cuda.SDPAParams(*tensors, mask, 0.0, causal, False))
         decision = ad.explain(*tensors, mask, is_causal=causal)
         is_inexact = dtype == torch.float32 and train and length == 1  # so we alone refuse it
-        is_unsupported = name == "cudnn" and train and dim == 192  # says cuDNN's own source
-        if (theirs and not (is_inexact or is_unsupported)) != (name in decision.eligible):
+        if (theirs and not is_inexact) != (name in decision.eligible):
             differences.append(f"torch says {theirs}: {decision.call}")
     assert not differences, "\n".join(differences)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
+from tests.installs import python
 from tests.integrations.models import is_structured, padded, small, using
 
 pytestmark = pytest.mark.gpu
@@ -81,3 +82,22 @@ def test_generation(name, options):
         return generated.logits
 
     assert_as_accurate_as_eager(small(name, DEVICE, **SIZES), logits)
+
+
+def test_a_second_process_measures_and_compiles_nothing(tmp_path):
+    script = """
+        import pathlib, os, torch
+        from attn_dispatch.dispatch import measure
+        from tests.integrations.models import padded, small
+
+        races, race = [], measure.race
+        measure.race = lambda *arguments: races.append(1) or race(*arguments)
+        model = small("llama", "cuda", head_dim=64).bfloat16()
+        model.generate(**padded((200, 90), device="cuda"), max_new_tokens=8)
+        kernels = pathlib.Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin")
+        print(len(races), sorted(file.stat().st_mtime_ns for file in kernels))
+    """
+    caches = {"TRITON_CACHE_DIR": str(tmp_path), "ATTN_DISPATCH_CACHE_DIR": str(tmp_path)}
+    first, second = (python(script, **caches).stdout.split(maxsplit=1) for _ in range(2))
+    assert int(first[0]) > 0 and first[1].strip() != "[]"
+    assert second == ["0", first[1]]
