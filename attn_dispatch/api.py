@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from attn_dispatch import compiled, torch_private
+from attn_dispatch import beams, compiled, torch_private
 from attn_dispatch.arguments import (
     Masks,
     Options,
@@ -81,15 +81,7 @@ def attention(
     x = _new(Inputs, tensors)
     if attn_mask is not None or linear is not None:
         x, options = _sorted(x, _new(Options, options), attn_mask, linear)
-    plan = identity = None
-    if type(query) in PLAIN_TENSORS and not dispatch_modes():
-        try:
-            plan = plans.get(identity := key_of(x, options, backend))
-        except (AttributeError, TypeError, RuntimeError):  # the slow path finds out why
-            identity = None
-    if plan is None:
-        return _unplanned(x, _new(Options, options), backend, identity)
-    return plan.result(x)
+    return _planned(x, options, backend)
 
 
 def _sorted(
@@ -116,11 +108,26 @@ def _traced(x: Inputs, options: Options, backend: str | Sequence[str] | None) ->
     return compiled.attention(x, options, backend)
 
 
+def _planned(x: Inputs, options: Options, backend: str | Sequence[str] | None) -> Any:
+    """Run by a kept plan if there is one."""
+    plan = identity = None
+    if type(x[0]) in PLAIN_TENSORS and not dispatch_modes():
+        try:
+            plan = plans.get(identity := key_of(x, options, backend))
+        except (AttributeError, TypeError, RuntimeError):  # the slow path finds out why
+            identity = None
+    if plan is None:
+        return _unplanned(x, _new(Options, options), backend, identity)
+    return plan.result(x)
+
+
 def _unplanned(
     x: Inputs, options: Options, backend: str | Sequence[str] | None, key: Hashable = None
 ) -> Any:
     if _is_nested_or_sharded(x) or torch_private.jit_tracing():
         return _not_plain(x, options, backend)
+    if rows := beams.as_rows(x, options):
+        return beams.from_rows(_planned(*rows, backend))
     forced = forced_by(backend)
     if torch_private.functorch_active():  # its tensors have no address to key a plan by
         return Plan(x, options, forced).result(x)
@@ -212,6 +219,7 @@ def explain(
     )
     if _is_nested_or_sharded(x):
         raise TypeError("explain takes no nested tensors; of a DTensor, pass its to_local()")
+    x, options = beams.as_rows(x, options) or (x, options)
     options = checked_options(x, options)
     machine = machine_of(query.device) if gpu is None else imagined(gpu)
     wanted = wanted_gradients(x)
