@@ -13,14 +13,14 @@ from ..launching import replay
 from ..launching.driver import Grid
 from . import backward, forward, launch
 from .arguments import GROUP_ROWS, Problem, Variant, Walk
+from .copies import cut_into_planes, widened
 from .hopper import kernels as hopper
 from .launch import Descriptor, View
-from .products import cut_into_planes
 from .tiles import Tile, width_of
 
-# Bytes of walked tensors that the heads which take turns may span.
-L2_SHARE = 16 << 20
-SPARSE_L2_SHARE = 16 << 20
+# Bytes of walked tensors that the heads which take turns may span. Small tiles live off L2.
+L2_SHARE, SMALL_TILES_L2_SHARE = 16 << 20, 4 << 20
+REREADING_ROWS = 512  # from here a copy of a walked tensor is repaid
 GROUP_REGISTERS = 512  # a multiprocessor's registers, over the threads of one warp group
 PROGRAM_RESERVE = 1024  # bytes of shared memory that the driver keeps for each program
 WAVES = 2  # of programs among the heads that take turns, so that short rows fill in after long ones
@@ -39,6 +39,7 @@ class Kernel:
         self._call, self._machine = call, machine
         self._function = _FUNCTIONS[role][tile.hopper]
         self._members = call.batch * (call.kv_heads if variant.owns_keys else call.heads)
+        self._rereads = min(call.max_q or call.q_len, call.kv_len) >= REREADING_ROWS
         # Every tile in the band. A route may narrow it.
         self.walk = Walk(_row_tiles(call, variant), _together(call, machine, variant))
 
@@ -51,6 +52,8 @@ class Kernel:
         variant = self.variant
         if variant.planes:
             tensor = cut_into_planes(tensor)
+        elif variant.hopper and tensor.shape[3] < width <= 64 and self._rereads:
+            tensor = widened(tensor)  # TMA is half as fast on rows that it must fill up
         if not variant.tma:
             return launch.view(tensor)
         return self._bounded(tensor, variant.step, width)
@@ -142,7 +145,7 @@ def _together(call: Call, machine: Machine, variant: Variant) -> int:
     length = call.q_len * call.group if variant.owns_keys else call.kv_len
     footprint = length * (call.head_dim + call.value_dim) * call.dtype.itemsize
     kv_heads, group = call.batch * call.kv_heads, 1 if variant.owns_keys else call.group
-    share = SPARSE_L2_SHARE if call.block else L2_SHARE
+    share = SMALL_TILES_L2_SHARE if variant.own <= 16 else L2_SHARE
     sections = -(-kv_heads // max(share // footprint, 1))
     if call.is_causal and not call.window:
         rows = kv_heads * group * _row_tiles(call, variant) * variant.own

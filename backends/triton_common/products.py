@@ -6,42 +6,14 @@ planes, six reach float32's precision. Walked tensors are cut into planes before
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from . import launch
-from .launch import View
-from .memory import PLANES, load_rows, store_rows
-from .tiles import width_of
-
-
-class _CutVariant(NamedTuple):
-    dim: int
-    width: int
-    rows: int = 32
-    warps: int = 4
-    stages: int = 1
-
-
-def cut_into_planes(tensor: Tensor) -> Tensor:
-    """Bfloat16 (batch, 3 * heads, length, dim), with the planes of each head side by side."""
-    batch, heads, length, dim = tensor.shape
-    planes = tensor.new_empty((batch, PLANES.value * heads, length, dim), dtype=torch.bfloat16)
-    variant = _CutVariant(dim, width_of(dim))
-    grid = (batch * heads * -(-length // variant.rows), 1, 1)
-    views = launch.view(tensor), launch.view(planes)
-    launch.launch(_cut_rows, grid, variant, *views, heads, length)
-    return planes
 
 
 @triton.jit
 def as_factor(tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """A tile in the form that a product takes on its left."""
-    return _planes(tile) if C.planes else tile
+    return planes_of(tile) if C.planes else tile
 
 
 @triton.jit
@@ -58,7 +30,7 @@ def inner_products(own: tl.tensor, walked: tl.tensor, C: tl.constexpr) -> tl.ten
 def add_product(total: tl.tensor, tile: tl.tensor, walked: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """total + tile @ walked, for a float32 tile."""
     if C.planes:  # tensor cores round their sums towards zero, which a long walk would pile up
-        total += _six(_planes(tile), walked)
+        total += _six(planes_of(tile), walked)
     else:
         total = tl.dot(tile.to(walked.dtype), walked, total, input_precision=C.precision)
     return total
@@ -75,7 +47,7 @@ def _six(left: tl.tuple, right: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _planes(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def planes_of(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     high, rest = _peel(tile)
     middle, rest = _peel(rest)
     return high, middle, _peel(rest)[0]
@@ -87,15 +59,3 @@ def _peel(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     bits = tile.to(tl.int32, bitcast=True)
     upper = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     return upper, tile - (bits & -65536).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _cut_rows(
-    tensor: View, planes: View, heads: tl.tensor, length: tl.tensor, C: tl.constexpr
-) -> None:
-    tiles = tl.cdiv(length, C.rows)
-    member, start = tl.program_id(0) // tiles, tl.program_id(0) % tiles * C.rows
-    batch, head = member // heads, member % heads
-    parts = _planes(load_rows(tensor, batch, head, start, 0, length, 0, C.rows, C.dim, C.width))
-    for index in tl.static_range(PLANES):
-        store_rows(planes, batch, PLANES * head + index, start, length, 0, parts[index], C.dim)

@@ -121,7 +121,7 @@ def choose(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
     if width <= 64:
         forward, query_grad = forward._replace(warps=1), query_grad._replace(warps=1)
         if side == 16 and call.features <= _PLAIN:
-            forward = forward._replace(stages=3, registers=80)
+            forward = forward._replace(registers=96)
     return Tiles(forward, query_grad, key_grad)
 
 
@@ -149,9 +149,8 @@ def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
 
 
 def _special_forward(call: Call, width: int) -> Tile | None:
-    if 32 < width < 64:  # rows that straddle cache lines load slowly, so two groups share them
-        return _groups(128, 128, 3, 1, 2)
-    if width == 64 and not (call.is_causal or call.window or call.mask_shape or call.seqlens):
+    is_open = not (call.is_causal or call.window or call.mask_shape or call.seqlens)
+    if 32 < width <= 64 and is_open:
         return _groups(64, 128, 2, 2, 2, store=True)
     if call.value_dim == 512:
         return _groups(128, 32, 2)._replace(value_parts=2)

@@ -15,13 +15,15 @@ DEVICE unsigned shared_address(const void* pointer) {
 }
 
 // Warps may reach this from different places in the code. Barrier 0 waits for the whole block.
+// One barrier would order the accesses. The second costs nothing measurable, and without it
+// compute-sanitizer's racecheck at times flags the first read that follows.
 template <int kName, int kThreads>
 DEVICE void barrier() {
   __syncwarp();
   if constexpr (kName == 0) {
-    asm volatile("bar.sync 0;" ::: "memory");
+    asm volatile("bar.sync 0;\n bar.sync 0;" ::: "memory");
   } else {
-    asm volatile("bar.sync %0, %1;" :: "n"(kName), "n"(kThreads) : "memory");
+    asm volatile("bar.sync %0, %1;\n bar.sync %0, %1;" :: "n"(kName), "n"(kThreads) : "memory");
   }
 }
 
