@@ -1,5 +1,6 @@
 """A whole transformers model: generation and a training step, at new lengths and at seen ones."""
 
+import copy
 import functools
 import os
 import tempfile
@@ -28,6 +29,7 @@ CACHE_VARIABLES = (
     "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
 )
 MOST_CPU_TOKENS = 4096
+MOST_FLOAT32_TOKENS = 2048  # eager attention keeps every score
 WARM_UP_TOKENS = 3
 GAP = 8  # between the timed lengths, for a warm-up that shares no length with them
 FAR_BEHIND = 2  # times the leader: one sample is enough
@@ -117,7 +119,20 @@ class Subject:
                 expected = self.model(alone).logits[0, -WARM_UP_TOKENS:]
         name = "the embeddings' gradient" if task == "train" else "the logits"
         limit = torch.finfo(self.spec.torch_dtype).eps ** 0.5
-        return Verdict(name, relative_errors([got], [expected.float()])[0], limit)
+        error = relative_errors([got], [expected.float()])[0]
+        if task == "train" and error > limit:
+            # Two right results can each be that far from the truth, on opposite sides.
+            limit = max(limit, 2 * self.eager_rounding(min(real, MOST_FLOAT32_TOKENS)))
+        return Verdict(name, error, limit)
+
+    def eager_rounding(self, length: int) -> float:
+        """How far eager attention's own gradient is from that of the same weights in float32.
+        It is large where rounding sends tokens to other experts."""
+        tokens, mask = (x[:1] for x in self.batch(length))
+        with self.using(EAGER):
+            exact = copy.copy(self)
+            exact.model = copy.deepcopy(self.model).float()
+            return relative_errors([self.train(tokens, mask)], [exact.train(tokens, mask)])[0]
 
     def step(self, task: str, length: int) -> Callable[[], object]:
         tokens, mask = self.batch(length)
