@@ -3,18 +3,20 @@
 Dynamo traces the attention function, so it keeps to plain Python.
 """
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch.compiler import assume_constant_result, is_compiling
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.utils.output_capturing import _active_collector
 
 from attn_dispatch.api import attention
 from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
 from attn_dispatch.integrations.transformers_masks import build_mask
+from attn_dispatch.merge import merge
 from attn_dispatch.options import Packed
 from attn_dispatch.registry import REFERENCE
 
@@ -28,6 +30,8 @@ _harmless = {
     "deterministic",
     "encoder_attention_mask",
     "encoder_hidden_states",
+    "grid_thw",
+    "image_sizes",
     "interpolate_pos_encoding",
     "labels",
     "logits_to_keep",
@@ -69,6 +73,8 @@ def attend(
     sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    indices: Tensor | None = None,
     position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
@@ -78,7 +84,11 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """transformers' attention interface: takes (batch, heads, length, dim), and returns
-    (batch, length, heads, dim) and the weights."""
+    (batch, length, heads, dim) and the weights.
+
+    `s_aux` is a sink for each head, and `sinks` one for each query: (batch, heads, length, 1).
+    `indices` lists the keys that each query may see: (batch, [heads,] length, count).
+    """
     for name in others:
         if name not in _harmless and others[name] is not None:
             raise TypeError(
@@ -105,14 +115,18 @@ def attend(
         cu_k = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
         longest = int(max_length_q or batch * q_len), int(max_length_k or batch * kv_len)
         structure = _with_sequences(structure, Packed(cu_seq_lens_q, cu_k, *longest), query, key)
+    if indices is not None:
+        structure = _with_selection(structure, indices, kv_len)
 
     if output_attentions or _collects_weights():
         visible = structure.visible(batch, q_len, kv_len, query.device)
-        return _with_weights(query, key, value, visible, bias, dropout, scaling, softcap, s_aux)
+        return _with_weights(
+            query, key, value, visible, bias, dropout, scaling, softcap, s_aux, sinks
+        )
 
     causal, window, align, seqlens, allowed = structure
     joined = batch > 1 and isinstance(seqlens, Packed)
-    if joined and (allowed is not None or bias is not None):
+    if joined and (allowed is not None or bias is not None or sinks is not None):
         allowed = structure.visible(batch, q_len, kv_len, query.device)
         causal, window, seqlens, joined = False, None, None, False
     if joined:
@@ -120,8 +134,11 @@ def attend(
     output = attention(
         query, key, value, allowed if bias is None else (allowed, bias), dropout, causal,
         scale=scaling, enable_gqa=True, align=align, window=window, seqlens=seqlens,
-        softcap=softcap, sinks=s_aux,
-    ).transpose(1, 2).contiguous()  # fmt: skip
+        softcap=softcap, sinks=s_aux, return_lse=sinks is not None,
+    )  # fmt: skip
+    if sinks is not None:
+        output, _ = _with_sinks(output[0], output[1], sinks)
+    output = output.transpose(1, 2).contiguous()
     return output.view(batch, q_len, *output.shape[2:]) if joined else output, None
 
 
@@ -144,9 +161,19 @@ def _without_mask(
     module: torch.nn.Module, is_causal: bool | None, sliding_window: int | tuple[int, int] | None
 ) -> Structure:
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    if causal and _is_eager_only(type(module).__module__):
+        return Structure()
     if isinstance(sliding_window, int):  # it counts the query's own token
         sliding_window = (sliding_window - 1, sliding_window - 1)
     return Structure(causal, sliding_window, "bottom_right")
+
+
+@assume_constant_result  # type: ignore[untyped-decorator]
+def _is_eager_only(source: str) -> bool:
+    """Eager attention never reads `is_causal`, so a model with no other kind may have it wrong."""
+    classes = (x for x in vars(sys.modules[source]).values() if isinstance(x, type))
+    models = [x for x in classes if issubclass(x, PreTrainedModel) and x.__module__ == source]
+    return bool(models) and not any(x._supports_sdpa or x._supports_flash_attn for x in models)
 
 
 def _with_sequences(structure: Structure, packed: Packed, query: Tensor, key: Tensor) -> Structure:
@@ -158,6 +185,23 @@ def _with_sequences(structure: Structure, packed: Packed, query: Tensor, key: Te
     elif causal:  # self-attention, which more kernels serve when they can see that it is
         packed = Packed(packed.cu_q, packed.cu_q, packed.max_q, packed.max_q)
     return Structure(causal, window, "bottom_right", packed, allowed)
+
+
+def _with_selection(structure: Structure, indices: Tensor, kv_len: int) -> Structure:
+    """Keep the keys that an indexer chose. Only some releases put them in the mask as well."""
+    indices = indices[:, None] if indices.ndim == 3 else indices
+    # A slot that names no key goes to a spare column.
+    columns = indices.long().where((indices >= 0) & (indices < kv_len), kv_len)
+    nothing = indices.new_zeros((*indices.shape[:3], kv_len + 1), dtype=torch.bool)
+    chosen = nothing.scatter(3, columns, True)[..., :kv_len]
+    is_causal, window, align, seqlens, allowed = structure
+    allowed = chosen.contiguous() if allowed is None else chosen & allowed
+    return Structure(is_causal, window, align, seqlens, allowed)
+
+
+def _with_sinks(output: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """A query's sink is one more part of its softmax, whose output is zero."""
+    return merge((output, torch.zeros_like(output)), (lse, sinks[..., 0].to(lse.dtype)))
 
 
 def _collects_weights() -> bool:
@@ -177,6 +221,7 @@ def _with_weights(
     dropout: float,
     scale: float | None,
     softcap: float | None,
+    s_aux: Tensor | None,
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the weights, which are the scores over the reference's denominator."""
@@ -187,8 +232,10 @@ def _with_weights(
     with torch.autocast(query.device.type, enabled=False):
         output, lse = attention(
             query, key, value, (visible, bias), scale=scale, enable_gqa=True, softcap=softcap,
-            sinks=sinks, return_lse=True, backend=REFERENCE,
+            sinks=s_aux, return_lse=True, backend=REFERENCE,
         )  # fmt: skip
+        if sinks is not None:
+            output, lse = _with_sinks(output, lse, sinks)
         scores = query @ key.repeat_interleave(group, 1).mT * scale
         scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
         scores = _sum(bias, scores).where(visible, -torch.inf)
