@@ -60,8 +60,14 @@ def _through_sdpa(call: Call, inner: Inner) -> Runner:
 
 
 def _dense_rows(call: Call, inner: Inner) -> Runner:
-    """The CPU kernel needs no alignment, but takes the last stride for 1."""
+    """The CPU kernel needs no alignment, but takes the last stride for 1.
+
+    It lays its output out like the query, so no other dimension of the query may tie for innermost.
+    """
     dense = not call.seqlens and all(strides[3] == 1 for strides in call.strides)
+    if dense and call.strides:
+        outer = zip((call.batch, call.heads, call.q_len), call.strides[0], strict=False)
+        dense = all(size == 1 or stride > 1 for size, stride in outer)
     return repairs.realign(call.but(aligned=call.aligned or dense), inner)
 
 

@@ -159,6 +159,13 @@ def test_the_same_shapes_with_other_strides(backend, device):
 
 
 @softmax_backends
+@pytest.mark.parametrize("strides", [(1, 640, 3, 1), (640, 1, 64, 1), (0, 0, 1, 1), (64, 0, 0, 1)])
+def test_a_query_whose_rows_overlap(backend, device, strides):
+    query, key, value = half(device, (2, 2, 20, 64))
+    check_or_skip(backend, query.as_strided(query.shape, strides), key, value)
+
+
+@softmax_backends
 def test_output_gradients_of_any_strides(backend, device):
     tensors = training(half(device))
     skip_unless_eligible(backend, *tensors)
