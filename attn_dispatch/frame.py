@@ -60,7 +60,7 @@ def frame_of(x: Inputs, options: Options) -> Frame:
     if x.sparse is None and options.linear is None and not isinstance(x.seqlens, Paged):
         sharing = zip(batch, key_batch, lengths_shape, strict=True)
         shared = tuple(i for i, (b, keys, own) in enumerate(sharing) if keys == own == 1 and b > 1)
-        shared = shared if shared and q[-2] <= DECODE_QUERIES else ()
+        shared = shared if shared and heads and q[-2] <= DECODE_QUERIES else ()
     dtype, autocast = _dtype(x)
     frame = Frame(
         batch, heads, kv_heads, q[-2], kv_len, rank, dtype, autocast, bshd, shared, lengths_shape
