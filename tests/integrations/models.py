@@ -1,6 +1,7 @@
 """Small random models, and comparisons with transformers' eager attention."""
 
 import contextlib
+from types import MappingProxyType
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -12,19 +13,22 @@ register()
 
 OURS = "attn_dispatch"
 WINDOW = 6
-SMALL = {
-    "vocab_size": 96,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.2,  # so that attention is far from uniform
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
+# Read-only, because transformers writes into the dicts that it gets as sub-configs.
+SMALL = MappingProxyType(
+    {
+        "vocab_size": 96,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "initializer_range": 0.2,  # so that attention is far from uniform
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": None,
+    }
+)
 DECODERS = {
     "llama": {},
     "mistral": {"sliding_window": WINDOW},

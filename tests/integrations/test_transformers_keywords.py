@@ -84,9 +84,8 @@ def test_models_that_pass_them(name, settings):
 
 
 def test_a_wrong_causal_flag_in_a_model_that_has_only_eager_attention():
-    config = AutoConfig.for_model(
-        "bridgetower", **SMALL | {"num_hidden_layers": 1}, text_config=SMALL, vision_config=VISION
-    )
+    parts = {"text_config": dict(SMALL), "vision_config": dict(VISION)}
+    config = AutoConfig.for_model("bridgetower", **SMALL | {"num_hidden_layers": 1}, **parts)
     inputs = padded((7, 7)) | {"pixel_values": torch.randn(2, 3, 32, 32)}
     model = AutoModel.from_config(config).eval()
     calls = assert_same_training(model, inputs, output="pooler_output")
@@ -105,7 +104,7 @@ def test_a_model_that_has_sdpa_is_causal_by_its_flag():
 def test_image_sizes_that_reach_the_attention_function_are_let_through():
     vision = VISION | {"num_attention_heads": 4, "intermediate_size": 64}
     config = AutoConfig.for_model(
-        "aya_vision", text_config=SMALL, vision_config=vision, image_token_index=95,
+        "aya_vision", text_config=dict(SMALL), vision_config=vision, image_token_index=95,
         alignment_intermediate_size=64,
     )  # fmt: skip
     inputs = {
