@@ -1,5 +1,7 @@
 """Small random models against eager attention."""
 
+from importlib.metadata import version
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -91,6 +93,8 @@ def test_sequences_packed_by_position_ids(name, rows):
     tokens = padded([20] * len(rows))["input_ids"]
     inputs = {"input_ids": tokens, "position_ids": positions, "use_cache": False}
     calls = assert_same_training(small(name), inputs)
+    if name == "gpt_oss" and version("transformers").startswith("5.17."):
+        pytest.skip("this gpt-oss builds its mask without position_ids, so nothing is packed")
     expected = ("packed", sum(map(len, rows)), None)
     assert {(call.seqlens, call.sequences, call.mask_shape) for call in calls} == {expected}
 
