@@ -35,6 +35,11 @@ def allows_tf32() -> bool:
     return bool(_C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
 
 
+def exporting() -> bool:
+    # In torch 2.11, torch.compiler.is_exporting() is true under torch.compile too.
+    return torch.compiler._is_exporting_flag
+
+
 def transformed() -> bool:
     """Whether a torch.func transform or forward-mode AD is at work."""
     return bool(functorch_active() or forward_ad._current_level >= 0)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import cudnn_sdp_enabled, flash_sdp_enabled, mem_efficient_sdp_enabled
 from torch.compiler import config as compiler_config
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from attn_dispatch import torch_private
@@ -35,7 +35,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch's function of this name, through `attn_dispatch.attention` while the patch is on."""
     # A module may have imported this name, and keep it. An export has to run without us.
-    if not _is_on or is_exporting():
+    if not _is_on or torch_private.exporting():
         own: Tensor = torch_private.sdpa(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )

@@ -154,9 +154,10 @@ def test_compiled_multihead_attention():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
-def test_exported_and_scripted_programs_hold_torchs_operator():
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported_and_scripted_programs_hold_torchs_operator(strict):
     with ad.patch_sdpa():
-        exported = torch.export.export(Attend(), (torch.randn(1, 2, 5, 8),))
+        exported = torch.export.export(Attend(), (torch.randn(1, 2, 5, 8),), strict=strict)
         scripted = torch.jit.script(Attend())
     assert "aten.scaled_dot_product_attention" in str(exported.graph)
     assert "aten::scaled_dot_product_attention" in str(scripted.graph)
