@@ -8,7 +8,7 @@ passes to a kernel is a constant. What it allocates and does not return shares o
 import contextlib
 import ctypes
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from ctypes import addressof, byref, c_void_p
 from dataclasses import dataclass
@@ -64,6 +64,16 @@ def device() -> torch.device:
 def add(function: Function, grid: Grid, parameters: Sequence[Parameter]) -> None:
     if all(grid):
         _session.get()[1].append(_Launch(function, grid, parameters))
+
+
+@contextlib.contextmanager
+def discarded() -> Iterator[None]:
+    """What a body adds in here is not launched."""
+    token = _session.set((device(), []))
+    try:
+        yield
+    finally:
+        _session.reset(token)
 
 
 def size_of(parameter: Parameter) -> int:

@@ -126,6 +126,10 @@ def launch(kernel: Any, grid: Grid | Callable[[int], Grid], variant: Any, *args:
     replay.add(function, grid, parameters(metadata, args) + _SPARE)
 
 
+def loaded_count() -> int:
+    return len(_loaded)
+
+
 def _load(
     kernel: Any, device: torch.device, variant: Any, args: tuple[Any, ...]
 ) -> tuple[driver.Function, Any]:

@@ -15,7 +15,7 @@ from attn_dispatch.call import Call
 from attn_dispatch.machine import Machine
 from attn_dispatch.strides import rows_like
 
-from ..launching.replay import Recordings
+from ..launching.replay import Recordings, discarded
 from ..repairs import round_up
 from . import launch
 from .arguments import Dropout, Packing, Problem, Route, Slopes, Splits, Variant
@@ -24,7 +24,7 @@ from .forward import MergeVariant, Results, merge
 from .kernel import Kernel, bias_broadcasts
 from .launch import View, view
 from .readable import Operands, readable
-from .tiles import Tiles, width_of
+from .tiles import Tiles, rivals, width_of
 
 
 class Plan(abc.ABC):
@@ -87,8 +87,16 @@ class Plan(abc.ABC):
         return launch.run(self._recordings, tensors, lambda *x: body(Operands(*x), sparse))
 
     def _attend(self, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
-        call, kernel = self.call, self._forward
-        variant = kernel.variant
+        loaded = launch.loaded_count()
+        results = self._attend_by(self._forward, x, sparse)
+        if launch.loaded_count() > loaded:  # compile its rivals too, so that no later length waits
+            with discarded():
+                for tile in rivals(self.call, self._tiles.forward):
+                    self._attend_by(Kernel("forward", self.call, self._machine, tile), x, sparse)
+        return results
+
+    def _attend_by(self, kernel: Kernel, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
+        call, variant = self.call, kernel.variant
         ((walk, splits),) = self.routes(x, sparse, (kernel,))
         out = rows_like(x.query, call.value_dim)
         lse = None

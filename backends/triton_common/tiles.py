@@ -1,5 +1,6 @@
-"""Tile sizes, by kind of call and card. Lengths matter only as "short" or "long"."""
+"""Tile sizes, by kind of call and card. Lengths choose among a few, so little is compiled."""
 
+import math
 from typing import NamedTuple
 
 from attn_dispatch.call import Call, Feature
@@ -9,6 +10,7 @@ from .arguments import GROUP_ROWS
 
 SHORT = 64  # a length that one tile covers
 _PLAIN = {Feature.BLOCK_SPARSE, Feature.CAUSAL, Feature.GQA, Feature.BACKWARD}
+_BARE = {Feature.GQA, Feature.BACKWARD, Feature.LSE, Feature.LSE_GRAD, Feature.DETERMINISTIC}
 
 
 class Tile(NamedTuple):
@@ -79,6 +81,12 @@ _HOPPER_PLANES = {
     64: Tiles(_tma(128, 64, 8, 2), _tma(128, 64, 8, 2), _tma(64, 64, 4, 2)),
     128: Tiles(_tma(128, 32, 8, 2), _tma(64, 32, 4, 2), _tma(64, 32, 4, 2)),
 }
+# Forward at head dims 33 to 64, where every query sees every key. The softmax is the bottleneck
+# there, and more warp groups hide more of it.
+_OPEN = _groups(64, 128, 2, 2, 2, store=True)
+_THREE_GROUPS = _groups(192, 128, 3, 1, 2, store=True)
+_THREE_GROUPS_KEYS = 1024  # with fewer, its long steps do not fill the pipeline
+_TIME_BY_ROW = {_OPEN: 1.0, _THREE_GROUPS: 0.85, _groups(256, 64, 4, 1, 2, store=True): 0.92}
 # These fit the 99 KB of sm86, sm89 and sm120.
 _HALF = {
     64: Tiles(Tile(128, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
@@ -106,6 +114,8 @@ def choose(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
     is_short = max(call.q_len, call.kv_len) <= SHORT
     side = min(largest or 128, SHORT if is_short else 128)
     if machine.sm == 90 and side >= GROUP_ROWS and (tiles := _for_hopper(call, width, side)):
+        if choices := rivals(call, tiles.forward):
+            return tiles._replace(forward=min(choices, key=lambda x: _duration(call, machine, x)))
         return tiles
     if (machine.sm or 0) < 80:
         table = _NO_TENSOR_CORES
@@ -151,10 +161,25 @@ def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
 def _special_forward(call: Call, width: int) -> Tile | None:
     is_open = not (call.is_causal or call.window or call.mask_shape or call.seqlens)
     if 32 < width <= 64 and is_open:
-        return _groups(64, 128, 2, 2, 2, store=True)
+        return _OPEN
     if call.value_dim == 512:
         return _groups(128, 32, 2)._replace(value_parts=2)
     return None
+
+
+def rivals(call: Call, forward: Tile) -> list[Tile]:
+    """The forward tiles among which the lengths and the batch choose, if this is one of them."""
+    return list(_TIME_BY_ROW) if forward in _TIME_BY_ROW and call.features <= _BARE else []
+
+
+def _duration(call: Call, machine: Machine, tile: Tile) -> float:
+    """Taller tiles are faster by the row, but leave more of the last wave of programs idle."""
+    if tile == _THREE_GROUPS and call.kv_len < _THREE_GROUPS_KEYS:
+        return math.inf
+    residents = 2 if tile == _OPEN else 1
+    jobs = call.batch * call.heads * -(-call.q_len // tile.own)
+    waves = -(-jobs // (residents * machine.multiprocessors))
+    return waves * residents * tile.own * _TIME_BY_ROW[tile]
 
 
 def _entry(table: dict[int, Tiles], width: int) -> Tiles:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from tests.backends.triton_cases import CAUSAL, FUSED, SPARSE, Case, train_once
+from tests.backends.triton_cases import CAUSAL, FUSED, SPARSE, TALL, Case, train_once
 from tests.backends.triton_workers import SHARED_MEMORY, shared_memory_used
 
 pytest.importorskip("triton")
@@ -25,6 +25,8 @@ LARGEST = {
     "sm86 d256 float32": (86, dense(256, torch.float32)),
     "sm90 packed": (90, FUSED["packed"]),
     "sm90 block 64 with masks": (90, SPARSE["block 64 with masks"]),
+    "sm90 three warp groups": (90, TALL[3]),
+    "sm90 four warp groups": (90, TALL[4]),
     "sm90 d128 bias": (90, dense(128, **WIDE_BIAS)),
     "sm90 d128 float32": (90, dense(128, torch.float32)),
     "sm90 d256": (90, dense(256)),

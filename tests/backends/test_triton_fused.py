@@ -12,6 +12,7 @@ from tests.backends.triton_cases import (
     FROM_THE_END,
     FUSED,
     LSE,
+    TALL,
     Case,
     attention,
     check,
@@ -200,6 +201,14 @@ def test_programs_take_job_after_job(dim, options):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("groups", TALL)
+@pytest.mark.parametrize("waves", [1, 3])
+def test_tall_tiles(groups, waves):
+    batch, *rest = TALL[groups].shape
+    check(replace(TALL[groups], shape=(waves * batch, *rest)), "cuda")
+
+
+@pytest.mark.gpu
 def test_a_batch_of_70000():
     check(Case((70000, 1, 1, 8, 8, 16), torch.bfloat16), "cuda")
 
@@ -246,16 +255,24 @@ def test_each_replay_drops_other_weights():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("extra", [{}, {"mask": "b11k"}, {"block": 64, "density": 1.0}])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"options": LSE},  # whose tile follows the length
+        {"options": CAUSAL | LSE},
+        {"options": CAUSAL | LSE, "mask": "b11k"},
+        {"options": CAUSAL | LSE, "block": 64, "density": 1.0},
+    ],
+)
 def test_new_lengths_compile_nothing(extra):
     from attn_dispatch.backends.triton_common import launch
 
     def train(length):
-        train_once(Case((2, 2, 1, length, length, 64), options=CAUSAL | LSE, **extra), "cuda")
+        train_once(Case((2, 12, 1, length, length, 64), **extra), "cuda")
 
     train(400)  # a mask's rows are aligned at one of these lengths, and not at the other
     train(401)
-    compiled = len(launch._loaded)
-    for length in range(402, 602):
+    compiled = launch.loaded_count()
+    for length in range(402, 1402, 5):
         train(length)
-    assert len(launch._loaded) == compiled
+    assert launch.loaded_count() == compiled

@@ -264,6 +264,12 @@ FUSED = {
     "no tensor cores": Case((1, 1, 1, 40, 50, 192), value_dim=128, mask="11qk", sm=75),
 }
 
+# On an H100, these have the rows to fill tiles of so many warp groups. Too large to interpret.
+TALL = {
+    3: Case((33, 4, 2, 190, 1100, 64), options=LSE),
+    4: Case((33, 4, 2, 250, 77, 40), options=LSE),
+}
+
 SPARSE = {
     "block 1": Case((1, 2, 2, 70, 90, 32), block=1),
     "block 12": Case((2, 2, 1, 100, 130, 64), block=12, layout="b1", options=LSE),

@@ -111,7 +111,10 @@ def _attend(
     GROUP: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """A step's softmax runs while the step before it is multiplied by its values."""
+    """A step's softmax runs while the step before it is multiplied by its values.
+
+    Three or four warp groups lack the registers for that, and fill each other's waits instead.
+    """
     by_row: tl.constexpr = gl.SliceLayout(1, product_layout(C.step))
     dtype: tl.constexpr = pipeline.first.tiles.dtype
     turn, tick = 0, 0
@@ -124,7 +127,19 @@ def _attend(
         peak = gl.full([ROWS], NEVER, gl.float32, by_row)
         total = gl.zeros([ROWS], gl.float32, by_row)
         out = zeros(C.value_width)
-        if steps > 0:
+        if C.own > 2 * ROWS:
+            for index in range(steps):
+                column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+                pending = begin_product(q, receive(pipeline.first, tick))
+                products = warpgroup_mma_wait(0, [pending])
+                release(pipeline.first, tick)
+                p, decay, peak, total = softmax_step(
+                    products, None, peak, total, problem, walk, job, random, column, flagged, C
+                )
+                out = _add_values(pipeline, tick, as_operand(p, dtype, C.value_width), decay, out)
+                tick += 1
+            release(pipeline.own, turn)
+        elif steps > 0:
             column, flagged, entry = take_step(walk, first, steps, 0, entry, C)
             k = receive(pipeline.first, tick)
             pending = begin_product(q, k)
@@ -153,10 +168,7 @@ def _attend(
                 used = as_operand(p, dtype, C.value_width)
                 tick += 1
             release(pipeline.own, turn)
-            out *= along_rows(decay, out)
-            summing = warpgroup_mma(used, receive(pipeline.second, tick), out, is_async=True)
-            out, used = warpgroup_mma_wait(0, [summing, used])
-            release(pipeline.second, tick)
+            out = _add_values(pipeline, tick, used, decay, out)
             tick += 1
         else:
             release(pipeline.own, turn)
@@ -165,6 +177,17 @@ def _attend(
         store(results, pipeline, job, out, C.value_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)
+
+
+@gluon.jit
+def _add_values(
+    pipeline: Pipeline, tick: tl.tensor, used: tl.tensor, decay: tl.tensor, out: tl.tensor
+) -> tl.tensor:
+    out *= along_rows(decay, out)
+    summing = warpgroup_mma(used, receive(pipeline.second, tick), out, is_async=True)
+    out, used = warpgroup_mma_wait(0, [summing, used])
+    release(pipeline.second, tick)
+    return out
 
 
 @gluon.jit

@@ -22,7 +22,7 @@ from ..memory import Source, store_own
 
 ROWS = tl.constexpr(GROUP_ROWS)
 _PLACE_FIELDS = tl.constexpr(len(Place._fields))
-_LOADER_REGISTERS = tl.constexpr(24)
+_LOADER_REGISTERS = 24
 
 
 class Ring(NamedTuple):
@@ -73,31 +73,19 @@ def run(
     )
     hopper.fence_async_shared()
 
-    if groups == 1:
-        gl.warp_specialize(
-            [
-                (_work, (work, pipeline, arguments, problem, walk, 0, C)),
-                (
-                    _load,
-                    (pipeline, owned, first, second, prepared, bias, counter, problem, walk, C),
-                ),
-            ],
-            [1],
-            [_LOADER_REGISTERS],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_work, (work, pipeline, arguments, problem, walk, 0, C)),
-                (_work, (work, pipeline, arguments, problem, walk, 1, C)),
-                (
-                    _load,
-                    (pipeline, owned, first, second, prepared, bias, counter, problem, walk, C),
-                ),
-            ],
-            [4, 1],
-            [(3 * C.registers - _LOADER_REGISTERS) // 16 * 8, _LOADER_REGISTERS],
-        )
+    gl.warp_specialize(
+        [
+            (_work, (work, pipeline, arguments, problem, walk, part, C))
+            if part < groups
+            else (
+                _load,
+                (pipeline, owned, first, second, prepared, bias, counter, problem, walk, C),
+            )
+            for part in (0, 1, 2, 3, 4)[: groups + 1]
+        ],
+        _added_warps(groups),
+        _added_registers(groups, C.registers),
+    )
 
 
 @gluon.jit
@@ -389,6 +377,19 @@ def _buffer(tensor: Source, SLOTS: tl.constexpr) -> Source:
 @gluon.jit
 def _matrix(tile: Source) -> Source:
     return tile.reshape([tile.shape[tile.rank - 2], tile.shape[tile.rank - 1]])
+
+
+@gluon.constexpr_function
+def _added_warps(groups: int) -> list[int]:
+    """Of each warp group but the first, which the launch brings, and of the loader."""
+    return [4] * (groups - 1) + [1]
+
+
+@gluon.constexpr_function
+def _added_registers(groups: int, average: int) -> list[int]:
+    """Likewise. The loader counts as a whole group, and gives up all that it can."""
+    share = ((groups + 1) * average - _LOADER_REGISTERS) // (8 * groups) * 8
+    return [share] * (groups - 1) + [_LOADER_REGISTERS]
 
 
 @gluon.constexpr_function
