@@ -5,52 +5,56 @@ place is caught.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn_dispatch import flat, registry, torch_private
-from attn_dispatch.backend import Backend, Inputs, Outputs, Runner
+from attn_dispatch.backend import Gradients, Inputs, Outputs, Runner
 from attn_dispatch.call import Call, Feature
 from attn_dispatch.strides import ALIGNMENT
 
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
 _grad_enabled = torch.is_grad_enabled
-_UNUSUAL = {
-    Feature.LSE,
-    Feature.LINEAR_STATE,
-    Feature.BIAS_GRAD,
-    Feature.SINKS_GRAD,
-    Feature.ALIBI_GRAD,
-}
+_UNUSUAL = {Feature.LSE, Feature.LINEAR_STATE, Feature.ALIBI_GRAD}
 
-Job = tuple[Backend, Call, Runner]
+Backward = Callable[[Inputs, Outputs, Outputs], Gradients]
 
 
-def joined(backend: Backend, call: Call, forward: Runner) -> Runner:
-    job = backend, call, forward
+class Job(NamedTuple):
+    """A backend's two passes, bound to a call."""
+
+    name: str
+    call: Call
+    forward: Runner
+    backward: Backward
+
+
+def joined(job: Job) -> Runner:
+    forward = job.forward
 
     def usual(x: Inputs) -> Outputs:
         if not _grad_enabled():
             return forward(x)
-        return _new(Outputs, (_apply_usual(x[0], x[1], x[2], job, x), None, None, ()))
+        return _new(Outputs, (_apply_usual(x[0], x[1], x[2], x[4], x[8], job, x), None, None, ()))
 
     def general(x: Inputs) -> Outputs:
         if not _grad_enabled():
             return forward(x)
         return flat.outputs(_apply_general(*flat.differentiable(x), job, x))
 
-    return general if call.features & _UNUSUAL else usual
+    return general if job.call.features & _UNUSUAL else usual
 
 
-def by_torch(backend: Backend, call: Call, forward: Runner) -> Runner:
+def by_torch(job: Job) -> Runner:
     """`joined`, for a `forward` whose output comes straight from an operator with a derivative.
 
     torch's own node is some 80 µs quicker. A hook hands it a gradient that is laid out as the
     output is, and swaps in gradients that can be differentiated again when those are asked for.
     """
-    ours = joined(backend, call, forward)
+    call, forward, ours = job.call, job.forward, joined(job)
 
     def before_backward(strides: tuple[int, ...], grads: flat.Tensors) -> flat.Tensors | None:
         grad = grads[0]
@@ -80,12 +84,14 @@ def by_torch(backend: Backend, call: Call, forward: Runner) -> Runner:
 
 
 class _Usual(torch.autograd.Function):
-    """One result, and gradients for query, key and value. It is written flat, for speed."""
+    """One result, and gradients for query, key, value, bias and sinks. It is flat, for speed."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, job: Job, x: Inputs) -> Tensor:
-        output, lse, _, saved = job[2](x)
-        _, _, _, mask, bias, sparse, seqlens, slopes, sinks, _ = x
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        query, key, value, bias, sinks, job, x = arguments
+        outputs: Outputs = job[2](x)
+        output, lse, _, saved = outputs
+        _, _, _, mask, _, sparse, seqlens, slopes, _, _ = x
         lengths = flat.seqlens_tensors(seqlens) if seqlens else ()
         ctx.save_for_backward(
             query, key, value, mask, bias, slopes, sinks, output, lse, *saved, *lengths
@@ -95,7 +101,8 @@ class _Usual(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> flat.Tensors:
-        (backend, call, _), sparse = ctx.job
+        job, sparse = ctx.job
+        _, call, _, backward = job
         query, key, value, mask, bias, slopes, sinks, output, lse, *saved = ctx.saved_tensors
         seqlens = None
         if call.seqlens:
@@ -103,58 +110,50 @@ class _Usual(torch.autograd.Function):
             del saved[-3:]
         x = _new(Inputs, (query, key, value, mask, bias, sparse, seqlens, slopes, sinks, None))
         outputs = _new(Outputs, (output, lse, None, tuple(saved)))
-        found: flat.Tensors
         if _grad_enabled():
-            found = _differentiable_gradients(backend, call, x, outputs, (grad, None, None, None))
+            found = _differentiable_gradients(job, x, outputs, (grad, None, None, None))
         else:
-            grads = _new(Outputs, (grad, None, None, ()))
-            found = backend.backward(call, x, outputs, grads)[:3]
-        return found[0], found[1], found[2], None, None
+            found = backward(x, outputs, _new(Outputs, (grad, None, None, ())))
+        return found[0], found[1], found[2], found[3], found[4], None, None
 
 
 class _General(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> flat.Tensors:
-        *tensors, (backend, call, forward), x = arguments
-        outputs = forward(x)
+        *tensors, job, x = arguments
+        outputs = job.forward(x)
         results = flat.results(outputs)
         ctx.save_for_backward(*tensors, *flat.constant(x), *results, *outputs.saved)
-        ctx.job = backend, call, x.sparse
+        ctx.job = job, x.sparse
         ctx.set_materialize_grads(False)
-        return results if call.return_lse else (results[0], None, *results[2:])
+        return results if job.call.return_lse else (results[0], None, *results[2:])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> flat.Tensors:
-        backend, call, sparse = ctx.job
+        job, sparse = ctx.job
         saved = ctx.saved_tensors
-        x, outputs = flat.inputs(call, saved, sparse), flat.outputs(saved[flat.INPUTS :])
+        x, outputs = flat.inputs(job.call, saved, sparse), flat.outputs(saved[flat.INPUTS :])
         differentiate = _differentiable_gradients if _grad_enabled() else _gradients
-        found = zip(
-            differentiate(backend, call, x, outputs, grads), ctx.needs_input_grad, strict=False
-        )
+        found = zip(differentiate(job, x, outputs, grads), ctx.needs_input_grad, strict=False)
         return *(gradient if needed else None for gradient, needed in found), None, None
 
 
 _apply_usual, _apply_general = map(torch_private.bare_apply, (_Usual, _General))
 
 
-def _gradients(
-    backend: Backend, call: Call, x: Inputs, outputs: Outputs, grads: flat.Tensors
-) -> flat.Tensors:
-    return flat.differentiable(
-        backend.backward(call, x, outputs, flat.output_grads(outputs, grads))
-    )
+def _gradients(job: Job, x: Inputs, outputs: Outputs, grads: flat.Tensors) -> flat.Tensors:
+    return flat.differentiable(job.backward(x, outputs, flat.output_grads(outputs, grads)))
 
 
 def _differentiable_gradients(
-    backend: Backend, call: Call, x: Inputs, outputs: Outputs, grads: flat.Tensors
+    job: Job, x: Inputs, outputs: Outputs, grads: flat.Tensors
 ) -> flat.Tensors:
     """A kernel's gradients cannot be differentiated again, so these are the reference's."""
-    if call.dropout_p:  # whose mask the reference cannot repeat
+    if job.call.dropout_p:  # whose mask the reference cannot repeat
         with torch.no_grad():
-            found = _gradients(backend, call, x, outputs, grads)
-        return tuple(_FirstOrderOnly.apply(backend.name, found, *flat.differentiable(x), *grads))
-    return _reference_gradients(call, x, grads)
+            found = _gradients(job, x, outputs, grads)
+        return tuple(_FirstOrderOnly.apply(job.name, found, *flat.differentiable(x), *grads))
+    return _reference_gradients(job.call, x, grads)
 
 
 def _reference_gradients(call: Call, x: Inputs, grads: flat.Tensors) -> flat.Tensors:

@@ -4,7 +4,7 @@ import abc
 import functools
 from collections.abc import Callable, Sequence
 
-from attn_dispatch.autograd import by_torch, joined
+from attn_dispatch.autograd import Backward, Job, by_torch, joined
 from attn_dispatch.backend import Backend, Inputs, Outputs, Runner
 from attn_dispatch.call import Call
 
@@ -28,6 +28,10 @@ class KernelBackend(Backend):
     def bind(self, call: Call) -> Runner:
         """Bind `forward` to a call. Override it to work out launch settings once."""
         return functools.partial(self.forward, call)
+
+    def bind_backward(self, call: Call) -> Backward:
+        """Likewise for `backward`."""
+        return functools.partial(self.backward, call)
 
     def torch_differentiates(self, call: Call) -> bool:
         """Whether the output comes straight from one of torch's attention operators."""
@@ -53,7 +57,8 @@ class KernelBackend(Backend):
         forward = self.bind(call)
         if not call.training:
             return forward
-        return (by_torch if self.torch_differentiates(call) else joined)(self, call, forward)
+        join = by_torch if self.torch_differentiates(call) else joined
+        return join(Job(self.name, call, forward, self.bind_backward(call)))
 
 
 def _link(repair: Repair, inner: Callable[[Call], Runner], call: Call) -> Runner:

@@ -20,9 +20,12 @@ functorch_active = _C._are_functorch_transforms_active
 graph_task = _C._current_graph_task_id  # -1 outside a backward pass
 next_sequence_number = _C._autograd._get_sequence_nr
 jit_tracing = _C._is_tracing
-# These two are absent from CPU builds.
+# These three are absent from CPU builds.
+current_gpu: Any = getattr(_C, "_cuda_getDevice", None)
 raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+# What compiled graphs allocate with. It takes plain tuples and a dtype, and skips the dispatcher.
+empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda
 dispatch_modes = _C._len_torch_dispatch_stack
 outside_dynamo: Any = torch._compile._disable_dynamo
 # Unlike the name in torch.nn.functional, this one cannot have been patched.

@@ -7,6 +7,7 @@ passes to a kernel is a constant. What it allocates and does not return shares o
 
 import contextlib
 import ctypes
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
@@ -114,6 +115,12 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return room.as_strided(tensor.shape, tensor.stride(), tensor.data_ptr() % 16 // tensor.itemsize)
 
 
+def _empty_beside(
+    like: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
 class _Recording:
     """Addresses are numbered: the inputs, the results, the scratch buffer, then `ZERO`."""
 
@@ -129,7 +136,9 @@ class _Recording:
                 results = body(*stand_ins)
         finally:
             _session.reset(token)
-        self._results = [None if x is None else (x.shape, x.stride(), x.dtype) for x in results]
+        self._results = [
+            None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in results
+        ]
         named = [x for x in (*stand_ins, *results) if x is not None]
         # For each meta storage: the number of an address, and the bytes from there to its start.
         self._places = {x.untyped_storage(): (i, -x.data_ptr()) for i, x in enumerate(named)}
@@ -193,15 +202,18 @@ class _Recording:
             place += _WORD
 
     def replay(self, like: Any, addresses: list[int]) -> list[Any]:
+        allocate = torch_private.empty_on_current_gpu
+        if type(like) is not Tensor or torch_private.current_gpu() != self._index:
+            allocate = functools.partial(_empty_beside, like)
         results: list[Tensor | None] = []
         for blank in self._results:
             if blank is None:
                 results.append(None)
             else:
-                results.append(result := like.new_empty_strided(blank[0], blank[1], dtype=blank[2]))
+                results.append(result := allocate(*blank))
                 addresses.append(result.data_ptr())
         if self._scratch_bytes:
-            scratch = like.new_empty(self._scratch_bytes, dtype=torch.uint8)
+            scratch = allocate((self._scratch_bytes,), (1,), torch.uint8)
         addresses.append(scratch.data_ptr() if self._scratch_bytes else 0)
         stream = torch_private.raw_stream(self._index)
         if not self._uses_zero:

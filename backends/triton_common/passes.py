@@ -17,14 +17,17 @@ from attn_dispatch.strides import rows_like
 
 from ..launching.replay import Recordings, discarded
 from ..repairs import round_up
-from . import launch
+from . import bias, launch
 from .arguments import Dropout, Packing, Problem, Route, Slopes, Splits, Variant
 from .backward import Statistics
 from .forward import MergeVariant, Results, merge
-from .kernel import Kernel, bias_broadcasts
+from .kernel import Kernel
 from .launch import View, view
 from .readable import Operands, readable
+from .sinks import sinks_gradient
 from .tiles import Tiles, rivals, width_of
+
+_new = tuple.__new__  # a third of the cost of calling a NamedTuple
 
 
 class Plan(abc.ABC):
@@ -60,31 +63,32 @@ class Plan(abc.ABC):
         # Drawn on the device, so that a captured graph gets a new seed at each replay.
         seed = torch.randint(2**62, (1,), device=inputs[0].device) if self.call.dropout_p else None
         out, lse = self._run(self._attend, inputs, (seed,))
-        return Outputs(out, lse, None, () if seed is None else (seed,))
+        return _new(Outputs, (out, lse, None, () if seed is None else (seed,)))
 
     def backward(self, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
         call = self.call
         seed = outputs.saved[0] if call.dropout_p else None
-        bias_grad = _zero_bias_grad(call, inputs[0].device) if call.bias_grad else None
-        rest = (seed, outputs[0], outputs[1], grads[0], grads[1], bias_grad)
-        dq, dk, dv, prepared = self._run(self._differentiate, inputs, rest)
-        if bias_grad is not None and (bias := inputs.bias) is not None:
-            bias_grad = bias_grad[..., : call.kv_len].sum_to_size(bias.shape).to(bias.dtype)
-        sinks_grad = None
-        if prepared is not None and inputs.sinks is not None and outputs.lse is not None:
-            sinks_grad = _sinks_grad(inputs.sinks, outputs.lse, prepared[:, :, 1, : call.q_len])
-        return Gradients(dq, dk, dv, bias_grad, sinks_grad)
+        rest = (seed, outputs[0], outputs[1], grads[0], grads[1])
+        dq, dk, dv, bias_grad, sinks_grad = self._run(self._differentiate, inputs, rest)
+        if bias_grad is not None and bias_grad.shape != call.bias_shape:
+            bias_grad = bias_grad[..., : call.kv_len].sum_to_size(call.bias_shape)
+            bias_grad = bias_grad.to(call.bias_dtype)
+        return _new(Gradients, (dq, dk, dv, bias_grad, sinks_grad, None, None))
 
     def _run(
         self, body: Callable[[Operands, BlockSparse | None], Any], x: Inputs, rest: flat.Tensors
     ) -> Any:
-        query, key, value, mask, bias, sparse, seqlens, slopes, sinks, _ = x
+        query, key, value, mask, added, sparse, seqlens, slopes, sinks, _ = x
         first, second, _ = flat.seqlens_tensors(seqlens)
-        tensors = (query, key, value, mask, bias, slopes, sinks, first, second, *rest)
+        tensors = (query, key, value, mask, added, slopes, sinks, first, second, *rest)
         if found := self._recordings.run(tensors):
             return found
-        tensors = readable(self.call, Operands(*tensors))[: len(tensors)]
-        return launch.run(self._recordings, tensors, lambda *x: body(Operands(*x), sparse))
+        tensors = readable(Operands(*tensors))[: len(tensors)]
+        return launch.run(self._recordings, tensors, lambda *x: body(self._operands(x), sparse))
+
+    def _operands(self, tensors: flat.Tensors) -> Operands:
+        x = Operands(*tensors)
+        return x if x.bias is None else x._replace(bias=bias.padded(x.bias, self.call.kv_len))
 
     def _attend(self, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
         loaded = launch.loaded_count()
@@ -126,6 +130,7 @@ class Plan(abc.ABC):
         by_query, by_key = self.routes(x, sparse, self._backward)
         prepared = x.lse.new_empty((call.batch, call.heads, 2, round_up(call.q_len, 4)))
         statistics = Statistics(x.lse, x.lse_grad, view(prepared))
+        bias_grad = bias.zero_gradient(call, x.query) if call.bias_grad else None
 
         dq = rows_like(x.query, call.head_dim)
         dq_results = _results(dq, by_query.splits, for_queries.variant)
@@ -136,7 +141,7 @@ class Plan(abc.ABC):
             for_queries.walked(x.value, value_width),
             for_queries.owned(x.out, value_width),
             for_queries.owned(x.out_grad, value_width),
-            *(statistics, dq_results, _broadcast_view(x.bias_grad)),
+            *(statistics, dq_results, _broadcast_view(bias_grad)),
         )
 
         dk, dv = rows_like(x.key, call.head_dim), rows_like(x.value, call.value_dim)
@@ -153,7 +158,10 @@ class Plan(abc.ABC):
         _merge(dq_results, by_query.splits, for_queries.variant)
         _merge(dk_results, by_key.splits, for_keys.variant)
         _merge(dv_results, by_key.splits, for_keys.variant)
-        return dq, dk, dv, prepared if call.sinks_grad else None
+        if bias_grad is not None:
+            bias_grad = bias.rounded_gradient(call, bias_grad)
+        sinks_grad = sinks_gradient(x.sinks, x.lse, view(prepared)) if call.sinks_grad else None
+        return dq, dk, dv, bias_grad, sinks_grad
 
     def _problem(self, x: Operands) -> Problem:
         call = self.call
@@ -204,19 +212,3 @@ def _merge(results: Results, splits: Splits | None, variant: Variant) -> None:
     merging = MergeVariant(variant.own, dim, width_of(dim))
     grid = (batch * heads * splits.count, variant.own // merging.rows, 1)
     launch.launch(merge, grid, merging, results, splits, heads, length)
-
-
-def _zero_bias_grad(call: Call, device: torch.device) -> Tensor:
-    """Atomic adds fill a broadcast bias's gradient. Determinism takes every score's, to sum."""
-    assert call.bias_shape is not None
-    rows = (call.batch, call.heads, call.q_len) if call.deterministic else call.bias_shape[:3]
-    is_summed = bias_broadcasts(call) or call.bias_shape[3] != call.kv_len
-    dtype = torch.float32 if is_summed else call.bias_dtype
-    return torch.zeros(*rows, round_up(call.kv_len, 8), dtype=dtype, device=device)
-
-
-def _sinks_grad(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
-    # A sink is one more score, whose value is zero. A sink of -inf in an empty row gives NaN.
-    shares = (sinks[:, None] - lse).exp_().nan_to_num_(0.0)
-    grad: Tensor = shares.mul_(delta).sum((0, 2)).neg_()
-    return grad

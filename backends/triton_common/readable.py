@@ -5,9 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch.call import Call
-
-from ..repairs import round_up
 from .launch import is_viewable
 
 
@@ -28,32 +25,19 @@ class Operands(NamedTuple):
     lse: Any = None
     out_grad: Any = None
     lse_grad: Any = None
-    bias_grad: Any = None
 
 
-def readable(call: Call, x: Operands) -> Operands:
-    """Rows are viewable, statistics are contiguous, and the bias's keys are padded to eights."""
+def readable(x: Operands) -> Operands:
+    """Rows are viewable, and statistics are contiguous."""
     rows = {name: _rows(getattr(x, name)) for name in ("query", "key", "value", "out", "out_grad")}
     lse, lse_grad = (None if each is None else each.contiguous() for each in (x.lse, x.lse_grad))
-    bias = None if x.bias is None else _bias(x.bias, call.kv_len)
-    return x._replace(**rows, bias=bias, lse=lse, lse_grad=lse_grad)
+    return x._replace(**rows, lse=lse, lse_grad=lse_grad)
 
 
 def _rows(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or (is_viewable(tensor) and 0 not in tensor.stride()):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _bias(bias: Tensor, keys: int) -> Tensor:
-    bias = unexpanded(bias)
-    if bias.dtype == torch.float64:
-        bias = bias.float()
-    if keys % 8 == 0 and bias.shape[3] == keys and is_viewable(bias):
-        return bias
-    padded = bias.new_empty(*bias.shape[:3], round_up(keys, 8))
-    padded[..., :keys], padded[..., keys:] = bias, 0
-    return padded
 
 
 def unexpanded(tensor: Tensor) -> Tensor:

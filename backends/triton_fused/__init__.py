@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from attn_dispatch import roofline
-from attn_dispatch.backend import Inputs
+from attn_dispatch.autograd import Backward
+from attn_dispatch.backend import Inputs, Runner
 from attn_dispatch.call import Call, Feature
 from attn_dispatch.machine import Machine
 from attn_dispatch.registry import register
@@ -32,12 +33,30 @@ class TritonFused(TiledBackend):
     def plan(self, call: Call, inputs: Inputs) -> Plan:
         return _planner()(call, inputs.query.device)
 
+    def bind(self, call: Call) -> Runner:
+        plans = _Plans(call)
+        return lambda x: plans[x[0].device].forward(x)
+
+    def bind_backward(self, call: Call) -> Backward:
+        plans = _Plans(call)
+        return lambda x, outputs, grads: plans[x[0].device].backward(x, outputs, grads)
+
     def estimate(self, call: Call, machine: Machine) -> float:
         pairs = roofline.live_pairs(call)
         if call.mask_shape:  # nobody knows how much it hides; padding often hides this much
             pairs *= 0.6
         launches = 7 if call.mask_shape or call.bias_shape else 5
         return seconds(call, machine, pairs, 1.0, launches)
+
+
+class _Plans(dict[torch.device, "Plan"]):
+    """One call's plans, found without hashing the call."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __missing__(self, device: torch.device) -> Plan:
+        return self.setdefault(device, _planner()(self._call, device))
 
 
 @functools.cache

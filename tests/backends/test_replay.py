@@ -38,6 +38,7 @@ def cuda(monkeypatch):
     fake = Driver()
     monkeypatch.setattr(driver, "library", lambda: fake)
     monkeypatch.setattr(torch_private, "raw_stream", lambda index: 7)
+    monkeypatch.setattr(torch_private, "current_gpu", lambda: 0)
     return fake
 
 
