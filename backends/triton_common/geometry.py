@@ -126,6 +126,17 @@ def begin_walk(
 
 
 @triton.jit
+def steps_in_reach(
+    walk: Walk, job: Job, first: tl.tensor, steps: tl.tensor, ROWS: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """How many of a walk's steps the job's first `ROWS` rows need: they see none of the rest."""
+    if walk.lists is None:
+        reach = tl.cdiv(tl.maximum(job.start + ROWS + job.band_high - first, 0), C.step)
+        steps = tl.minimum(steps, reach)
+    return tl.where(job.start < job.row_high, steps, 0)
+
+
+@triton.jit
 def take_step(
     walk: Walk,
     first: tl.tensor,

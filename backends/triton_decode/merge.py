@@ -51,26 +51,28 @@ def merged(slots, counter, splits, variant: tl.constexpr):
     """The weighted sums, peaks and totals of `splits` consecutive slots, as one softmax."""
     tl.store(counter, 0)
     row = tl.arange(0, variant.live_rows)
-    column = tl.arange(0, variant.value_width)
+    cell = row[:, None] * variant.value_width + tl.arange(0, variant.value_width)[None, :]
     weighted = tl.zeros((variant.live_rows, variant.value_width), tl.float32)
     peak = tl.full((variant.live_rows,), float("-inf"), tl.float32)
     total = tl.zeros((variant.live_rows,), tl.float32)
     for start in range(0, splits, variant.merge_step):
-        split = start + tl.arange(0, variant.merge_step)[:, None]
-        live = split < splits
-        slot = slots + split * variant.slot_size
-        statistics = slot + variant.live_rows * variant.value_width + row[None, :]
-        cells = (slot + row[None, :] * variant.value_width)[:, :, None] + column[None, None, :]
-        parts = tl.load(cells, live[:, :, None], 0.0, cache_modifier=".cg")
-        peaks = tl.load(statistics, live, float("-inf"), cache_modifier=".cg")
-        totals = tl.load(statistics + variant.live_rows, live, 0.0, cache_modifier=".cg")
-
-        new_peak = tl.maximum(peak, tl.max(peaks, 0))
+        # Unrolled: as an axis of one tile, the splits would be summed across warps.
+        parts, peaks, totals, new_peak = (), (), (), peak
+        for index in tl.static_range(variant.merge_step):
+            slot, live = slots + (start + index) * variant.slot_size, start + index < splits
+            statistics = slot + variant.live_rows * variant.value_width + row
+            parts += (tl.load(slot + cell, live, 0.0, cache_modifier=".cg"),)
+            peaks += (tl.load(statistics, live, float("-inf"), cache_modifier=".cg"),)
+            totals += (tl.load(statistics + variant.live_rows, live, 0.0, cache_modifier=".cg"),)
+        for index in tl.static_range(variant.merge_step):
+            new_peak = tl.maximum(new_peak, peaks[index])
         origin = finite_or_zero(new_peak)
-        decay, shares = tl.exp(peak - origin), tl.exp(peaks - origin[None, :])
-        weighted = weighted * decay[:, None] + tl.sum(parts * shares[:, :, None], 0)
-        total = total * decay + tl.sum(totals * shares, 0)
-        peak = new_peak
+        decay = tl.exp(peak - origin)
+        weighted, total, peak = weighted * decay[:, None], total * decay, new_peak
+        for index in tl.static_range(variant.merge_step):
+            share = tl.exp(peaks[index] - origin)
+            weighted += parts[index] * share[:, None]
+            total += totals[index] * share
     return weighted, peak, total
 
 

@@ -124,7 +124,7 @@ def _variant(call: Call, tiles: Tiles, live_rows: int) -> Variant:
         mask_rows=mask_rows,
         scan_keys=min(8 * threads, 32 * threads // mask_rows),
         slot_size=_ceil(live_rows * (value_width + 2), 32) * 32 + 32,
-        merge_step=min(max(64 * threads // (live_rows * value_width), 1), 32),
+        merge_step=min(max(64 * threads // (live_rows * value_width), 1), 8),
         precision="tf32" if call.allow_tf32 or call.dtype != torch.float32 else "ieee",
         fast_tanh=False,
         warps=tiles.warps,

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from ..arguments import Problem, Walk
 from ..backward import Statistics, finish_keys, finish_values, prepare_rows, product_gradient
 from ..forward import Results, finish_rows, softmax_step
-from ..geometry import begin_walk, job_at, take_step
+from ..geometry import begin_walk, job_at, steps_in_reach, take_step
 from ..launch import View
 from ..memory import Source
 from ..scores import NEVER, drop, dropout_keys, kept, score_tile, weights
@@ -28,6 +28,7 @@ from .pipeline import (
     keep_order,
     operand_layout,
     own_tile,
+    pass_over,
     product_layout,
     receive,
     receive_place,
@@ -128,7 +129,8 @@ def _attend(
         total = gl.zeros([ROWS], gl.float32, by_row)
         out = zeros(C.value_width)
         if C.own > 2 * ROWS:
-            for index in range(steps):
+            needed = steps_in_reach(walk, job, first, steps, ROWS, C)
+            for index in range(needed):
                 column, flagged, entry = take_step(walk, first, steps, index, entry, C)
                 pending = begin_product(q, receive(pipeline.first, tick))
                 products = warpgroup_mma_wait(0, [pending])
@@ -139,6 +141,7 @@ def _attend(
                 out = _add_values(pipeline, tick, as_operand(p, dtype, C.value_width), decay, out)
                 tick += 1
             release(pipeline.own, turn)
+            tick = pass_over(pipeline, tick, steps - needed)
         elif steps > 0:
             column, flagged, entry = take_step(walk, first, steps, 0, entry, C)
             k = receive(pipeline.first, tick)

@@ -153,6 +153,18 @@ def release(ring: Ring, tick: tl.tensor) -> None:
     mbarrier.arrive(ring.free.index(_slot(ring.free, tick)))
 
 
+@gluon.jit
+def pass_over(pipeline: Pipeline, tick: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Let tiles go by that only other warp groups need. Returns the next tick."""
+    for _ in range(count):
+        _await(pipeline.first.full, tick, 0)
+        release(pipeline.first, tick)
+        _await(pipeline.second.full, tick, 0)
+        release(pipeline.second, tick)
+        tick += 1
+    return tick
+
+
 @gluon.constexpr_function
 def product_layout(width: int) -> Any:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(width, 256), 16])
