@@ -9,7 +9,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from ctypes import addressof, byref, c_void_p
 from dataclasses import dataclass
@@ -87,7 +87,7 @@ class Recordings:
     """What one body launches, for each layout that it has met. The first tensor is never None."""
 
     def __init__(self) -> None:
-        self._by_layout: dict[Hashable, _Recording] = {}
+        self._known: list[tuple[list[Any], _Recording]] = []
 
     def run(self, tensors: Tensors, body: Body | None = None) -> list[Any] | None:
         """Launch, and return the body's results. Without `body`, a new layout gives None."""
@@ -99,13 +99,13 @@ class Recordings:
             else:
                 addresses.append(address := tensor.data_ptr())
                 layout += tensor.shape, tensor.stride(), address & 15
-        recording = self._by_layout.get(key := tuple(layout))
-        if recording is None:
-            if body is None:
-                return None
-            if len(self._by_layout) >= MOST_LAYOUTS:
-                self._by_layout = {}
-            recording = self._by_layout[key] = _Recording(body, tensors)
+        for known, recording in self._known:  # nearly always the first, and quicker than hashing
+            if known == layout:
+                return recording.replay(tensors[0], addresses)
+        if body is None:
+            return None
+        recording = _Recording(body, tensors)
+        self._known = [(layout, recording), *self._known[: MOST_LAYOUTS - 1]]
         return recording.replay(tensors[0], addresses)
 
 
@@ -148,10 +148,11 @@ class _Recording:
         self._pointers: list[tuple[Any, int, int, int]] = []  # words, which, number, offset
         self._maps: list[tuple[int, int, c_void_p, tuple[Any, ...]]] = []
         self._launches = [self._packed(launch) for launch in launches]
-        self._addresses = [-1] * (len(named) + 2)
+        self._addresses: list[int] = []  # those that the parameters hold
         self._stream: int | None = None
         self._lock = threading.Lock()  # the parameters are rewritten in place
         self._context, self._popped = driver.context_of(self._index), byref(c_void_p())
+        self._cuda = driver.library()
         del self._places
 
     def _locate(self, pointer: Pointer) -> tuple[int, int]:
@@ -216,14 +217,11 @@ class _Recording:
             scratch = allocate((self._scratch_bytes,), (1,), torch.uint8)
         addresses.append(scratch.data_ptr() if self._scratch_bytes else 0)
         stream = torch_private.raw_stream(self._index)
-        if not self._uses_zero:
-            addresses.append(0)
-        elif stream and torch_private.is_capturing():  # graphs may be replayed side by side
+        if stream and self._uses_zero and torch_private.is_capturing():
+            # Graphs may be replayed side by side, so each needs a word of its own.
             addresses.append((_zero := like.new_zeros(1, dtype=torch.int32)).data_ptr())
-        else:
-            addresses.append(driver.zero_word(self._index, stream))
 
-        cuda = driver.library()
+        cuda = self._cuda
         with self._lock:
             cuda.cuCtxPushCurrent_v2(self._context)
             try:
@@ -237,13 +235,18 @@ class _Recording:
         return results
 
     def _point_at(self, addresses: list[int], stream: int) -> None:
-        before, self._addresses = self._addresses, [-1] * len(addresses)
+        before, self._addresses = self._addresses, []
+        every = addresses
+        if self._uses_zero and len(addresses) == self._scratch + 1:
+            every = [*addresses, driver.zero_word(self._index, stream)]
         for words, which, number, offset in self._pointers:
-            words[which] = addresses[number] + offset
+            words[which] = every[number] + offset
         for number, offset, start, arguments in self._maps:
-            if addresses[number] != before[number]:
-                start.value = addresses[number] + offset
-                driver.check(driver.library().cuTensorMapEncodeTiled(*arguments))
+            start.value = addresses[number] + offset
+            if not before:
+                driver.check(self._cuda.cuTensorMapEncodeTiled(*arguments))
+            elif addresses[number] != before[number]:
+                driver.check(self._cuda.cuTensorMapReplaceAddress(arguments[0], start))
         for config, _ in self._launches:
             config.stream = stream
         self._addresses, self._stream = addresses, stream

@@ -36,6 +36,7 @@ class Variant(NamedTuple):
     bias_tiles: bool  # TMA brings the bias
     own_stages: int
     tma_store: bool  # TMA writes the output, or dQ
+    lagging: bool  # a step's sums for dK and dV end during the next step
 
 
 class Dropout(NamedTuple):

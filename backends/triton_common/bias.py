@@ -52,6 +52,14 @@ def rounded_gradient(call: Call, gradient: Tensor) -> Tensor:
     return _fill(gradient.new_empty(shape, dtype=call.bias_dtype), gradient, call.kv_len)
 
 
+def summed_gradient(call: Call, gradient: Tensor) -> Tensor:
+    """What `rounded_gradient` left to do. This one is not part of a body."""
+    assert call.bias_shape is not None
+    if gradient.shape == call.bias_shape:
+        return gradient
+    return gradient[..., : call.kv_len].sum_to_size(call.bias_shape).to(call.bias_dtype)
+
+
 def _fill(target: Tensor, source: Tensor | None, keys: int) -> Tensor:
     """Copy so many keys of each row into a contiguous tensor, and write zeros after them."""
     batch, heads, queries, width = target.shape

@@ -129,6 +129,7 @@ def _variant(role: Role, call: Call, machine: Machine, tile: Tile) -> Variant:
         bias_tiles=tile.hopper and bias_rows > 1,
         own_stages=tile.own_stages,
         tma_store=tile.tma_store,
+        lagging=tile.lagging,
     )
 
 

@@ -10,7 +10,10 @@ from .arguments import GROUP_ROWS
 
 SHORT = 64  # a length that one tile covers
 _PLAIN = {Feature.BLOCK_SPARSE, Feature.CAUSAL, Feature.GQA, Feature.BACKWARD}
-_BARE = {Feature.GQA, Feature.BACKWARD, Feature.LSE, Feature.LSE_GRAD, Feature.DETERMINISTIC}
+_BARE = {
+    *(Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.GQA, Feature.SINKS, Feature.SINKS_GRAD),
+    *(Feature.BACKWARD, Feature.LSE, Feature.LSE_GRAD, Feature.DETERMINISTIC),
+}
 
 
 class Tile(NamedTuple):
@@ -25,6 +28,7 @@ class Tile(NamedTuple):
     hopper: bool = False
     own_stages: int = 1
     tma_store: bool = False
+    lagging: bool = False  # for one warp group: with more, ptxas runs each product by itself
 
 
 class Tiles(NamedTuple):
@@ -56,7 +60,7 @@ _HOPPER = {
     64: Tiles(
         _groups(64, 64, 2, 3, 2, store=True),
         _groups(64, 64, 2, 3, store=True),
-        _groups(64, 64, 3, 2, 2),
+        _groups(64, 64, 4, 2, 2)._replace(lagging=True),
     ),
     128: Tiles(
         _groups(128, 128, 2, 1, 2, store=True), _groups(128, 64, 3), _groups(128, 64, 2, 1, 2)
@@ -87,6 +91,7 @@ _OPEN = _groups(64, 128, 2, 2, 2, store=True)
 _THREE_GROUPS = _groups(192, 128, 3, 1, 2, store=True)
 _THREE_GROUPS_KEYS = 1024  # with fewer, its long steps do not fill the pipeline
 _TIME_BY_ROW = {_OPEN: 1.0, _THREE_GROUPS: 0.85, _groups(256, 64, 4, 1, 2, store=True): 0.92}
+_THREE_GROUPS_CAUSAL = 1536  # on shorter sides, too much of a tall tile lies past the diagonal
 # These fit the 99 KB of sm86, sm89 and sm120.
 _HALF = {
     64: Tiles(Tile(128, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
@@ -114,9 +119,8 @@ def choose(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
     is_short = max(call.q_len, call.kv_len) <= SHORT
     side = min(largest or 128, SHORT if is_short else 128)
     if machine.sm == 90 and side >= GROUP_ROWS and (tiles := _for_hopper(call, width, side)):
-        if choices := rivals(call, tiles.forward):
-            return tiles._replace(forward=min(choices, key=lambda x: _duration(call, machine, x)))
-        return tiles
+        choices = rivals(call, tiles.forward)
+        return tiles._replace(forward=_fastest(call, machine, choices)) if choices else tiles
     if (machine.sm or 0) < 80:
         table = _NO_TENSOR_CORES
     else:
@@ -169,7 +173,17 @@ def _special_forward(call: Call, width: int) -> Tile | None:
 
 def rivals(call: Call, forward: Tile) -> list[Tile]:
     """The forward tiles among which the lengths and the batch choose, if this is one of them."""
-    return list(_TIME_BY_ROW) if forward in _TIME_BY_ROW and call.features <= _BARE else []
+    choices = [_HOPPER[64].forward, _THREE_GROUPS] if call.is_causal else list(_TIME_BY_ROW)
+    return choices if forward in choices and call.features <= _BARE else []
+
+
+def _fastest(call: Call, machine: Machine, choices: list[Tile]) -> Tile:
+    if not call.is_causal:
+        return min(choices, key=lambda tile: _duration(call, machine, tile))
+    # Causal rows differ in length, so the short ones fill up the last wave.
+    short, tall = choices
+    fills = call.batch * call.heads * (call.q_len // tall.own) >= machine.multiprocessors
+    return tall if fills and min(call.q_len, call.kv_len) >= _THREE_GROUPS_CAUSAL else short
 
 
 def _duration(call: Call, machine: Machine, tile: Tile) -> float:

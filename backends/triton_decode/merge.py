@@ -5,7 +5,7 @@ merges them all, in a fixed order. A slot holds float32: (live_rows, value_width
 rows' peaks and totals, then a 64-bit counter in a cache line of its own.
 """
 
-# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, assignment"
 
 import triton
 import triton.language as tl

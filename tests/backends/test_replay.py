@@ -24,6 +24,10 @@ class Driver:
         self.encoded += 1
         return 0
 
+    def cuTensorMapReplaceAddress(self, place, address):
+        ctypes.c_uint64.from_address(place.value).value = address.value
+        return 0
+
     def cuLaunchKernelEx(self, config, handle, parameters, extra):
         words = [ctypes.c_uint64.from_address(place).value for place in parameters]
         self.launches.append((config._obj.stream, words))
@@ -65,11 +69,27 @@ def test_each_replay_points_at_its_own_tensors(cuda):
     assert len(cuda.launches) == 3
 
 
-def test_a_tensor_that_stays_put_is_described_once(cuda):
-    recordings, second = Recordings(), torch.empty(4, 8)
-    for first in torch.empty(3, 4, 8):
+def test_a_tensor_that_moves_is_described_once(cuda):
+    recordings, first = Recordings(), torch.empty(4, 8)
+    for second in torch.empty(3, 4, 8):
         recordings.run((first, None, second), body)
     assert cuda.encoded == 1
+
+
+def test_each_stream_and_each_capture_has_a_zero_of_its_own(cuda, monkeypatch):
+    def counting(_):
+        replay.add(KERNEL, (1, 1, 1), [[Pointer(replay.ZERO)]])
+        return ()
+
+    monkeypatch.setattr(driver, "zero_word", lambda index, stream: 1000 + stream)
+    recordings, tensor = Recordings(), torch.empty(1)
+    for stream, capturing in [(7, False), (8, False), (8, True), (8, False)]:
+        monkeypatch.setattr(torch_private, "raw_stream", lambda index, stream=stream: stream)
+        monkeypatch.setattr(torch_private, "is_capturing", lambda capturing=capturing: capturing)
+        recordings.run((tensor,), counting)
+    first, second, captured, again = (words[0] for _, words in cuda.launches)
+    assert (first, second, again) == (1007, 1008, 1008)
+    assert captured not in (0, 1007, 1008)
 
 
 def test_other_strides_or_alignment_need_a_recording_of_their_own(cuda):

@@ -26,6 +26,7 @@ LARGEST = {
     "sm90 packed": (90, FUSED["packed"]),
     "sm90 block 64 with masks": (90, SPARSE["block 64 with masks"]),
     "sm90 three warp groups": (90, TALL[3]),
+    "sm90 three warp groups, causal": (90, TALL["3, causal"]),
     "sm90 four warp groups": (90, TALL[4]),
     "sm90 d128 bias": (90, dense(128, **WIDE_BIAS)),
     "sm90 d128 float32": (90, dense(128, torch.float32)),

@@ -268,6 +268,8 @@ FUSED = {
 TALL = {
     3: Case((33, 4, 2, 190, 1100, 64), options=LSE),
     4: Case((33, 4, 2, 250, 77, 40), options=LSE),
+    "3, causal": Case((2, 8, 2, 1800, 1800, 64), options=CAUSAL | LSE, sinks=True),
+    "3, with rows before the keys": Case((2, 8, 1, 2000, 1601, 48), options=CAUSAL | FROM_THE_END),
 }
 
 SPARSE = {

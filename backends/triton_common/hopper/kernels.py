@@ -9,7 +9,11 @@ from __future__ import annotations
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
 
 from ..arguments import Problem, Walk
 from ..backward import Statistics, finish_keys, finish_values, prepare_rows, product_gradient
@@ -33,6 +37,7 @@ from .pipeline import (
     receive,
     receive_place,
     release,
+    release_step,
     run,
     store,
     zeros,
@@ -262,6 +267,10 @@ def _key_gradients(
         job, whole = job_at(problem, place, GROUP * ROWS, C), job_at(problem, place, 0, C)
         k, v = own_tile(pipeline, 0, turn, GROUP, C), own_tile(pipeline, 1, turn, GROUP, C)
         dk, dv = zeros(C.head_width), zeros(C.value_width)
+        if C.lagging:
+            summing_k, summing_v, began = warpgroup_mma_init(dk), warpgroup_mma_init(dv), tick
+            used_p = gl.zeros([ROWS, C.step], k.dtype, operand_layout(C.value_width))
+            used_ds = gl.zeros([ROWS, C.step], k.dtype, operand_layout(C.head_width))
         for member in range(problem.group):
             head = job.head * problem.group + member
             first, steps, entry = begin_walk(problem, walk, whole, head, C)
@@ -274,7 +283,13 @@ def _key_gradients(
                 pending_dp = begin_product(v, do)
                 shift = pipeline.statistics.index(tick % C.stages * 2).load(by_column)
                 bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
-                products = warpgroup_mma_wait(1, [pending])
+                if C.lagging:
+                    products, dv, dk, used_p, used_ds = warpgroup_mma_wait(
+                        1, [pending, summing_v, summing_k, used_p, used_ds]
+                    )
+                    release_step(pipeline, tick - 1, tick > began)
+                else:
+                    products = warpgroup_mma_wait(1, [pending])
                 scores, capped = score_tile(
                     products, bias, problem, walk, job, head, column, flagged, C
                 )
@@ -291,12 +306,15 @@ def _key_gradients(
                 )
                 used_ds = as_operand(ds, q.dtype, C.head_width)
                 summing_k = warpgroup_mma(used_ds, q, dk, is_async=True)
-                dv, dk, used_p, used_ds = warpgroup_mma_wait(
-                    0, [summing_v, summing_k, used_p, used_ds]
-                )
-                release(pipeline.second, tick)
-                release(pipeline.first, tick)
+                if not C.lagging:
+                    dv, dk, used_p, used_ds = warpgroup_mma_wait(
+                        0, [summing_v, summing_k, used_p, used_ds]
+                    )
+                    release_step(pipeline, tick)
                 tick += 1
+        if C.lagging:
+            dv, dk, used_p, used_ds = warpgroup_mma_wait(0, [summing_v, summing_k, used_p, used_ds])
+            release_step(pipeline, tick - 1, tick > began)
         release(pipeline.own, turn)
         dk, dv = finish_keys(dk * problem.scale, problem, job), finish_values(dv, problem, job)
         store(grads[0], pipeline, job, dk, C.head_dim, GROUP, C)

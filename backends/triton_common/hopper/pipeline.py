@@ -149,8 +149,14 @@ def keep_order(ring: Ring, tick: tl.tensor) -> None:
 
 
 @gluon.jit
-def release(ring: Ring, tick: tl.tensor) -> None:
-    mbarrier.arrive(ring.free.index(_slot(ring.free, tick)))
+def release(ring: Ring, tick: tl.tensor, wanted: tl.tensor = True) -> None:
+    mbarrier.arrive(ring.free.index(_slot(ring.free, tick)), pred=wanted)
+
+
+@gluon.jit
+def release_step(pipeline: Pipeline, tick: tl.tensor, wanted: tl.tensor = True) -> None:
+    release(pipeline.second, tick, wanted)
+    release(pipeline.first, tick, wanted)
 
 
 @gluon.jit
@@ -158,9 +164,8 @@ def pass_over(pipeline: Pipeline, tick: tl.tensor, count: tl.tensor) -> tl.tenso
     """Let tiles go by that only other warp groups need. Returns the next tick."""
     for _ in range(count):
         _await(pipeline.first.full, tick, 0)
-        release(pipeline.first, tick)
         _await(pipeline.second.full, tick, 0)
-        release(pipeline.second, tick)
+        release_step(pipeline, tick)
         tick += 1
     return tick
 
