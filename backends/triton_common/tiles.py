@@ -28,7 +28,7 @@ class Tile(NamedTuple):
     hopper: bool = False
     own_stages: int = 1
     tma_store: bool = False
-    lagging: bool = False  # for one warp group: with more, ptxas runs each product by itself
+    lagging: bool = False
 
 
 class Tiles(NamedTuple):
@@ -60,7 +60,7 @@ _HOPPER = {
     64: Tiles(
         _groups(64, 64, 2, 3, 2, store=True),
         _groups(64, 64, 2, 3, store=True),
-        _groups(64, 64, 4, 2, 2)._replace(lagging=True),
+        _groups(64, 64, 3, 2, 2),
     ),
     128: Tiles(
         _groups(128, 128, 2, 1, 2, store=True), _groups(128, 64, 3), _groups(128, 64, 2, 1, 2)
@@ -92,6 +92,9 @@ _THREE_GROUPS = _groups(192, 128, 3, 1, 2, store=True)
 _THREE_GROUPS_KEYS = 1024  # with fewer, its long steps do not fill the pipeline
 _TIME_BY_ROW = {_OPEN: 1.0, _THREE_GROUPS: 0.85, _groups(256, 64, 4, 1, 2, store=True): 0.92}
 _THREE_GROUPS_CAUSAL = 1536  # on shorter sides, too much of a tall tile lies past the diagonal
+# dK and dV at those head dims. With more warp groups, or with a mask or a bias to read, ptxas
+# answers a product that outlasts its step by running every product by itself.
+_LAGGING = _groups(64, 64, 4, 2, 2)._replace(lagging=True)
 # These fit the 99 KB of sm86, sm89 and sm120.
 _HALF = {
     64: Tiles(Tile(128, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
@@ -157,6 +160,8 @@ def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
     else:
         tiles = _entry(_HOPPER, width)
         tiles = tiles._replace(forward=_special_forward(call, width) or tiles.forward)
+        if 32 < width <= 64 and not (call.mask_shape or call.bias_shape or call.block):
+            tiles = tiles._replace(key_grad=_LAGGING)
     if call.bias_grad and tiles.query_grad.hopper:  # Triton's own layout makes wider atomic adds
         tiles = tiles._replace(query_grad=_tma(64, 64, 4, 3 if width <= 64 else 2))
     return Tiles(*(_shrink(tile, side) for tile in tiles))
