@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from attn_dispatch.bench.results import Timing
 
-SAMPLE_SECONDS = 0.005  # calls run back to back for this long, so that the one sync is lost in it
+SAMPLE_SECONDS = 0.005  # calls run back to back for this long, with one sync
 MIN_ROUNDS, MAX_ROUNDS = 5, 101
 KERNEL_ROUNDS, KERNEL_CALLS = 3, 8
 PROFILE_MARGIN = 0.005  # seconds; the profiler drops what its two clocks put outside the session
@@ -96,17 +96,16 @@ class Track:
         deadline = time.perf_counter() + seconds
         for lane in lanes:
             self.sample(lane)
-        for lane in running(lanes):
-            lane.calls = math.ceil(SAMPLE_SECONDS / lane.wall)
         shuffler = random.Random(0)
         for done in count():
             contest = [lane for lane in running(lanes) if _needs_more(lane, lanes, done)]
             if done == MAX_ROUNDS or (done >= MIN_ROUNDS and time.perf_counter() > deadline):
                 break
+            _size_samples(running(lanes))
             for lane in shuffler.sample(contest, len(contest)):
                 self.sample(lane)
         for lane in running(lanes):
-            del lane.samples[0]  # the single call that sized the others
+            del lane.samples[0]  # a single call, to size the next
             lane.record_wall()
 
     def profile(self, lanes: Sequence[Lane]) -> None:
@@ -137,6 +136,15 @@ class Track:
 
 def running(lanes: Sequence[Lane]) -> list[Lane]:
     return [lane for lane in lanes if lane.timing.status == "ok"]
+
+
+def _size_samples(lanes: Sequence[Lane]) -> None:
+    """The device idles while a sample's first call is issued. Close rivals make equally many
+    calls, so that this weighs the same on each."""
+    leader = min((lane.wall for lane in lanes), default=0.0)
+    for lane in lanes:
+        is_close = lane.wall <= OUT_OF_THE_RUNNING * leader
+        lane.calls = math.ceil(SAMPLE_SECONDS / (leader if is_close else lane.wall))
 
 
 def _is_behind(lane: Lane, lanes: Sequence[Lane]) -> bool:

@@ -28,6 +28,10 @@ LARGEST = {
     "sm90 three warp groups": (90, TALL[3]),
     "sm90 three warp groups, causal": (90, TALL["3, causal"]),
     "sm90 four warp groups": (90, TALL[4]),
+    "sm90 bias and sinks with gradients": (
+        90,
+        Case((2, 2, 1, 49, 49, 32), bias="1hqk", bias_grad=True, sinks=True),
+    ),
     "sm90 d128 bias": (90, dense(128, **WIDE_BIAS)),
     "sm90 d128 float32": (90, dense(128, torch.float32)),
     "sm90 d256": (90, dense(256)),

@@ -79,6 +79,21 @@ def any_strides_will_do(device):
     oracle.assert_matches(attention, query, key, value, attn_mask=mask)
 
 
+def a_bias_may_have_any_strides(device):
+    qkv, _ = replace(SMALL, shape=(2, 2, 1, 70, 150, 64)).build(device)
+    table = torch.randn(150, 70, 2, generator=torch.Generator().manual_seed(0)).to(qkv[0])
+    for bias in (table.permute(2, 1, 0), table[:, :1, 0].T.expand(2, 2, 70, -1)):
+        oracle.assert_matches(attention, *qkv, attn_mask=bias.detach().requires_grad_())
+
+
+def a_sinks_gradient_sums_every_row(device):
+    qkv, _ = Case((5, 2, 1, 900, 16, 16), torch.float32).build(device)
+    sinks = torch.tensor([0.5, -math.inf], device=device, requires_grad=True)
+    oracle.assert_matches(attention, *qkv, sinks=sinks)
+    out = attention(*qkv, sinks=sinks, is_causal=True, **FROM_THE_END)  # most rows have no key
+    assert torch.autograd.grad(out.sum(), sinks)[0][1] == 0
+
+
 def wrong_lengths_stay_inside_the_tensors(device):
     qkv, _ = replace(SMALL, shape=(1, 2, 1, 70, 100, 64)).build(device)
     wild = torch.tensor([2**31 - 1, -(2**31), 90, 5, 10**6], dtype=torch.int32, device=device)
@@ -112,6 +127,8 @@ BEHAVIOURS = pytest.mark.parametrize(
         rows_of_the_lowest_bias_are_padding,
         a_nan_query_reaches_its_row_alone,
         any_strides_will_do,
+        a_bias_may_have_any_strides,
+        a_sinks_gradient_sums_every_row,
         wrong_lengths_stay_inside_the_tensors,
         deterministic_mode_sums_the_bias_gradient_in_order,
     ],
@@ -275,4 +292,5 @@ def test_new_lengths_compile_nothing(extra):
     compiled = launch.loaded_count()
     for length in range(402, 1402, 5):
         train(length)
+    train(4000)
     assert launch.loaded_count() == compiled

@@ -238,6 +238,9 @@ FUSED = {
     "bias of keys": Case(
         (2, 2, 2, 40, 300, 7), bias="b11k", bias_dtype=torch.float32, bias_grad=True, mask="11q1"
     ),
+    "float64 bias of queries": Case(
+        (2, 2, 1, 70, 130, 32), bias="b1q1", bias_dtype=torch.float64, bias_grad=True
+    ),
     "packed": Case(
         (1, 2, 1, 300, 280, 64),
         options=CAUSAL | FROM_THE_END | LSE,

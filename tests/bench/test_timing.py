@@ -38,6 +38,13 @@ def test_a_stall_does_not_move_the_median(lane):
     assert stalling.timing.wall == pytest.approx(1e-3)
 
 
+def test_a_slow_first_call_does_not_shorten_a_contenders_samples(lane):
+    costs = iter([4e-3])
+    cold, warm = lane(lambda _: next(costs, 1.7e-3)), lane(lambda _: 1.6e-3)
+    Track(CPU).race([cold, warm], seconds=0)
+    assert cold.calls == warm.calls == 4
+
+
 def test_those_far_behind_drop_out_but_attention_does_not(lane):
     fast, slow, ours = lane(lambda _: 1e-4), lane(lambda _: 0.05), lane(lambda _: 0.05, "attention")
     Track(CPU).race([fast, slow, ours], seconds=0)
