@@ -10,7 +10,6 @@ import torch
 Pass = enum.Enum("Pass", "FORWARD DQ DK DV")
 
 FEW_ROWS = 4  # up to here a scan is a decoding step: all its time goes into moving the state
-BLOCK_RESERVE = 1024  # bytes of shared memory that the driver keeps for each further block
 
 
 def ceil_div(a: int, b: int) -> int:
