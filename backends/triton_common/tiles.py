@@ -85,8 +85,8 @@ _HOPPER_PLANES = {
     64: Tiles(_tma(128, 64, 8, 2), _tma(128, 64, 8, 2), _tma(64, 64, 4, 2)),
     128: Tiles(_tma(128, 32, 8, 2), _tma(64, 32, 4, 2), _tma(64, 32, 4, 2)),
 }
-# Forward at head dims 33 to 64, where every query sees every key. The softmax is the bottleneck
-# there, and more warp groups hide more of it.
+# Forward at head dims 33 to 64, with no mask but a causal one. The softmax is the bottleneck there,
+# and more warp groups hide more of it. The times are for calls where every query sees every key.
 _OPEN = _groups(64, 128, 2, 2, 2, store=True)
 _THREE_GROUPS = _groups(192, 128, 3, 1, 2, store=True)
 _THREE_GROUPS_KEYS = 1024  # with fewer, its long steps do not fill the pipeline
