@@ -227,7 +227,11 @@ def test_tall_tiles(groups, waves):
 
 @pytest.mark.gpu
 def test_a_batch_of_70000():
-    check(Case((70000, 1, 1, 8, 8, 16), torch.bfloat16), "cuda")
+    def heads_as_a_batch(*qkv):  # the formula loops over a batch, but not over heads
+        return attention(*(x[0, :, None] for x in qkv))[None, :, 0]
+
+    qkv, _ = Case((1, 70000, 70000, 8, 8, 16), torch.bfloat16).build("cuda")
+    oracle.assert_matches(heads_as_a_batch, *qkv)
 
 
 @pytest.mark.gpu
