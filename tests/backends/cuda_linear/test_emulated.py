@@ -37,6 +37,7 @@ def attention_on(emulator, monkeypatch):
         monkeypatch.setattr(compiler, "load", lambda kernel, device: emulator.load(kernel, sm))
         monkeypatch.setattr(driver, "library", lambda: emulator)
         monkeypatch.setattr(torch_private, "raw_stream", lambda index: 0)
+        monkeypatch.setattr(torch_private, "current_gpu", lambda: 0)
         monkeypatch.setattr(cuda_linear.CudaLinear, "requires", ())
         return functools.partial(ad.attention, backend="cuda_linear")
 
