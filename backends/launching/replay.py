@@ -99,7 +99,7 @@ class Recordings:
             else:
                 addresses.append(address := tensor.data_ptr())
                 layout += tensor.shape, tensor.stride(), address & 15
-        for known, recording in self._known:  # nearly always the first, and quicker than hashing
+        for known, recording in self._known:  # there are few, so this beats hashing
             if known == layout:
                 return recording.replay(tensors[0], addresses)
         if body is None:
@@ -217,9 +217,12 @@ class _Recording:
             scratch = allocate((self._scratch_bytes,), (1,), torch.uint8)
         addresses.append(scratch.data_ptr() if self._scratch_bytes else 0)
         stream = torch_private.raw_stream(self._index)
-        if stream and self._uses_zero and torch_private.is_capturing():
-            # Graphs may be replayed side by side, so each needs a word of its own.
+        if not self._uses_zero:
+            addresses.append(0)
+        elif stream and torch_private.is_capturing():  # graphs may be replayed side by side
             addresses.append((_zero := like.new_zeros(1, dtype=torch.int32)).data_ptr())
+        else:
+            addresses.append(driver.zero_word(self._index, stream))
 
         cuda = self._cuda
         with self._lock:
@@ -236,11 +239,8 @@ class _Recording:
 
     def _point_at(self, addresses: list[int], stream: int) -> None:
         before, self._addresses = self._addresses, []
-        every = addresses
-        if self._uses_zero and len(addresses) == self._scratch + 1:
-            every = [*addresses, driver.zero_word(self._index, stream)]
         for words, which, number, offset in self._pointers:
-            words[which] = every[number] + offset
+            words[which] = addresses[number] + offset
         for number, offset, start, arguments in self._maps:
             start.value = addresses[number] + offset
             if not before:

@@ -28,7 +28,6 @@ from .sinks import sinks_gradient
 from .tiles import Tiles, rivals, width_of
 
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
-_NO_LENGTHS = (None, None, None)
 
 
 class Plan(abc.ABC):
@@ -45,8 +44,7 @@ class Plan(abc.ABC):
             softcap=float(call.softcap) if call.softcap else None,
             padding_level=call.bias_dtype and _padding_level(call.bias_dtype),
         )
-        self._drops = call.dropout_p > 0
-        self._forwards, self._backwards = Recordings(), Recordings()
+        self._recordings = Recordings()  # the two passes differ in how many tensors they have
 
     @abc.abstractmethod
     def routes(
@@ -62,51 +60,29 @@ class Plan(abc.ABC):
         )
 
     def forward(self, inputs: Inputs) -> Outputs:
-        query, key, value, mask, added, sparse, seqlens, slopes, sinks, _ = inputs
-        first, second, _ = flat.seqlens_tensors(seqlens) if seqlens else _NO_LENGTHS
         # Drawn on the device, so that a captured graph gets a new seed at each replay.
-        seed = torch.randint(2**62, (1,), device=query.device) if self._drops else None
-        x = (query, key, value, mask, added, slopes, sinks, first, second, seed)
-        out, lse = self._forwards.run(x) or self._record(self._forwards, self._attend, x, sparse)
+        seed = torch.randint(2**62, (1,), device=inputs[0].device) if self.call.dropout_p else None
+        out, lse = self._run(self._attend, inputs, (seed,))
         return _new(Outputs, (out, lse, None, () if seed is None else (seed,)))
 
     def backward(self, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
-        query, key, value, mask, added, sparse, seqlens, slopes, sinks, _ = inputs
-        first, second, _ = flat.seqlens_tensors(seqlens) if seqlens else _NO_LENGTHS
-        out, lse, _, saved = outputs
-        seed = saved[0] if self._drops else None
-        x = (
-            query,
-            key,
-            value,
-            mask,
-            added,
-            slopes,
-            sinks,
-            first,
-            second,
-            seed,
-            out,
-            lse,
-            *grads[:2],
-        )
-        dq, dk, dv, bias_grad, sinks_grad = self._backwards.run(x) or self._record(
-            self._backwards, self._differentiate, x, sparse
-        )
+        seed = outputs.saved[0] if self.call.dropout_p else None
+        rest = (seed, outputs[0], outputs[1], grads[0], grads[1])
+        dq, dk, dv, bias_grad, sinks_grad = self._run(self._differentiate, inputs, rest)
         if bias_grad is not None:
             bias_grad = bias.summed_gradient(self.call, bias_grad)
         return _new(Gradients, (dq, dk, dv, bias_grad, sinks_grad, None, None))
 
-    def _record(
-        self,
-        recordings: Recordings,
-        body: Callable[[Operands, BlockSparse | None], Any],
-        tensors: flat.Tensors,
-        sparse: BlockSparse | None,
+    def _run(
+        self, body: Callable[[Operands, BlockSparse | None], Any], x: Inputs, rest: flat.Tensors
     ) -> Any:
-        """Run a pass whose tensors have a new layout, or must be copied first."""
+        query, key, value, mask, added, sparse, seqlens, slopes, sinks, _ = x
+        first, second, _ = flat.seqlens_tensors(seqlens)
+        tensors = (query, key, value, mask, added, slopes, sinks, first, second, *rest)
+        if found := self._recordings.run(tensors):
+            return found
         tensors = readable(Operands(*tensors))[: len(tensors)]
-        return launch.run(recordings, tensors, lambda *x: body(self._operands(x), sparse))
+        return launch.run(self._recordings, tensors, lambda *x: body(self._operands(x), sparse))
 
     def _operands(self, tensors: flat.Tensors) -> Operands:
         x = Operands(*tensors)
@@ -182,7 +158,9 @@ class Plan(abc.ABC):
         _merge(dv_results, by_key.splits, for_keys.variant)
         if bias_grad is not None:
             bias_grad = bias.rounded_gradient(call, bias_grad)
-        sinks_grad = sinks_gradient(x.sinks, x.lse, view(prepared)) if call.sinks_grad else None
+        sinks_grad = (
+            sinks_gradient(x.sinks, x.lse, statistics.prepared) if call.sinks_grad else None
+        )
         return dq, dk, dv, bias_grad, sinks_grad
 
     def _problem(self, x: Operands) -> Problem:

@@ -34,12 +34,12 @@ class TritonFused(TiledBackend):
         return _planner()(call, inputs.query.device)
 
     def bind(self, call: Call) -> Runner:
-        plans = _Plans(call)
-        return lambda x: plans[x[0].device].forward(x)
+        plan_on = _plans_of(call)
+        return lambda x: plan_on(x[0].device).forward(x)
 
     def bind_backward(self, call: Call) -> Backward:
-        plans = _Plans(call)
-        return lambda x, outputs, grads: plans[x[0].device].backward(x, outputs, grads)
+        plan_on = _plans_of(call)
+        return lambda x, outputs, grads: plan_on(x[0].device).backward(x, outputs, grads)
 
     def estimate(self, call: Call, machine: Machine) -> float:
         pairs = roofline.live_pairs(call)
@@ -49,14 +49,9 @@ class TritonFused(TiledBackend):
         return seconds(call, machine, pairs, 1.0, launches)
 
 
-class _Plans(dict[torch.device, "Plan"]):
-    """One call's plans, found without hashing the call."""
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-
-    def __missing__(self, device: torch.device) -> Plan:
-        return self.setdefault(device, _planner()(self._call, device))
+def _plans_of(call: Call) -> Callable[[torch.device], Plan]:
+    """One call's plan on each device, found without hashing the call."""
+    return functools.cache(lambda device: _planner()(call, device))
 
 
 @functools.cache
