@@ -66,6 +66,7 @@ class Backend(abc.ABC):
     requires: Sequence[Requirement] = ()
     features: Set[Feature] = frozenset()
     plans_per_shape = False  # whether each new exact shape costs tens of milliseconds
+    asserts_lengths = False  # whether its kernels check the values in `seqlens` themselves
 
     @abc.abstractmethod
     def run(self, call: Call, inputs: Inputs) -> Outputs:

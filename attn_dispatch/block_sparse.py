@@ -136,6 +136,11 @@ class BlockSparse:
         return self._layout
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """That of `layout`."""
+        return self._layout.shape
+
+    @property
     def block(self) -> int:
         """The side of a block, in tokens."""
         return self._block

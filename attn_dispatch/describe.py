@@ -8,7 +8,7 @@ from attn_dispatch import flat, torch_private
 from attn_dispatch.arguments import Options
 from attn_dispatch.backend import Inputs
 from attn_dispatch.call import Call, LinearSpec
-from attn_dispatch.options import KVLengths, Packed, Paged
+from attn_dispatch.options import KVLengths, Packed
 from attn_dispatch.strides import is_aligned
 
 
@@ -106,33 +106,3 @@ def _band(x: Inputs, options: Options, lengths: dict[str, Any]) -> dict[str, Any
         "window": None if left is None and not right else (left, right),
         "align": "bottom_right" if matters else "top_left",
     }
-
-
-def check_lengths(x: Inputs) -> None:
-    """Check the values in `seqlens`. Only for the CPU, where reading them costs no sync."""
-    seqlens, q_len, kv_len = x.seqlens, x.query.shape[2], x.key.shape[2]
-    if isinstance(seqlens, Packed):
-        _check_offsets("q", seqlens.cu_q, q_len, seqlens.max_q)
-        _check_offsets("k", seqlens.cu_k, kv_len, seqlens.max_k)
-    elif isinstance(seqlens, KVLengths):
-        _check_range("lengths", seqlens.lengths, kv_len)
-        if seqlens.starts is not None:
-            _check_range("starts", seqlens.starts, kv_len)
-    elif isinstance(seqlens, Paged):
-        width = seqlens.block_table.shape[1]
-        _check_range("lengths", seqlens.lengths, kv_len * width)
-        used = torch.arange(width) * kv_len < seqlens.lengths[:, None]
-        _check_range("block_table's entries in use", seqlens.block_table[used], x.key.shape[0] - 1)
-        if seqlens.cu_q is not None:
-            _check_offsets("q", seqlens.cu_q, q_len, seqlens.max_q or 0)
-
-
-def _check_range(name: str, values: torch.Tensor, most: int) -> None:
-    stray = values[(values < 0) | (values > most)]
-    if stray.numel():
-        raise ValueError(f"seqlens.{name} must be from 0 to {most}, got {stray[0].item()}")
-
-
-def _check_offsets(side: str, offsets: torch.Tensor, total: int, longest: int) -> None:
-    _check_range(f"cu_{side}", offsets, total)
-    _check_range(f"cu_{side}'s steps, given max_{side},", offsets.diff(), longest)

@@ -12,12 +12,13 @@ from attn_dispatch import config, flat, registry, torch_private
 from attn_dispatch.arguments import Options, checked_options
 from attn_dispatch.arrange import arrange, restore
 from attn_dispatch.backend import Backend, Inputs, Outputs, Runner
-from attn_dispatch.describe import Wanted, check_lengths, describe, wanted_gradients
+from attn_dispatch.describe import Wanted, describe, wanted_gradients
 from attn_dispatch.dispatch.choose import Choice, Forced
 from attn_dispatch.dispatch.rank import can_run_trials
 from attn_dispatch.errors import NoBackendError, logger
 from attn_dispatch.forcing import forced_names
 from attn_dispatch.frame import frame_of
+from attn_dispatch.lengths import check_lengths
 from attn_dispatch.machine import machine_of
 from attn_dispatch.options import Packed
 from attn_dispatch.recording import recordings
@@ -50,7 +51,7 @@ def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
         dtype is torch.float32 and q.is_cuda and torch_private.allows_tf32(),
         mask is None or _signature(mask),
         bias is None or _signature(bias),
-        sparse is None or (sparse.layout.shape, sparse.block, sparse.density),
+        sparse is None or (sparse.shape, sparse.block, sparse.density),
         seqlens is None or _seqlens_signature(x),
         slopes is None or _signature(slopes),
         sinks is None or _signature(sinks),
@@ -105,9 +106,9 @@ class Plan:
         inputs = arrange(frame, options, x)
         device = x.query.device
         call = describe(inputs, options, wanted or wanted_gradients(x), device.type)
-        self._checks_lengths = bool(call.seqlens) and device.type == "cpu" and not call.transformed
-        if self._checks_lengths:
-            check_lengths(inputs)
+        has_lengths = bool(call.seqlens) and not call.transformed
+        if has_lengths:  # before any backend is timed on them
+            check_lengths(call, inputs)
         trials = can_run_trials(device) and not call.transformed
         self.choice = choice = Choice(
             call,
@@ -123,6 +124,7 @@ class Plan:
         if choice.backend is None:
             raise NoBackendError(choice.refusal())
         self.backend = choice.backend
+        self._checks_lengths = has_lengths and not self.backend.asserts_lengths
         self._runner: Runner | None = None
         self._direct: Runner | None = None  # the same, where a call needs nothing else
         self.blanks: dict[object, list[Tensor]] = {}  # the layouts that compiled graphs expect
@@ -144,7 +146,7 @@ class Plan:
         if not self._arranged:
             x = arrange(self._frame, self.options, x)
         if self._checks_lengths:
-            check_lengths(x)
+            check_lengths(self.choice.call, x)
         if self._frame.autocast:
             with torch_private.no_autocast():
                 return run(x)
