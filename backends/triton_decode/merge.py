@@ -59,9 +59,10 @@ def merged(slots, counter, splits, variant: tl.constexpr):
         # Unrolled: as an axis of one tile, the splits would be summed across warps.
         parts, peaks, totals, new_peak = (), (), (), peak
         for index in tl.static_range(variant.merge_step):
-            slot, live = slots + (start + index) * variant.slot_size, start + index < splits
+            slot = slots + (start + index) * variant.slot_size
+            live = row * 0 + start + index < splits  # Triton 3.9's interpreter takes no scalar
             statistics = slot + variant.live_rows * variant.value_width + row
-            parts += (tl.load(slot + cell, live, 0.0, cache_modifier=".cg"),)
+            parts += (tl.load(slot + cell, live[:, None], 0.0, cache_modifier=".cg"),)
             peaks += (tl.load(statistics, live, float("-inf"), cache_modifier=".cg"),)
             totals += (tl.load(statistics + variant.live_rows, live, 0.0, cache_modifier=".cg"),)
         for index in tl.static_range(variant.merge_step):

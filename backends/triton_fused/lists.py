@@ -111,5 +111,6 @@ def _tile_flags(
         for across in tl.static_range(0, C.step, _CELL):
             row, column = start + down, starts + across
             pointers = corner + row // _CELL * row_stride + column // _CELL * column_stride
-            flags |= tl.load(pointers, mask=(column < columns) & (row < rows), other=0).to(tl.int32)
+            exists = column < tl.where(row < rows, columns, 0)
+            flags |= tl.load(pointers, mask=exists, other=0).to(tl.int32)
     return flags
