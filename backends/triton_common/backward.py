@@ -13,7 +13,7 @@ from .geometry import Job, begin_walk, find_job, take_step
 from .launch import View
 from .memory import Source, indices, load_own, load_step, store_own
 from .products import add_product, as_factor, inner_products
-from .scores import LOG2_E, NEVER, bias_tile, drop, dropout_keys, kept, score_tile, weights
+from .scores import NEVER, bias_tile, drop, dropout_keys, kept, score_tile, shift_of_lse, weights
 
 
 class Statistics(NamedTuple):
@@ -104,6 +104,9 @@ def key_value_gradients(
             exists = queries < tl.cdiv(job.column_high, 4) * 4 - column
             shift = tl.load(shifts + column + queries, mask=exists, other=0.0)
             delta = tl.load(deltas + column + queries, mask=exists, other=0.0)
+            if problem.packing is not None:  # the ends of the tile may be another sequence's NaN
+                is_own = _in_sequence(column + queries, job)
+                shift, delta = tl.where(is_own, shift, 0.0), tl.where(is_own, delta, 0.0)
 
             products = inner_products(k, q, C)
             dp = inner_products(v, do, C)
@@ -143,6 +146,8 @@ def product_gradient(
     ds = p * (dp - delta)
     if bias_grad is not None:
         pointers, exists = bias_tile(bias_grad, ds, problem, job, job.head, column, C)
+        if problem.packing is not None:  # a row of NaN must not spill into the next sequence
+            ds = tl.where(_in_sequence(column + indices(ds, 1), job)[None, :], ds, 0.0)
         if C.shared_bias_grad:
             tl.atomic_add(pointers, ds, mask=exists, sem="relaxed")
         else:
@@ -150,6 +155,11 @@ def product_gradient(
     if problem.softcap is not None and capped is not None:
         ds *= 1 - capped * capped
     return ds
+
+
+@triton.jit
+def _in_sequence(columns: tl.tensor, job: Job) -> tl.tensor:
+    return (columns >= job.column_low) & (columns < job.column_high)
 
 
 @triton.jit
@@ -176,11 +186,12 @@ def prepare_rows(
     exists = rows < job.row_high
     places = (job.batch * problem.heads + job.head).to(tl.int64) * problem.q_len + rows
     lse = tl.load(statistics.lse + places, mask=exists, other=NEVER)
+    if problem.packing is not None:  # a spare row's gradient may be NaN, and a sink would sum it
+        delta = tl.where(job.column_low < job.column_high, delta, 0.0)
     if statistics.lse_grad is not None:
         delta -= tl.load(statistics.lse_grad + places, mask=exists, other=0.0)
     delta = tl.where(lse == NEVER, 0.0, delta)
-    # An empty row's shift is +inf, which makes each of its weights zero.
-    shift = tl.where(lse == NEVER, -NEVER, lse if C.natural else lse * LOG2_E)
+    shift = shift_of_lse(lse, C)
     shifts, deltas = prepared_rows(statistics.prepared, job, job.head)
     is_padding = (rows >= problem.q_len) & (rows < tl.cdiv(problem.q_len, 4) * 4)
     tl.store(shifts + rows, shift, mask=exists | is_padding)

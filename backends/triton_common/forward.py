@@ -22,15 +22,15 @@ from .memory import (
 )
 from .products import add_product, as_factor, inner_products
 from .scores import (
-    LOG2_E,
     NEVER,
     as_shift,
     drop,
     dropout_keys,
     exp_of_shift,
+    from_shift,
     kept,
     score_tile,
-    weights,
+    shifted_weights,
 )
 
 
@@ -107,7 +107,7 @@ def softmax_step(
     scores = score_tile(products, bias, problem, walk, job, job.head, column, flagged, C)[0]
     new_peak = tl.maximum(peak, as_shift(tl.max(scores, 1), problem, C))
     shift = _finite(new_peak)
-    p = weights(scores, shift[:, None], problem, C)
+    p = shifted_weights(scores, shift, problem, C)
     decay = exp_of_shift(peak - shift, C)
     total = total * decay + tl.sum(p, 1)
     p = drop(p, kept(p, problem, job, random, column, C), problem)
@@ -122,7 +122,7 @@ def finish_rows(
     if problem.bias is not None:
         # What such a row sees depends on which tiles were skipped, so it counts as empty.
         total = tl.where(peak <= problem.padding_level, total * 0, total)
-    factor, lse = _normalize(peak if C.natural else peak * (1 / LOG2_E), total)
+    factor, lse = _normalize(from_shift(peak, problem, C), total)
     if problem.dropout is not None:
         factor *= problem.dropout.boost
     rows = job.start + indices(peak, 0)

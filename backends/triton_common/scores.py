@@ -15,6 +15,8 @@ from .memory import indices, tile_pointers
 LOG2_E = tl.constexpr(math.log2(math.e))
 NEVER = tl.constexpr(-math.inf)
 _WORD = tl.constexpr(WORD)
+_COARSE = tl.constexpr(2.0**24)  # from here a float32 has no fraction
+_MANTISSA = tl.constexpr(2**23 - 1)
 
 
 @triton.jit
@@ -58,8 +60,47 @@ def score_tile(
 
 @triton.jit
 def as_shift(scores: tl.tensor, problem: Problem, C: tl.constexpr) -> tl.tensor:
-    """Scores in the units of the shift that `weights` subtracts."""
-    return scores if C.natural else scores * (_gain(problem) * LOG2_E)
+    """Each row's top score in the units of the shift that `shifted_weights` subtracts."""
+    if not C.natural:
+        usual, exact = _gains_for_exp2(problem)
+        scores = tl.where(tl.abs(scores * usual) < _COARSE, scores * usual, scores * exact)
+    return scores
+
+
+@triton.jit
+def from_shift(shift: tl.tensor, problem: Problem, C: tl.constexpr) -> tl.tensor:
+    """Undo `as_shift`, to natural units."""
+    if not C.natural:
+        exact = _gains_for_exp2(problem)[1]
+        shift *= tl.where(tl.abs(shift) < _COARSE, 1 / LOG2_E, _gain(problem) / exact)
+    return shift
+
+
+@triton.jit
+def shifted_weights(
+    scores: tl.tensor, shift: tl.tensor, problem: Problem, C: tl.constexpr
+) -> tl.tensor:
+    """exp(score - shift), with a shift for each row.
+
+    Without a bias this is one multiply-add and an exp2. With one, scores may be so large that
+    scaling them before the subtraction would round the difference away.
+    """
+    if not C.natural:
+        usual, exact = _gains_for_exp2(problem)
+        scores *= tl.where(tl.abs(shift) < _COARSE, usual, exact)[:, None]
+    return exp_of_shift(scores - shift[:, None], C)
+
+
+@triton.jit
+def _gains_for_exp2(problem: Problem) -> tuple[tl.tensor, tl.tensor]:
+    """The factor from a score to an exponent, and the next power of two.
+
+    A multiply-add leaves the shift's rounding error in the exponent, where past `_COARSE` it
+    could overflow a weight. The power of two leaves none, and serves as well there: the rounding
+    of a score already changes its weight by as much.
+    """
+    usual = _gain(problem) * LOG2_E
+    return usual, ((usual.to(tl.int32, bitcast=True) | _MANTISSA) + 1).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -68,13 +109,22 @@ def exp_of_shift(shift: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def weights(scores: tl.tensor, shift: tl.tensor, problem: Problem, C: tl.constexpr) -> tl.tensor:
-    """exp(score - shift).
+def shift_of_lse(lse: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The shift that `weights` takes. An empty row's is +inf, which makes each weight zero.
 
-    Without a bias this is one multiply-add and an exp2. With one, scores may be so large that
-    scaling them before the subtraction would round the difference away.
+    A large LSE is too coarse to give its row's top weight back. So it is lowered by more than its
+    rounding error, and `weights` stops at 1.
     """
-    return exp_of_shift(as_shift(scores, problem, C) - shift, C)
+    shift = lse if C.natural else lse * LOG2_E
+    shift = tl.where(tl.abs(shift) < 2.0**15, shift, shift - tl.abs(shift) * 2.0**-21)
+    return tl.where(lse == NEVER, -NEVER, shift)
+
+
+@triton.jit
+def weights(scores: tl.tensor, shift: tl.tensor, problem: Problem, C: tl.constexpr) -> tl.tensor:
+    """exp(score - LSE), in the backward pass."""
+    exponent = (scores if C.natural else scores * (_gain(problem) * LOG2_E)) - shift
+    return exp_of_shift(tl.minimum(exponent, 0.0, tl.PropagateNan.ALL), C)
 
 
 @triton.jit

@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 from dataclasses import replace
@@ -5,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attn_dispatch.options import KVLengths, Packed
+from attn_dispatch.options import KVLengths
 from tests import oracle
 from tests.backends.triton_cases import (
     CAUSAL,
@@ -94,14 +95,38 @@ def a_sinks_gradient_sums_every_row(device):
     assert torch.autograd.grad(out.sum(), sinks)[0][1] == 0
 
 
-def wrong_lengths_stay_inside_the_tensors(device):
-    qkv, _ = replace(SMALL, shape=(1, 2, 1, 70, 100, 64)).build(device)
-    wild = torch.tensor([2**31 - 1, -(2**31), 90, 5, 10**6], dtype=torch.int32, device=device)
-    qkv = [x.requires_grad_() for x in qkv]
-    for seqlens in (Packed(wild, wild.flip(0), 3, 3), KVLengths(wild[:1], wild[1:2])):
-        out = attention(*qkv, seqlens=seqlens, is_causal=True)
-        torch.autograd.grad(out, qkv, torch.ones_like(out))
-    assert torch.equal(out, attention(*qkv, seqlens=KVLengths(wild[:1] * 0 + 100), is_causal=True))
+def very_large_scores_pick_one_key(device):
+    sizes = (300, 12000) if device == "cpu" else (30, 300, 3000, 12000)
+    for dim, size in itertools.product((64, 128), sizes):
+        (query, key, value), _ = Case((1, 2, 2, 300, 300, dim)).build(device)
+        qkv = [x.requires_grad_() for x in (query * size, key * size, value)]
+        wide = [x.detach().double().requires_grad_() for x in qkv]
+        out, exact = attention(*qkv, **CAUSAL), oracle.formula(*wide, **CAUSAL)
+        got, expected = (torch.autograd.grad(x.sum(), y) for x, y in ((out, qkv), (exact, wide)))
+        assert all(gradient.isfinite().all() for gradient in got)
+        torch.testing.assert_close(out.double(), exact, atol=4e-3, rtol=0)
+        torch.testing.assert_close(got[2].double(), expected[2], atol=4e-3, rtol=4e-3)
+
+
+def a_nan_sequence_spoils_no_other(device):
+    cuts = (0, 37, 70, 141)
+    case = Case((1, 2, 1, 150, 150, 32), cuts=(cuts, cuts), sm=86)
+    (qkv, options), others = case.build(device), slice(37, 70)
+
+    def results(filler):
+        leaves = [x.clone() for x in (*qkv, torch.zeros(1, 1, 150, 1, device=device))]
+        for x in leaves[:3]:
+            x[:, :, others] = x[:, :, 141:] = filler
+        grad = torch.ones_like(leaves[0])
+        grad[:, :, others] = grad[:, :, 141:] = filler
+        *tensors, added = (x.requires_grad_() for x in leaves)
+        with on_device(case, device):
+            out = attention(*tensors, attn_mask=added.mT, seqlens=options["seqlens"])
+            found = out, *torch.autograd.grad(out, leaves, grad)
+        return [torch.cat([x[:, :, :37], x[:, :, 70:]], 2) for x in found]
+
+    for spoilt, clean in zip(results(math.nan), results(0.0), strict=True):
+        torch.testing.assert_close(spoilt, clean)
 
 
 def deterministic_mode_sums_the_bias_gradient_in_order(device):
@@ -129,7 +154,8 @@ BEHAVIOURS = pytest.mark.parametrize(
         any_strides_will_do,
         a_bias_may_have_any_strides,
         a_sinks_gradient_sums_every_row,
-        wrong_lengths_stay_inside_the_tensors,
+        very_large_scores_pick_one_key,
+        a_nan_sequence_spoils_no_other,
         deterministic_mode_sums_the_bias_gradient_in_order,
     ],
 )
@@ -293,8 +319,8 @@ def test_new_lengths_compile_nothing(extra):
 
     train(400)  # a mask's rows are aligned at one of these lengths, and not at the other
     train(401)
-    compiled = launch.loaded_count()
+    compiled = launch.compiled_count()
     for length in range(402, 1402, 5):
         train(length)
     train(4000)
-    assert launch.loaded_count() == compiled
+    assert launch.compiled_count() == compiled

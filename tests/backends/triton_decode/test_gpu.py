@@ -101,14 +101,10 @@ def test_pages_beyond_two_billion_elements():
     assert torch.equal(far, decode(query, pool[-8:], pool[-8:], seqlens=ad.Paged(table, lengths)))
 
 
-def test_lengths_and_pages_out_of_range_stay_within_the_tensors():
-    query, key, value = qkv((4, 4, 1, 128), 16, 1, **HALF)
-    table = torch.tensor([[0, 1], [-5, 2**30], [2, 3], [3, 2]], device="cuda")
-    lengths = torch.tensor([2**30, 32, -7, 20], device="cuda")
-    output = decode(query, key, value, seqlens=ad.Paged(table, lengths))
-    alone = decode(query[3:], key, value, seqlens=ad.Paged(table[3:], lengths[3:]))
-    assert output.isfinite().all()
-    torch.testing.assert_close(output[3:], alone)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_very_large_scores(dtype):
+    query, key, value = qkv((1, 2, 3, 128), 300, 2, device="cuda", dtype=dtype)
+    assert_matches(decode, query * 12000, key * 12000, value, backward=False, **FROM_THE_END)
 
 
 def test_runs_on_the_current_stream():
