@@ -54,23 +54,56 @@ class _Launch(NamedTuple):
     parameters: Sequence[Parameter]
 
 
-_session: ContextVar[tuple[torch.device, list[_Launch]]] = ContextVar("attn_dispatch_launches")
+class _Session(NamedTuple):
+    device: torch.device
+    launches: list[_Launch]
+    calls: list[Callable[[], object]] | None = None  # in their place, if nothing is recorded
+
+
+_session: ContextVar[_Session] = ContextVar("attn_dispatch_launches")
 
 
 def device() -> torch.device:
     """Where the running body's kernels will run."""
-    return _session.get()[0]
+    return _session.get().device
 
 
 def add(function: Function, grid: Grid, parameters: Sequence[Parameter]) -> None:
     if all(grid):
-        _session.get()[1].append(_Launch(function, grid, parameters))
+        _session.get().launches.append(_Launch(function, grid, parameters))
+
+
+def is_recording() -> bool:
+    return _session.get().calls is None
+
+
+def add_call(grid: Grid, launch: Callable[[], object]) -> None:
+    """`add`, inside `run_unrecorded`."""
+    calls = _session.get().calls
+    if all(grid) and calls is not None:
+        calls.append(launch)
+
+
+def run_unrecorded(tensors: Tensors, body: Body) -> Sequence[Tensor | None]:
+    """Run a body on the real tensors, with kernels that launch themselves."""
+    assert tensors[0] is not None
+    calls: list[Callable[[], object]] = []
+    with torch.cuda.device(tensors[0].device), torch.no_grad():
+        with _inside(_Session(tensors[0].device, [], calls)):
+            results = body(*tensors)
+        for launch in calls:
+            launch()
+    return results
+
+
+def discarded() -> contextlib.AbstractContextManager[None]:
+    """What a body adds in here is not launched."""
+    return _inside(_Session(device(), [], None if is_recording() else []))
 
 
 @contextlib.contextmanager
-def discarded() -> Iterator[None]:
-    """What a body adds in here is not launched."""
-    token = _session.set((device(), []))
+def _inside(session: _Session) -> Iterator[None]:
+    token = _session.set(session)
     try:
         yield
     finally:
@@ -128,14 +161,14 @@ class _Recording:
         assert tensors[0] is not None
         self._index = tensors[0].get_device()
         launches: list[_Launch] = []
-        token = _session.set((tensors[0].device, launches))
-        watched = torch_private.dispatch_modes()
-        try:
-            with torch_private.unobserved() if watched else contextlib.nullcontext():
-                stand_ins = [None if x is None else _stand_in(x) for x in tensors]
-                results = body(*stand_ins)
-        finally:
-            _session.reset(token)
+        with (
+            _inside(_Session(tensors[0].device, launches)),
+            torch_private.unobserved()
+            if torch_private.dispatch_modes()
+            else contextlib.nullcontext(),
+        ):
+            stand_ins = [None if x is None else _stand_in(x) for x in tensors]
+            results = body(*stand_ins)
         self._results = [
             None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in results
         ]
@@ -247,6 +280,10 @@ class _Recording:
                 driver.check(self._cuda.cuTensorMapEncodeTiled(*arguments))
             elif addresses[number] != before[number]:
                 driver.check(self._cuda.cuTensorMapReplaceAddress(arguments[0], start))
-        for config, _ in self._launches:
-            config.stream = stream
+        if stream != self._stream:
+            for config, _ in self._launches:
+                config.stream = stream
+            # Their owner may drop them while this stream still has the launches queued.
+            for constant in self._constants:
+                constant.record_stream(torch.cuda.current_stream(self._index))
         self._addresses, self._stream = addresses, stream

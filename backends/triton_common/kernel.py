@@ -14,7 +14,6 @@ from ..launching.driver import Grid
 from . import backward, forward, launch
 from .arguments import GROUP_ROWS, Problem, Variant, Walk
 from .copies import cut_into_planes, widened
-from .hopper import kernels as hopper
 from .launch import Descriptor, View
 from .tiles import Tile, width_of
 
@@ -26,10 +25,10 @@ PROGRAM_RESERVE = 1024  # bytes of shared memory that the driver keeps for each 
 WAVES = 2  # of programs among the heads that take turns, so that short rows fill in after long ones
 
 Role = Literal["forward", "query_grad", "key_grad"]
-_FUNCTIONS = {  # portable, and for Hopper
-    "forward": (forward.attend, hopper.attend),
-    "query_grad": (backward.query_gradient, hopper.query_gradient),
-    "key_grad": (backward.key_value_gradients, hopper.key_value_gradients),
+_FUNCTIONS = {
+    "forward": forward.attend,
+    "query_grad": backward.query_gradient,
+    "key_grad": backward.key_value_gradients,
 }
 
 
@@ -37,7 +36,7 @@ class Kernel:
     def __init__(self, role: Role, call: Call, machine: Machine, tile: Tile) -> None:
         self.variant = variant = _variant(role, call, machine, tile)
         self._call, self._machine = call, machine
-        self._function = _FUNCTIONS[role][tile.hopper]
+        self._function = _FUNCTIONS[role]
         self._members = call.batch * (call.kv_heads if variant.owns_keys else call.heads)
         self._rereads = min(call.max_q or call.q_len, call.kv_len) >= REREADING_ROWS
         # Every tile in the band. A route may narrow it.
@@ -90,7 +89,8 @@ class Kernel:
         if written is not None:
             width = width_of(written.shape[3])
             args += (self._bounded(written, GROUP_ROWS, width) if variant.tma_store else None,)
-        launch.launch(self._function, grid, variant, *args, problem, walk, bias, replay.ZERO)
+        function = _for_hopper(self._function)
+        launch.launch(function, grid, variant, *args, problem, walk, bias, replay.ZERO)
 
     def _bias_tiles(self, bias: Tensor) -> Descriptor:
         step = self.variant.step
@@ -98,6 +98,15 @@ class Kernel:
         batch, heads, _, keys = bias.shape
         shape, strides = (batch, heads, self._call.q_len, keys), launch.broadcast_strides(bias)
         return Descriptor(bias, shape, strides, [1, 1, *sides])
+
+
+def _for_hopper(portable: Any) -> Any:
+    """The Gluon kernel of the same name. Gluon is experimental: its import may fail."""
+    try:
+        from .hopper import kernels
+    except (ImportError, AttributeError) as error:
+        raise launch.CompileError(f"Gluon did not import: {error}") from error
+    return getattr(kernels, portable.__name__)
 
 
 def bias_broadcasts(call: Call) -> bool:

@@ -4,7 +4,7 @@
 becomes 1 or a multiple of 16. Here the rules are fixed:
 
 - The kernel's last parameter, and its only `tl.constexpr`, is a named tuple: the variant. Its
-  `warps` and `stages` fields, and `registers` (a cap) if it has one, also go to the compiler.
+  `warps` and `stages` go to the compiler, as do `registers` (a cap) and `asserts` if it has them.
 - An int is int32, a float is float32, a tensor is a pointer of unknown alignment, and None is None.
 - A `View` is an aligned tensor with its strides, a `Strided` is any tensor with its strides, and a
   `Descriptor` is read by TMA.
@@ -13,23 +13,21 @@ becomes 1 or a multiple of 16. Here the rules are fixed:
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
-from triton._utils import canonicalize_dtype
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.experimental.gluon._runtime import GluonASTSource
-from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.language import constexpr, str_to_ty
-from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from attn_dispatch.errors import logger
 from attn_dispatch.flat import Tensors
 from attn_dispatch.machine import machine_of
 from attn_dispatch.strides import ALIGNMENT, MAX_ROW_STRIDE
@@ -37,10 +35,33 @@ from attn_dispatch.strides import ALIGNMENT, MAX_ROW_STRIDE
 from ..launching import driver, replay
 from ..launching.driver import Grid
 from ..launching.replay import Parameter, Pointer, TensorMap
+from .releases import GluonSource, gl
 
 _int32, _int64, _float32 = (struct.Struct(code).pack for code in "iqf")
 _SPARE: list[Parameter] = [[bytes(8)]] * 2  # in case a later Triton adds more scratch pointers
-_loaded: dict[Hashable, tuple[driver.Function, Any]] = {}
+_ELEMENTS = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.bool: "u1",
+    torch.int8: "i8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+# Each is a compiled kernel, or why there is none.
+_compiled: dict[Hashable, Any] = {}
+_loaded: dict[Hashable, driver.Function] = {}
+_can_replay = True
+
+
+class CompileError(RuntimeError):
+    """A kernel did not compile for this card, or does not fit it."""
+
+
+class _UnknownConvention(Exception):
+    """This Triton passes a kernel its arguments in a way that `parameters` does not know."""
 
 
 class View(NamedTuple):
@@ -109,8 +130,21 @@ def broadcast_strides(tensor: Tensor) -> list[int]:
 
 def run(recordings: replay.Recordings, tensors: Tensors, body: replay.Body) -> Any:
     """Run a body. Tensors on the CPU are for Triton's interpreter, which needs the real ones."""
+    global _can_replay
     assert tensors[0] is not None
-    return recordings.run(tensors, body) if tensors[0].is_cuda else body(*tensors)
+    if not tensors[0].is_cuda:
+        return body(*tensors)
+    if _can_replay:
+        try:
+            return recordings.run(tensors, body)
+        except _UnknownConvention as error:
+            _can_replay = False
+            logger.warning(
+                "Triton %s launches kernels in a way that is new (%s). Its own launcher takes "
+                "over, which costs the host more time",
+                *(triton.__version__, error),
+            )
+    return replay.run_unrecorded(tensors, body)
 
 
 def launch(kernel: Any, grid: Grid | Callable[[int], Grid], variant: Any, *args: Any) -> None:
@@ -118,34 +152,76 @@ def launch(kernel: Any, grid: Grid | Callable[[int], Grid], variant: Any, *args:
     if not isinstance(kernel, triton.JITFunction):  # TRITON_INTERPRET=1
         kernel[grid](*args, variant)
         return
-    key = (kernel.fn, replay.device(), variant, _types(args))
+    device = replay.device()
+    key = (kernel.fn, device, variant, _types(args))
+    if key not in _compiled:
+        _compiled[key] = _compile_to_fit(kernel, device, variant, args)
+    if isinstance(compiled := _compiled[key], str):
+        raise CompileError(compiled)
+    grid = grid(compiled.metadata.shared) if callable(grid) else grid
+    if not replay.is_recording():
+        replay.add_call(grid, functools.partial(compiled[grid], *_for_triton(args), variant))
+        return
     if key not in _loaded:
-        _loaded[key] = _load(kernel, replay.device(), variant, args)
-    function, metadata = _loaded[key]
-    grid = grid(function.shared_bytes) if callable(grid) else grid
-    replay.add(function, grid, parameters(metadata, args) + _SPARE)
+        _loaded[key] = _load(compiled, device, args)
+    replay.add(_loaded[key], grid, parameters(compiled.metadata, args) + _SPARE)
 
 
-def loaded_count() -> int:
-    return len(_loaded)
+def compiled_count() -> int:
+    return len(_compiled)
 
 
-def _load(
-    kernel: Any, device: torch.device, variant: Any, args: tuple[Any, ...]
-) -> tuple[driver.Function, Any]:
+def _compile_to_fit(kernel: Any, device: torch.device, variant: Any, args: tuple[Any, ...]) -> Any:
     machine = machine_of(device)
-    compiled = compile_kernel(kernel, GPUTarget("cuda", machine.sm, 32), variant, *args)
-    metadata = compiled.metadata
-    if metadata.shared > machine.shared_memory:
-        raise triton.OutOfResources(metadata.shared, machine.shared_memory, "shared memory")
+    try:
+        compiled = compile_kernel(kernel, GPUTarget("cuda", machine.sm, 32), variant, *args)
+        if (shared := compiled.metadata.shared) > machine.shared_memory:
+            raise triton.OutOfResources(shared, machine.shared_memory, "shared memory")
+    except Exception as error:
+        return f"{kernel.__name__} did not compile: {_root_cause(error)}"
+    return compiled
+
+
+def _root_cause(error: BaseException) -> str:
+    """Triton wraps an error once for each function that it passes through."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {error}"
+
+
+def _load(compiled: Any, device: torch.device, args: tuple[Any, ...]) -> driver.Function:
+    """A wrong guess at Triton's calling convention would be an illegal address, so make sure."""
+    try:
+        metadata, code = compiled.metadata, compiled.kernel
+        sizes = list(map(replay.size_of, parameters(metadata, args)))
+        needs_scratch = metadata.global_scratch_size or metadata.profile_scratch_size
+    except (AttributeError, LookupError, TypeError, StopIteration) as error:
+        raise _UnknownConvention(_root_cause(error)) from error
     threads = 32 * metadata.num_warps
-    function = driver.load(compiled.kernel, metadata.name, threads, metadata.shared, device.index)
-    # A wrong guess at Triton's calling convention would be an illegal address, so make sure.
-    sizes = list(map(replay.size_of, parameters(metadata, args)))
-    needs_scratch = metadata.global_scratch_size or metadata.profile_scratch_size
+    function = driver.load(code, metadata.name, threads, metadata.shared, device.index)
     if needs_scratch or not driver.takes(function, sizes, device.index):
-        raise RuntimeError(f"Triton {triton.__version__} passes arguments in a way that is new")
-    return function, metadata
+        raise _UnknownConvention(f"{metadata.name} takes other parameters than were expected")
+    return function
+
+
+class _Address(NamedTuple):
+    """A tensor's stand-in for Triton's launcher, at an address that may lie before its storage."""
+
+    tensor: Tensor
+    skipped_bytes: int
+
+    def data_ptr(self) -> int:
+        return self.tensor.data_ptr() + self.skipped_bytes
+
+
+def _for_triton(args: tuple[Any, ...]) -> Iterator[Any]:
+    for arg in args:
+        if arg is replay.ZERO:
+            yield torch.zeros_like(arg, device=replay.device())
+        elif isinstance(arg, Descriptor):
+            yield replace(arg, base=_Address(arg.base, arg.skipped_bytes))
+        else:
+            yield arg
 
 
 def parameters(metadata: Any, args: tuple[Any, ...]) -> list[Parameter]:
@@ -191,10 +267,14 @@ def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> 
             divisors = (ALIGNMENT, *[ALIGNMENT // leaf.dtype.itemsize] * 3)
             hints |= {(*path, i): [["tt.divisibility", n]] for i, n in enumerate(divisors)}
     signature = dict(zip(kernel.arg_names, types, strict=True))
-    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(
-        kernel, signature, constants, hints
-    )
-    options = {"num_warps": variant.warps, "num_stages": variant.stages}
+    source = (GluonSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
+    options = {
+        "num_warps": variant.warps,
+        "num_stages": variant.stages,
+        "enable_fp_fusion": True,  # off by default from Triton 3.9
+        "debug": getattr(variant, "asserts", False),
+        "sanitize_overflow": False,
+    }
     if registers := getattr(variant, "registers", None):
         options["maxnreg"] = registers
     return triton.compile(source, target=target, options=options)
@@ -217,11 +297,13 @@ def _signature(arg: Any, is_gluon: bool = False) -> Any:
     if isinstance(arg, tuple):
         return type(arg)(*map(_signature, arg))
     if isinstance(arg, Descriptor):
-        dtype, block = canonicalize_dtype(arg.base.dtype), list(arg.block_shape)
-        layout = f",{NVMMASharedLayout.get_default_for(block, str_to_ty(dtype, None))!r}"
-        return f"tensordesc<{dtype}{block}{layout if is_gluon else ''}>"
+        dtype, block = _ELEMENTS[arg.base.dtype], list(arg.block_shape)
+        if not is_gluon:
+            return f"tensordesc<{dtype}{block}>"
+        layout = gl.NVMMASharedLayout.get_default_for(block, str_to_ty(dtype, None))
+        return f"tensordesc<{dtype}{block},{layout!r}>"
     if isinstance(arg, Tensor):
-        return mangle_type(arg)
+        return f"*{_ELEMENTS[arg.dtype]}"
     return {int: "i32", float: "fp32", type(None): "constexpr"}[type(arg)]
 
 

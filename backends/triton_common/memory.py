@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
-from triton.experimental.gluon import language as gl
 
 from .geometry import Job
 from .launch import View
+from .releases import gl
 
 # A View, or a descriptor if the variant says so. Triton evaluates annotations, and takes no union.
 Source: TypeAlias = tl.core.base_value

@@ -1,41 +1,46 @@
 """Host code: allocate the results of a forward or backward pass and launch its kernels."""
 
 import abc
-import functools
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from attn_dispatch import flat
 from attn_dispatch.backend import Gradients, Inputs, Outputs
 from attn_dispatch.block_sparse import BlockSparse
 from attn_dispatch.call import Call
+from attn_dispatch.errors import logger
 from attn_dispatch.machine import Machine
 from attn_dispatch.strides import rows_like
 
 from ..launching.replay import Recordings, discarded
 from ..repairs import round_up
-from . import bias, launch
+from . import bias, launch, tiles
 from .arguments import Dropout, Packing, Problem, Route, Slopes, Splits, Variant
 from .backward import Statistics
 from .forward import MergeVariant, Results, merge
 from .kernel import Kernel
-from .launch import View, view
+from .launch import CompileError, View, view
+from .lengths import assert_lengths
 from .readable import Operands, readable
 from .sinks import sinks_gradient
-from .tiles import Tiles, rivals, width_of
+from .tiles import Tile, Tiles, width_of
 
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
+_Body = Callable[[Tiles, Operands, BlockSparse | None], flat.Tensors]
+_has_stepped_down = False
 
 
 class Plan(abc.ABC):
     """The three kernels of one call, with what can be worked out before the tensors arrive."""
 
-    def __init__(self, call: Call, machine: Machine, tiles: Tiles) -> None:
-        self.call, self._machine, self._tiles = call, machine, tiles
-        self._forward = Kernel("forward", call, machine, tiles.forward)
+    def __init__(self, call: Call, machine: Machine, largest_side: int | None = None) -> None:
+        self.call, self._machine, self._largest_side = call, machine, largest_side
+        self._tiles = tiles.choose(call, machine, largest_side)
         everything = call.q_len + call.kv_len
         left, right = (everything if side is None else min(side, everything) for side in call.band)
         self.problem = Problem(
@@ -52,13 +57,6 @@ class Plan(abc.ABC):
     ) -> list[Route]:
         """The tiles that each of these kernels visits. Part of a body of `replay`."""
 
-    @functools.cached_property
-    def _backward(self) -> tuple[Kernel, Kernel]:
-        return (
-            Kernel("query_grad", self.call, self._machine, self._tiles.query_grad),
-            Kernel("key_grad", self.call, self._machine, self._tiles.key_grad),
-        )
-
     def forward(self, inputs: Inputs) -> Outputs:
         # Drawn on the device, so that a captured graph gets a new seed at each replay.
         seed = torch.randint(2**62, (1,), device=inputs[0].device) if self.call.dropout_p else None
@@ -73,31 +71,46 @@ class Plan(abc.ABC):
             bias_grad = bias.summed_gradient(self.call, bias_grad)
         return _new(Gradients, (dq, dk, dv, bias_grad, sinks_grad, None, None))
 
-    def _run(
-        self, body: Callable[[Operands, BlockSparse | None], Any], x: Inputs, rest: flat.Tensors
-    ) -> Any:
+    def _run(self, body: _Body, x: Inputs, rest: flat.Tensors) -> Any:
         query, key, value, mask, added, sparse, seqlens, slopes, sinks, _ = x
         first, second, _ = flat.seqlens_tensors(seqlens)
         tensors = (query, key, value, mask, added, slopes, sinks, first, second, *rest)
         if found := self._recordings.run(tensors):
             return found
         tensors = readable(Operands(*tensors))[: len(tensors)]
-        return launch.run(self._recordings, tensors, lambda *x: body(self._operands(x), sparse))
+
+        def run_with(chosen: Tiles) -> Any:
+            return launch.run(
+                self._recordings, tensors, lambda *x: body(chosen, self._operands(x), sparse)
+            )
+
+        try:
+            return run_with(self._tiles)
+        except CompileError as error:
+            portable = tiles.portable(self.call, self._machine, self._largest_side)
+            if portable == self._tiles:
+                raise
+            found = run_with(portable)
+            _warn_of_step_down(error)
+            return found
 
     def _operands(self, tensors: flat.Tensors) -> Operands:
         x = Operands(*tensors)
         return x if x.bias is None else x._replace(bias=bias.padded(x.bias, self.call.kv_len))
 
-    def _attend(self, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
-        loaded = launch.loaded_count()
-        results = self._attend_by(self._forward, x, sparse)
-        if launch.loaded_count() > loaded:  # compile its rivals too, so that no later length waits
-            with discarded():
-                for tile in rivals(self.call, self._tiles.forward):
-                    self._attend_by(Kernel("forward", self.call, self._machine, tile), x, sparse)
+    def _attend(self, chosen: Tiles, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
+        if self.call.seqlens:
+            assert_lengths(self.call, (x.first_seqlens, x.second_seqlens, None), 0)
+        count = launch.compiled_count()
+        results = self._attend_by(chosen.forward, x, sparse)
+        if launch.compiled_count() > count:  # compile its rivals too, so that no later length waits
+            with discarded(), contextlib.suppress(CompileError):
+                for tile in tiles.rivals(self.call, chosen.forward):
+                    self._attend_by(tile, x, sparse)
         return results
 
-    def _attend_by(self, kernel: Kernel, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
+    def _attend_by(self, tile: Tile, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
+        kernel = Kernel("forward", self.call, self._machine, tile)
         call, variant = self.call, kernel.variant
         ((walk, splits),) = self.routes(x, sparse, (kernel,))
         out = rows_like(x.query, call.value_dim)
@@ -121,11 +134,15 @@ class Plan(abc.ABC):
             _merge(results, splits, variant)
         return out, lse
 
-    def _differentiate(self, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
-        call, (for_queries, for_keys) = self.call, self._backward
+    def _differentiate(
+        self, chosen: Tiles, x: Operands, sparse: BlockSparse | None
+    ) -> flat.Tensors:
+        call = self.call
+        for_queries = Kernel("query_grad", call, self._machine, chosen.query_grad)
+        for_keys = Kernel("key_grad", call, self._machine, chosen.key_grad)
         head_width, value_width = for_keys.variant.head_width, for_keys.variant.value_width
         problem = self._problem(x)
-        by_query, by_key = self.routes(x, sparse, self._backward)
+        by_query, by_key = self.routes(x, sparse, (for_queries, for_keys))
         prepared = x.lse.new_empty((call.batch, call.heads, 2, round_up(call.q_len, 4)))
         statistics = Statistics(x.lse, x.lse_grad, view(prepared))
         bias_grad = bias.zero_gradient(call, x.query) if call.bias_grad else None
@@ -177,6 +194,16 @@ class Plan(abc.ABC):
         else:
             given |= {"lengths": x.first_seqlens, "starts": x.second_seqlens}
         return self.problem._replace(**given)
+
+
+def _warn_of_step_down(error: CompileError) -> None:
+    global _has_stepped_down
+    if not _has_stepped_down:
+        _has_stepped_down = True
+        logger.warning(
+            "the portable kernels stand in for Hopper's, and are slower. With Triton %s, %s",
+            *(triton.__version__, error),
+        )
 
 
 def _padding_level(dtype: torch.dtype) -> float:

@@ -118,18 +118,26 @@ def width_of(dim: int) -> int:
 
 def choose(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
     """The tiles of the three kernels, with no side over `largest`."""
-    width = max(call.head_dim, call.value_dim)
-    is_short = max(call.q_len, call.kv_len) <= SHORT
-    side = min(largest or 128, SHORT if is_short else 128)
+    width, side = max(call.head_dim, call.value_dim), _side(call, largest)
     if machine.sm == 90 and side >= GROUP_ROWS and (tiles := _for_hopper(call, width, side)):
         choices = rivals(call, tiles.forward)
         return tiles._replace(forward=_fastest(call, machine, choices)) if choices else tiles
+    return portable(call, machine, largest)
+
+
+def _side(call: Call, largest: int | None) -> int:
+    return min(largest or 128, SHORT if max(call.q_len, call.kv_len) <= SHORT else 128)
+
+
+def portable(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
+    """As `choose`, among the tiles that need neither Gluon nor TMA."""
+    width, side = max(call.head_dim, call.value_dim), _side(call, largest)
     if (machine.sm or 0) < 80:
         table = _NO_TENSOR_CORES
     else:
         table = _FLOAT if call.dtype.itemsize == 4 else _HALF
     tiles = Tiles(*(_shrink(tile, side) for tile in _entry(table, width)))
-    if is_short:
+    if max(call.q_len, call.kv_len) <= SHORT:
         return Tiles(*(tile._replace(stages=1) for tile in tiles))
     if table is not _HALF or side >= GROUP_ROWS or width > 128:
         return tiles

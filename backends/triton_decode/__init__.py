@@ -86,6 +86,7 @@ class TritonDecode(KernelBackend):
         Feature.VALUE_DIM,
         Feature.DETERMINISTIC,
     }
+    asserts_lengths = True
     repairs = (pad_head_dim(8),)
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:

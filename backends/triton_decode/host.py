@@ -14,6 +14,7 @@ from attn_dispatch.strides import rows_like
 from ..launching.replay import Recordings
 from ..triton_common import launch
 from ..triton_common.launch import View, view
+from ..triton_common.lengths import assert_lengths
 from .arguments import Cache, Options
 from .kernel import decode
 from .plan import Plan, plan_for
@@ -55,6 +56,8 @@ def _attend(
     output = rows_like(query, call.value_dim)
     lse = query.new_empty(rows, dtype=torch.float32) if call.return_lse else None
     scratch = query.new_empty(call.kv_heads * slots * variant.slot_size, dtype=torch.float32)
+    if call.seqlens:
+        assert_lengths(call, seqlens, len(key))
     first, second, third = seqlens
     cache = Cache(second, None, third, first, len(key)) if call.page_size else Cache(first, second)
     options = Options(

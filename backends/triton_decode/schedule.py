@@ -1,8 +1,7 @@
 """Which rows and keys each program of the decode kernel works on.
 
 A row is one query token of one head. The rows that share a key head are cut into tiles, and the
-keys that a tile sees are cut into splits. Whatever is read from the device is clamped before it
-is used, so wrong lengths give wrong numbers and never a wrong address.
+keys that a tile sees are cut into splits. Lengths are asserted by the launch before this one.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"

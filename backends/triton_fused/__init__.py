@@ -29,6 +29,7 @@ class TritonFused(TiledBackend):
     name = "triton_fused"
     requires = (*REQUIRES, HeadDim(max=512))
     features = FEATURES | {Feature.PACKED, Feature.KV_LENGTHS}
+    asserts_lengths = True
 
     def plan(self, call: Call, inputs: Inputs) -> Plan:
         return _planner()(call, inputs.query.device)

@@ -9,7 +9,6 @@ from attn_dispatch.block_sparse import BlockSparse
 from attn_dispatch.call import Call
 from attn_dispatch.machine import machine_of
 
-from ..triton_common import tiles
 from ..triton_common.arguments import Bits, Route, Variant, Walk
 from ..triton_common.kernel import Kernel
 from ..triton_common.masks import scan_bias, scan_mask
@@ -53,5 +52,4 @@ class FusedPlan(Plan):
 
 @functools.lru_cache(maxsize=256)
 def plan_for(call: Call, device: torch.device) -> Plan:
-    machine = machine_of(device)
-    return FusedPlan(call, machine, tiles.choose(call, machine))
+    return FusedPlan(call, machine_of(device))

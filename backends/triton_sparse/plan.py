@@ -10,7 +10,6 @@ from attn_dispatch.call import Call
 from attn_dispatch.machine import machine_of
 
 from ..launching import replay
-from ..triton_common import tiles
 from ..triton_common.arguments import Route, Variant, Walk
 from ..triton_common.kernel import Kernel
 from ..triton_common.masks import scan_mask
@@ -70,4 +69,4 @@ def _plan(call: Call, sparse: BlockSparse, device: torch.device) -> Plan:
         "triton side", lambda: tables.cheapest_side(sparse.grid(device), sparse.block)
     )
     machine = machine_of(device)
-    return SparsePlan(call, machine, tiles.choose(call, machine, side))
+    return SparsePlan(call, machine, side)

@@ -43,6 +43,9 @@ def cuda(monkeypatch):
     monkeypatch.setattr(driver, "library", lambda: fake)
     monkeypatch.setattr(torch_private, "raw_stream", lambda index: 7)
     monkeypatch.setattr(torch_private, "current_gpu", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: torch_private.raw_stream(index))
+    fake.marked = []
+    monkeypatch.setattr(TABLE, "record_stream", fake.marked.append)
     return fake
 
 
@@ -107,3 +110,11 @@ def test_a_failed_launch_raises(cuda, status, error):
     cuda.status = status
     with pytest.raises(error, match="the CUDA driver reported"):
         Recordings().run((torch.empty(4, 8), None, torch.empty(4, 8)), body)
+
+
+def test_a_constant_outlives_the_launches_of_every_stream(cuda, monkeypatch):
+    recordings, tensor = Recordings(), torch.empty(4, 8)
+    for stream in (7, 7, 8):
+        monkeypatch.setattr(torch_private, "raw_stream", lambda index, stream=stream: stream)
+        recordings.run((tensor, None, tensor), body)
+    assert cuda.marked == [7, 8]

@@ -19,6 +19,7 @@ from ..backward import prepared_rows
 from ..geometry import Job, Place, begin_walk, job_at, locate, take_step
 from ..launch import View
 from ..memory import Source, store_own
+from ..releases import async_load, tma_load, tma_store
 
 ROWS = tl.constexpr(GROUP_ROWS)
 _PLACE_FIELDS = tl.constexpr(len(Place._fields))
@@ -223,7 +224,7 @@ def store(
         _matrix(staged).store(narrow)
         hopper.fence_async_shared()
         corner = _corner(target, job, job.head, job.start, job.store_high)
-        tma.async_copy_shared_to_global(target, corner, staged)
+        tma_store(target, corner, staged)
     elif C.head_width > 256:  # no shared memory is left for a better layout
         store_own(results.whole, None, job, 0, narrow, DIM, C)
     else:
@@ -292,7 +293,7 @@ def _send_own(
         for group in tl.static_range(groups):
             corner = [place.batch, place.head, place.start + group * ROWS, 0]
             tile = pipeline.own.tiles[index].index(slot * groups + group)
-            tma.async_copy_global_to_shared(owned[index], corner, full, tile)
+            tma_load(owned[index], corner, full, tile)
 
 
 @gluon.jit
@@ -308,7 +309,7 @@ def _send(
     full = ring.full.index(slot)
     mbarrier.expect(full, tensor.block_type.nbytes + EXTRA_BYTES)
     corner = _corner(tensor, job, head, column, job.column_high)
-    tma.async_copy_global_to_shared(tensor, corner, full, ring.tiles.index(slot))
+    tma_load(tensor, corner, full, ring.tiles.index(slot))
 
 
 @gluon.jit
@@ -337,7 +338,7 @@ def _send_bias(
         row = job.start + group * ROWS
         corner = [batch, head, column, row] if C.owns_keys else [batch, head, row, column]
         tile = pipeline.biases.index(slot * groups + group)
-        tma.async_copy_global_to_shared(bias, corner, pipeline.first.full.index(slot), tile)
+        tma_load(bias, corner, pipeline.first.full.index(slot), tile)
 
 
 @gluon.jit
@@ -355,7 +356,7 @@ def _send_statistics(
     for index in tl.static_range(2):
         destination = pipeline.statistics.index(2 * slot + index)
         exists = queries < job.column_high
-        async_copy.async_copy_global_to_shared(destination, rows[index] + queries, exists)
+        async_load(destination, rows[index] + queries, exists)
     async_copy.mbarrier_arrive(pipeline.first.full.index(slot))
 
 

@@ -33,8 +33,8 @@ COMPILED = [
 
 @pytest.mark.parametrize(("sm", "case"), COMPILED)
 def test_kernel_compiles_within_shared_memory(sm, case):
-    [(_, used)] = shared_memory_used(sm, cases.run_for, sm, case)
-    assert 0 < used <= SHARED_MEMORY[sm]
+    used = dict(shared_memory_used(sm, cases.run_for, sm, case))
+    assert 0 < used["decode"] <= SHARED_MEMORY[sm]
 
 
 def _explain(q_shape, kv_shape, gpu="sm90", dtype=torch.float16, **options):

@@ -1,0 +1,31 @@
+"""Triton's names that are private, experimental or differ between releases, under ours.
+
+Gluon's are None where this Triton lacks them: a kernel that uses one then fails to compile, and
+the portable kernels run.
+"""
+
+import pkgutil
+from typing import Any
+
+_GLUON = "triton.experimental.gluon"
+_HOPPER = f"{_GLUON}.language.nvidia.hopper"
+
+
+def _first(*names: str) -> Any:
+    for name in names:
+        try:
+            return pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            continue
+    return None
+
+
+gl = _first(f"{_GLUON}.language")
+GluonSource = _first(f"{_GLUON}._runtime:GluonASTSource")
+
+# The second name of each is that of Triton 3.6 and 3.7. From 3.9 on it only raises an error.
+tma_load = _first(f"{_HOPPER}:tma.async_load", f"{_HOPPER}:tma.async_copy_global_to_shared")
+tma_store = _first(f"{_HOPPER}:tma.async_store", f"{_HOPPER}:tma.async_copy_shared_to_global")
+async_load = _first(
+    f"{_HOPPER}:async_copy.async_load", f"{_HOPPER}:async_copy.async_copy_global_to_shared"
+)
