@@ -27,7 +27,7 @@ from triton.compiler import ASTSource
 from triton.language import constexpr, str_to_ty
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from attn_dispatch.errors import logger
+from attn_dispatch.errors import logger, reraise_interruption
 from attn_dispatch.flat import Tensors
 from attn_dispatch.machine import machine_of
 from attn_dispatch.strides import ALIGNMENT, MAX_ROW_STRIDE
@@ -178,6 +178,7 @@ def _compile_to_fit(kernel: Any, device: torch.device, variant: Any, args: tuple
         if (shared := compiled.metadata.shared) > machine.shared_memory:
             raise triton.OutOfResources(shared, machine.shared_memory, "shared memory")
     except Exception as error:
+        reraise_interruption(error)
         return f"{kernel.__name__} did not compile: {_root_cause(error)}"
     return compiled
 
