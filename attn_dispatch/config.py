@@ -2,23 +2,22 @@
 
 import logging
 import os
-import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attn_dispatch.errors import ConfigError, logger
-from attn_dispatch.registry import normalise
+from attn_dispatch import config_file
+from attn_dispatch.errors import logger
+from attn_dispatch.locks import ForkSafeLock
 
 if TYPE_CHECKING:
     from attn_dispatch.schema import Settings
-
-FILE_NAME = "attn-dispatch.toml"
 
 on_change: list[Callable[[], None]] = []
 
 _current: "Settings | None" = None
 _handler: logging.Handler | None = None
+_importing = ForkSafeLock()
 
 
 def settings() -> "Settings":
@@ -37,34 +36,19 @@ def configure(path: str | os.PathLike[str] | None = None, **settings: Any) -> No
 
 
 def _read(path: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> "Settings":
-    from attn_dispatch import schema  # pydantic is slow to import
+    with _importing.current:
+        from attn_dispatch import schema  # pydantic is slow to import
 
     environment = schema.environment()
     variable = environment.pop("config", None)
-    nearby = (name for name in (FILE_NAME, "pyproject.toml") if Path(name).is_file())
-    found = path or variable or next(nearby, None)
-    file = Path(found or "").expanduser()
+    asked_for = path or variable
+    file = Path(os.path.expanduser(asked_for)) if asked_for else config_file.nearby()
+    table = config_file.read(file, schema.Settings.model_fields, bool(asked_for)) if file else {}
     return schema.merged(
-        schema.Layer(_table(file) if found else {}, lambda key: f"{file}: {key}", file.parent),
+        schema.Layer(table, lambda key: f"{file}: {key}", file.parent if file else Path()),
         schema.Layer(environment, lambda key: f"{schema.PREFIX}{key.upper()}"),
         schema.Layer(keywords, lambda key: f"configure(): {key}"),
     )
-
-
-def _table(path: Path) -> Mapping[str, Any]:
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path}: not UTF-8 text ({error}). Save it as UTF-8") from None
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot read the config file: {error.strerror}") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}") from None
-    if path.name != "pyproject.toml" and "tool" not in table:
-        return table
-    tools = table.get("tool")
-    sections = tools.items() if isinstance(tools, dict) else ()
-    return next((section for name, section in sections if normalise(name) == "attn_dispatch"), {})
 
 
 def _adopt(new: "Settings") -> "Settings":

@@ -2,14 +2,16 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 import platform
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from attn_dispatch.errors import ConfigError, choices
+from attn_dispatch.errors import ConfigError, choices, reraise_interruption
 
 Version = tuple[int, ...]
 
@@ -18,21 +20,24 @@ class _Architecture(NamedTuple):
     shared_memory: int
     multiprocessors: int
     half_flops: float
+    float_flops: float  # without tensor cores
     bandwidth: float
 
 
 # Shared memory is the limit for one block. The rest describes a typical card, for estimates.
 _ARCHITECTURES = {
-    50: _Architecture(49152, 56, 1e13, 5e11),
-    70: _Architecture(98304, 80, 1.1e14, 8.5e11),
-    75: _Architecture(65536, 68, 5.5e13, 5.5e11),
-    80: _Architecture(166912, 108, 2.8e14, 1.7e12),
-    86: _Architecture(101376, 82, 7e13, 8.5e11),
-    87: _Architecture(166912, 16, 4e13, 1.8e11),
-    89: _Architecture(101376, 128, 1.6e14, 9e11),
-    90: _Architecture(232448, 132, 7.5e14, 3e12),
-    100: _Architecture(232448, 148, 1.5e15, 7e12),
-    120: _Architecture(101376, 170, 2.1e14, 1.5e12),
+    50: _Architecture(49152, 56, 1e13, 9e12, 5e11),
+    70: _Architecture(98304, 80, 1.1e14, 1.4e13, 8.5e11),
+    75: _Architecture(65536, 68, 5.5e13, 1.3e13, 5.5e11),
+    80: _Architecture(166912, 108, 2.8e14, 2e13, 1.7e12),
+    86: _Architecture(101376, 82, 7e13, 3.5e13, 8.5e11),
+    87: _Architecture(166912, 16, 4e13, 5.3e12, 1.8e11),
+    89: _Architecture(101376, 128, 1.6e14, 8e13, 9e11),
+    90: _Architecture(232448, 132, 7.5e14, 5.4e13, 3e12),
+    100: _Architecture(232448, 148, 1.5e15, 7.5e13, 7e12),
+    110: _Architecture(232448, 20, 2e14, 8e12, 2.5e11),
+    120: _Architecture(101376, 170, 2.1e14, 1.05e14, 1.5e12),
+    121: _Architecture(101376, 48, 1e14, 3e13, 2.5e11),
 }
 
 # Each pattern is searched in a card's name, in lower case and with spaces and dashes removed.
@@ -41,12 +46,14 @@ _CARDS = {
     r"gtx10[5-8]0|p40": 61,
     r"v100|titanv": 70,
     r"(?<![a-z])(nvidia|tesla)*t4$|rtx20[6-8]0|gtx16[56]0|titanrtx|quadrortx": 75,
-    r"a[18]00(?!0\b|0$)|a30$": 80,
-    r"rtx30[5-9]0|a10g?$|a40$|rtxa[2-6][05]00": 86,
-    r"rtx40[5-9]0|l4$|l40s?$|ada": 89,
+    r"a[18]00(?!0)|a30$": 80,
+    r"rtx30[5-9]0|a10g?$|a40$|a2$|a16$|a1000|rtxa[2-6][05]00|rtxa[45]00": 86,
+    r"orin": 87,
+    r"rtx40[5-9]0|l4$|l20?$|l40s?$|ada": 89,
     r"h[128]00|h20$": 90,
     r"b[12]00": 100,
     r"b300": 103,
+    r"thor": 110,
     r"rtx50[5-9]0|rtxpro": 120,
     r"gb10$|dgxspark": 121,
 }
@@ -82,10 +89,21 @@ def parse_sm(given: str | float) -> int:
 @functools.cache
 def installed(distribution: str) -> str | None:
     """The version of an installed distribution, found without importing it."""
+    if distribution == "triton":
+        return _triton_version()
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def _triton_version() -> str | None:
+    """By its module, which pytorch-triton, triton-windows and others provide too."""
+    spec = importlib.util.find_spec("triton")
+    if spec is None or spec.origin is None:
+        return None
+    found = re.search(rb"__version__\s*=\s*['\"]([^'\"]+)", Path(spec.origin).read_bytes())
+    return found[1].decode() if found else None
 
 
 @dataclass(frozen=True)
@@ -121,7 +139,8 @@ class Machine:
 def _cudnn_version() -> Version | None:
     try:
         number = torch.backends.cudnn.version()
-    except RuntimeError:  # a cuDNN on the library path that does not match this torch
+    except RuntimeError as error:  # a cuDNN on the library path that does not match this torch
+        reraise_interruption(error)
         return None
     if not number:
         return None
@@ -131,14 +150,7 @@ def _cudnn_version() -> Version | None:
 
 def _nvidia(sm: int, name: str, cudnn: Version | None) -> Machine:
     typical = _ARCHITECTURES[max((known for known in _ARCHITECTURES if known <= sm), default=50)]
-    return Machine(
-        device="cuda",
-        name=name,
-        sm=sm,
-        cudnn=cudnn,
-        float_flops=typical.half_flops / 14,
-        **typical._asdict(),
-    )
+    return Machine(device="cuda", name=name, sm=sm, cudnn=cudnn, **typical._asdict())
 
 
 @functools.cache

@@ -2,15 +2,16 @@
 
 import importlib
 import importlib.metadata
+import importlib.util
 import pkgutil
 import re
-import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from attn_dispatch.backend import Backend
 from attn_dispatch.call import Feature
-from attn_dispatch.errors import ConfigError, choices, logger
+from attn_dispatch.errors import ConfigError, choices, logger, reraise_interruption
+from attn_dispatch.locks import ForkSafeLock
 from attn_dispatch.requirements import Rejection, Requirement
 
 ENTRY_POINTS = "attn_dispatch.backends"
@@ -19,11 +20,11 @@ REFERENCE = "naive"
 BackendClass = TypeVar("BackendClass", bound=type[Backend])
 
 on_change: list[Callable[[], None]] = []
-broken_plugins: dict[str, Rejection] = {}
+unloaded: dict[str, Rejection] = {}  # the backends whose modules failed to import
 
 # Replaced whole on each change, so that readers need no lock.
 _backends: dict[str, Backend] = {}
-_lock = threading.RLock()
+_lock = ForkSafeLock()
 _discovery_began = False
 
 
@@ -39,9 +40,9 @@ def register(cls: BackendClass) -> BackendClass:
     backend = cls()
     backend.name = normalise(cls.name)
     backend.features = frozenset(cls.features)
-    if not cls.__module__.startswith(ENTRY_POINTS):
+    if not is_built_in(cls):
         backends()  # ours come first, so that a clash is the newcomer's error
-    with _lock:
+    with _lock.current:
         holder = type(_backends.get(backend.name, backend))
         # The same class again is a notebook cell that was run twice.
         if (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
@@ -51,9 +52,13 @@ def register(cls: BackendClass) -> BackendClass:
     return cls
 
 
+def is_built_in(cls: type[Backend]) -> bool:
+    return cls.__module__.startswith(f"{ENTRY_POINTS}.")
+
+
 def unregister(name: str) -> None:
     global _backends
-    with _lock:
+    with _lock.current:
         _backends = {known: backend for known, backend in _backends.items() if known != name}
     _changed()
 
@@ -80,26 +85,48 @@ def _validate(cls: type[Backend]) -> None:
 def backends() -> Mapping[str, Backend]:
     """Every backend, by name."""
     global _discovery_began
-    with _lock:
+    with _lock.current:
         if not _discovery_began:
             _discovery_began = True
-            _discover()
+            try:
+                _discover()
+            except BaseException:  # an interruption must not leave half of them unknown
+                _discovery_began = False
+                raise
         return _backends
 
 
 def _discover() -> None:
     package = importlib.import_module(ENTRY_POINTS)
     for module in pkgutil.iter_modules(package.__path__, f"{ENTRY_POINTS}."):
-        importlib.import_module(module.name)
+        try:
+            importlib.import_module(module.name)
+        except Exception as error:
+            reraise_interruption(error)
+            name = module.name.rpartition(".")[2]
+            if name == REFERENCE:
+                raise
+            if _defines_a_backend(module.name):  # else those that import it will fail in turn
+                _note_unloaded(name, module.name, error)
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         try:
             loaded = entry.load()
             if isinstance(loaded, type):  # a module has registered its own classes
                 register(loaded)
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            broken_plugins[normalise(entry.name)] = Rejection("unavailable", entry.value, cause)
-            logger.warning("the plugin %s (%s) did not load: %s", entry.name, entry.value, cause)
+            reraise_interruption(error)
+            _note_unloaded(normalise(entry.name), entry.value, error)
+
+
+def _defines_a_backend(module: str) -> bool:
+    spec: Any = importlib.util.find_spec(module)
+    return "@register" in (spec.loader.get_source(module) or "@register")
+
+
+def _note_unloaded(name: str, source: str, error: Exception) -> None:
+    cause = f"{type(error).__name__}: {error}"
+    unloaded[name] = Rejection("unavailable", source, cause)
+    logger.warning("the backend %s (%s) did not load: %s", name, source, cause)
 
 
 def reference() -> Backend:
@@ -112,7 +139,7 @@ def resolve(given: object, source: str) -> tuple[str, ...]:
     parts = [given] if isinstance(given, str) else given
     if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
         raise ConfigError(f"{source}: expected a backend's name or a list of them, got {given!r}")
-    known = backends().keys() | broken_plugins.keys()
+    known = backends().keys() | unloaded.keys()
     names = [normalise(name) for part in parts for name in part.split(",") if name.strip()]
     for name in names:
         if name not in known:

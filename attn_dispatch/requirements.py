@@ -146,6 +146,17 @@ class Needs(Requirement):
         return f"a {self.feature} call"
 
 
+def pip_install(packages: str, upgrade: bool = False) -> str:
+    """A command that leaves torch as it is: else pip may replace it, and break what is built on it.
+
+    Triton is never named, since each torch is made for one release of it, and asks for that.
+    """
+    pin = f"torch=={installed('torch') or torch.__version__}"
+    if packages in ("torch", "triton"):
+        return f"pip install {pin}"
+    return f"pip install {'-U ' * upgrade}{packages} {pin}"
+
+
 @dataclass(frozen=True)
 class Installed(Requirement):
     """A distribution, by its name on PyPI. Its version also keys the stored measurements."""
@@ -154,12 +165,12 @@ class Installed(Requirement):
     min: str | None = None
 
     def check(self, call: Call, machine: Machine) -> Rejection | None:
-        version = installed(self.distribution)
+        name = self.distribution
+        version = installed(name)
         if version is None:
-            fix = f"pip install {self.distribution}"
-            return Rejection("unavailable", str(self), "not installed", fix)
+            return Rejection("unavailable", str(self), "not installed", pip_install(name))
         if self.min and parse_version(version) < parse_version(self.min):
-            return Rejection("version", str(self), version, f"pip install -U {self.distribution}")
+            return Rejection("version", str(self), version, pip_install(name, upgrade=True))
         return None
 
     def __str__(self) -> str:

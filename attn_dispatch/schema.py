@@ -14,7 +14,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from attn_dispatch import registry
 from attn_dispatch.call import Call
-from attn_dispatch.errors import ConfigError, choices
+from attn_dispatch.errors import ConfigError, choices, reraise_interruption
 from attn_dispatch.machine import Machine, parse_sm
 from attn_dispatch.registry import normalise
 
@@ -103,9 +103,9 @@ def _length_comparisons(given: object) -> tuple[tuple[str, int], ...]:
 
 
 def _folder(given: object) -> Path:
-    if not isinstance(given, str | os.PathLike):
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given) or "\0" in str(given):
         raise ValueError(f"expected a folder's path, got {given!r}")
-    return Path(given).expanduser()
+    return Path(os.path.expanduser(given))
 
 
 Names = Annotated[tuple[str, ...], PlainValidator(lambda given: registry.resolve(given, ""))]
@@ -245,6 +245,8 @@ def _validated(layer: Layer) -> Settings:
     except ValidationError as error:
         lines = []
         for problem in error.errors():
+            if cause := problem.get("ctx", {}).get("error"):
+                reraise_interruption(cause)
             steps = (
                 f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"]
             )

@@ -1,6 +1,7 @@
 """Everything that needs torch's private API, but for the attention operators themselves."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,29 +14,67 @@ _C: Any = torch._C
 
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
-any_autocast = _C._is_any_autocast_enabled
-no_autocast = _C._DisableAutocast
-deterministic = _C._get_deterministic_algorithms
-functorch_active = _C._are_functorch_transforms_active
-graph_task = _C._current_graph_task_id  # -1 outside a backward pass
-next_sequence_number = _C._autograd._get_sequence_nr
-jit_tracing = _C._is_tracing
-# These three are absent from CPU builds.
-current_gpu: Any = getattr(_C, "_cuda_getDevice", None)
-raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
-is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+
+def _private(path: str, otherwise: Any = None) -> Any:
+    """`torch.<path>`, which any release may drop. Then `otherwise` serves, or its use raises."""
+
+    def missing(*_: object) -> None:
+        raise RuntimeError(f"this needs torch.{path}, which torch {torch.__version__} lacks")
+
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return otherwise or missing
+
+
+@contextlib.contextmanager
+def _autocast_off() -> Iterator[None]:
+    device = torch.accelerator.current_accelerator() or torch.device("cpu")
+    with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
+        yield
+
+
+# The warm path calls these, so they are looked up once. What stands in is only slower.
+any_autocast = _private("_C._is_any_autocast_enabled", lambda: True)
+no_autocast = _private("_C._DisableAutocast", _autocast_off)
+deterministic = _private(
+    "_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
+functorch_active = _private(
+    "_C._are_functorch_transforms_active",
+    lambda: _C._functorch.peek_interpreter_stack() is not None,
+)
+# -1 outside a backward pass.
+graph_task = _private(
+    "_C._current_graph_task_id", lambda: -1 if _C._current_autograd_node() is None else 0
+)
+next_sequence_number = _private("_C._autograd._get_sequence_nr")
+jit_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
+current_gpu = _private("_C._cuda_getDevice", torch.cuda.current_device)
+raw_stream = _private(
+    "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+is_capturing = _private("_C._cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
 # What compiled graphs allocate with. It takes plain tuples and a dtype, and skips the dispatcher.
-empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda
-dispatch_modes = _C._len_torch_dispatch_stack
-outside_dynamo: Any = torch._compile._disable_dynamo
+empty_on_current_gpu = _private(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
+outside_dynamo = _private("_compile._disable_dynamo", torch.compiler.disable)
 # Unlike the name in torch.nn.functional, this one cannot have been patched.
-sdpa = _C._nn.scaled_dot_product_attention
-sdpa_choice = torch._fused_sdp_choice
+sdpa = _private(
+    "_C._nn.scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention
+)
+sdpa_choice = _private("_fused_sdp_choice", lambda *_, **__: -1)  # SDPBackend.ERROR
+_fp32_precision = _private(
+    "_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision
+)
 
 
 def allows_tf32() -> bool:
     # torch.get_float32_matmul_precision() raises once the newer setting has been used.
-    return bool(_C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+    return bool(_fp32_precision("cuda", "matmul") == "tf32")
 
 
 def exporting() -> bool:
@@ -117,6 +156,35 @@ def is_instance(x: object, module: str, name: str) -> bool:
     """`isinstance` for a class of torch's whose module is slow to import."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(x, getattr(loaded, name))
+
+
+@contextlib.contextmanager
+def drawing_from(generator: torch.Generator) -> Iterator[list[Any]]:
+    """Hand `generator` to this thread's random operators. Yields a list of those that took it."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    redirected: list[Any] = []
+
+    def names(operator: Any) -> set[str]:
+        return {argument.name for argument in operator._schema.arguments}
+
+    class Redirect(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # skipping it would import it, which takes seconds
+
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if torch.Tag.nondeterministic_seeded in func.tags and not kwargs.get("generator"):
+                packet, wanted = func.overloadpacket, names(func) | {"generator"}
+                twins = (func, *(getattr(packet, name) for name in packet.overloads()))
+                if twin := next((x for x in twins if names(x) == wanted), None):
+                    redirected.append(twin)
+                    return twin(*args, **kwargs | {"generator": generator})
+            return func(*args, **kwargs)
+
+    with Redirect():
+        yield redirected
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from .flash_common import from_kernel, is_cached, kernel_qkv, to_kernel
 from .torch_kernel import TorchKernel, zero_idle_rows
 
 PAGE_MULTIPLE = 256
+WIDE_DROPOUT_BYTES = 144 * 1024  # of shared memory, for a backward pass past head dim 192
 
 
 @functools.cache
@@ -36,6 +37,13 @@ def _unfit_cache(call: Call, _: Machine) -> str | None:
     return f"pages of {call.page_size}" if call.page_size % PAGE_MULTIPLE else None
 
 
+def _no_backward(call: Call, machine: Machine) -> str | None:
+    """From 2.7.3 it launches nothing here, and returns the gradients' memory as it found it."""
+    dim = max(call.head_dim, call.value_dim)
+    is_small = machine.sm and machine.shared_memory < WIDE_DROPOUT_BYTES
+    return str(dim) if call.training and call.dropout_p and dim > 192 and is_small else None
+
+
 @register
 class FlashAttn2(TorchKernel):
     """The flash-attn package, version 2."""
@@ -47,6 +55,11 @@ class FlashAttn2(TorchKernel):
         Installed("flash-attn", min="2.7.1"),
         DTypes(torch.float16, torch.bfloat16),
         HeadDim(max=256),
+        Rule(
+            "head_dim",
+            "to train with dropout on sm86, sm89 or sm12x: head dim to 192",
+            _no_backward,
+        ),
         flash_common.RIGHT_ALIGNED,
         flash_common.WINDOW_WITHIN_KEYS,
         Rule(

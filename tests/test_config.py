@@ -113,6 +113,14 @@ def test_the_log_goes_to_stderr(capsys):
         ("strict = 7", "strict: 7 is not allowed"),
         ("cache_dir = 7", "cache_dir: expected a folder"),
         ("tune = ", "not valid TOML"),
+        pytest.param("tune = " + "[" * 5000, "not valid TOML", id="nested"),
+        pytest.param("strict = " + "9" * 5000, "not valid TOML", id="digits"),
+        ('cache_dir = "a\\u0000"', "cache_dir: expected a folder"),
+        ('[tool.attn-dispach]\ntune = "off"', r"unknown table \[tool.attn-dispach\]"),
+        ('tune = "off"\n[tool.ruff]\nfix = true', r"unknown table \[tool.ruff\]"),
+        ('tune = "off"\n[tool.attn-dispatch]\ntune = "auto"', "'tune' is given twice"),
+        ("tool = 3", "tool: expected"),
+        ("[tool]\nattn-dispatch = 3", "expected one table"),
         ('[rules]\nprefer = "naive"', r"rules: .*\[\[rules\]\]"),
         ("[[rules]]\nwhen = { sm = 90 }", r"rules\[0\].prefer: is missing"),
         ('[[rules]]\nprefer = "naive"\nwhen = { kv = 1 }', r"rules\[0\].when: .*'kv_len'"),
@@ -144,3 +152,50 @@ def test_a_bad_variable(monkeypatch, variable, value, message):
     monkeypatch.setenv(f"ATTN_DISPATCH_{variable}", value)
     with pytest.raises(ad.ConfigError, match=message):
         ad.configure()
+
+
+def test_keys_apply_from_the_top_and_from_the_table_alike():
+    settings = load('tune = "off"\n[tool.attn-dispatch]\nstrict = true')
+    assert (settings.tune, settings.strict) == ("off", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('[tool.attn-dispach]\ntune = "off"', r"unknown table \[tool.attn-dispach\]"),
+        ('[tools.attn-dispatch]\ntune = "off"', r"unknown table \[tools.attn-dispatch\]"),
+        ('[attn-dispatch]\ntune = "off"', r"unknown table \[attn-dispatch\]"),
+        ('[tool.attn-dispatch]\n[[rules]]\nprefer = "naive"', "'rules' is outside"),
+        ('[project\n[tool.attn-dispatch]\ntune = "off"', "not valid TOML"),
+    ],
+)
+def test_settings_that_would_be_lost_in_pyproject_are_refused(text, message):
+    with pytest.raises(ad.ConfigError, match=f"pyproject.toml: {message}"):
+        load(text, "pyproject.toml")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'[project\ndependencies = ["attn-dispatch"]',
+        b'name = "caf\xe9"',
+        b"[tool.attn-dispatch-extras]\nx = 1\n[tool.ruff]\nfix = true",
+        b"tool = 3",
+    ],
+)
+def test_another_projects_pyproject_stops_no_call(content):
+    Path("pyproject.toml").write_bytes(content)
+    ad.configure()
+    assert chosen(*qkv()) == "torch_sdpa"
+
+
+def test_our_table_in_utf_16_is_not_taken_for_anothers():
+    Path("pyproject.toml").write_text('[tool.attn-dispatch]\ntune = "off"', encoding="utf-16")
+    with pytest.raises(ad.ConfigError, match="Save it as UTF-8"):
+        ad.configure()
+
+
+def test_a_table_that_our_own_file_hides_is_named(caplog):
+    load("[tool.attn-dispatch]\nstrict = true", "pyproject.toml")
+    assert not load('tune = "off"').strict
+    assert "pyproject.toml is not read" in caplog.text

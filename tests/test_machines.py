@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import attn_dispatch as ad
+from attn_dispatch import registry
 from attn_dispatch.backends import xformers
-from attn_dispatch.dispatch.check import _Problem
 from attn_dispatch.dispatch.choose import Choice
+from attn_dispatch.dispatch.problem import Problem
 from attn_dispatch.dispatch.store import Store
 from attn_dispatch.machine import imagined, installed
 from tests import installs
@@ -81,6 +82,68 @@ def test_no_precompiled_kernel_is_offered_to_a_gpu_of_the_future():
         "xformers",
     ):
         assert "sm" in codes(decision, name), name
+
+
+@pytest.mark.parametrize(
+    ("card", "sm"),
+    [
+        *[("NVIDIA A2", 86), ("A16", 86), ("RTX A1000 Laptop GPU", 86), ("A100 80GB PCIe", 80)],
+        *[("NVIDIA L20", 89), ("Jetson AGX Orin", 87), ("NVIDIA Thor", 110), ("GB10", 121)],
+    ],
+)
+def test_cards_by_name(card, sm):
+    assert imagined(card).sm == sm
+
+
+@pytest.mark.parametrize(
+    ("card", "lanes", "gigahertz"),
+    [("RTX 3090", 10496, 1.7), ("RTX 4090", 16384, 2.52), ("RTX 5090", 21760, 2.41)],
+)
+def test_a_geforce_card_does_a_multiply_add_in_each_lane_and_cycle(card, lanes, gigahertz):
+    assert imagined(card).float_flops == pytest.approx(2e9 * lanes * gigahertz, rel=0.05)
+
+
+@pytest.mark.parametrize("sm", [80, 86, 89, 90, 120, 121])
+def test_flash_attn_2_trains_no_wide_head_with_dropout_on_cards_of_little_shared_memory(sm):
+    def is_refused(dim, dropout_p):
+        call = explain(sm, dim=dim, training=True).call.but(dropout_p=dropout_p)
+        reasons = registry.backends()["flash_attn2"].rejections(call, imagined(sm))
+        return "head_dim" in {reason.code for reason in reasons}
+
+    assert is_refused(200, 0.1) == is_refused(256, 0.1) == (sm not in (80, 90))
+    assert not (is_refused(192, 0.1) or is_refused(256, 0.0))
+
+
+def test_triton_is_found_under_any_distributions_name(site):
+    install(site, "pytorch-triton", "3.7.1", {"triton/__init__.py": "__version__ = '3.7.1'"})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(sys.modules, "triton", raising=False)
+        assert installed("triton") == "3.7.1"
+
+
+def test_a_torch_without_its_private_names_and_a_backend_that_does_not_import():
+    script = """
+        import sys, torch
+        del torch._fused_sdp_choice, torch._scaled_dot_product_cudnn_attention
+        del torch._C._dynamo.guards._empty_strided_cuda, torch._C._autograd._get_sequence_nr
+        del torch._C._is_any_autocast_enabled, torch._C._DisableAutocast
+        del torch._C._current_graph_task_id
+        sys.modules["attn_dispatch.backends.flash_common"] = None
+        import attn_dispatch as ad
+        from attn_dispatch.doctor import probe
+        from tests.oracle import formula
+
+        x = torch.randn(1, 2, 8, 4)
+        with ad.record() as decisions:
+            torch.testing.assert_close(ad.attention(x, x, x), formula(x, x, x))
+        rejected = decisions[0].rejected
+        assert decisions[0].chosen == "torch_sdpa" and "flash_common" not in rejected
+        assert "flash_common" in rejected["torch_flash"][0].got
+        assert "torch_flash" in [x.subject for x in probe.plan() if "broken" in x]
+        cudnn = ad.explain(*[x.half()] * 3, gpu="h100").rejected["cudnn"]
+        assert "_scaled_dot_product_cudnn_attention" in str(cudnn)
+    """
+    assert "torch_flash" in python(script).stderr
 
 
 def test_cudnn_is_rejected_on_sm70():
@@ -197,7 +260,7 @@ def first_use(name, caplog):
     """A real backend's rejection, after its first use on an H100 whose tensors are the CPU's."""
     only(name, "naive", rules=[{"prefer": [name]}])
     call = explain("sm90").call.but(q_len=64, kv_len=64)
-    inputs = _Problem(call, torch.device("cpu")).inputs()
+    inputs = Problem(call, torch.device("cpu")).inputs()
     decision = Choice(call, replace(imagined("sm90"), name="H100"), None, True, inputs).decision
     [reason], [warning] = decision.rejected[name], warnings_in(caplog)
     assert decision.chosen == "naive"

@@ -39,7 +39,7 @@ def backends(
         return
     machine = imagined(gpu) if gpu else machine_of(options.resolve_device(device))
     rows = {name: _describe(b, machine) for name, b in sorted(registry.backends().items())}
-    for name, cause in registry.broken_plugins.items():
+    for name, cause in registry.unloaded.items():
         rows[name] = {"obstacles": [str(cause)], "needs": [], "features": []}
     if json:
         say_json({"machine": machine.name, "backends": rows})

@@ -2,6 +2,8 @@
 
 import math
 
+from torch.nn.attention import current_flash_attention_impl
+
 from attn_dispatch.call import Call, Shape, dtype_name
 from attn_dispatch.frame import DECODE_QUERIES
 
@@ -32,6 +34,8 @@ def kind_of(call: Call) -> str:
         words.append(f"linear={call.linear.feature_map},{call.linear.normalize:d}")
     if call.allow_tf32:
         words.append("tf32")
+    if flash := current_flash_attention_impl():  # other kernels stand behind torch's operators
+        words.append(f"flash={flash}")
     return " ".join(words)
 
 

@@ -7,15 +7,17 @@ from torch import Tensor
 
 from attn_dispatch import flat, registry
 from attn_dispatch.backend import Backend, Inputs
-from attn_dispatch.block_sparse import BlockSparse
-from attn_dispatch.call import Call, Shape
-from attn_dispatch.dispatch import trial
+from attn_dispatch.call import Call
+from attn_dispatch.dispatch import draws, trial
+from attn_dispatch.dispatch.problem import Problem, shrunk
 from attn_dispatch.machine import Machine
-from attn_dispatch.options import KVLengths, LinearState, Packed, Paged, SeqLens
 
 _RESULTS = ("output", "LSE", "state", "state")
 _GRADIENTS = ("query", "key", "value", "bias", "sinks", "ALiBi", "state", "state")
 _NAMES = (*_RESULTS, *(f"{name} gradient" for name in _GRADIENTS))
+
+DROPOUT = 0.25  # enough to show, and a share that every kernel can represent
+DROPOUT_TOLERANCE = 0.05  # of the norm; a mask that is wrong or not made up for is off by 0.25
 
 
 class DisagreementError(RuntimeError):
@@ -23,24 +25,89 @@ class DisagreementError(RuntimeError):
 
 
 def check(backend: Backend, call: Call, machine: Machine, device: torch.device) -> None:
-    """Raise if the backend fails or disagrees. Run it inside `trial.aside`."""
-    smaller = (_shrunk(call, lengths=True), _shrunk(call, lengths=False))
-    call = next((c for c in smaller if backend.serves(c, machine)), call.but(dropout_p=0.0))
-    inputs = _Problem(call, device).inputs()
+    """Raise if the backend fails or disagrees. Run it inside `trial.shielded`."""
+    smaller = (shrunk(call, lengths=True), shrunk(call, lengths=False))
+    plain = next((c for c in smaller if backend.serves(c, machine)), call.but(dropout_p=0.0))
+    _check_plain(backend, plain, device)
+    if not call.dropout_p:
+        return
+    heads = plain.kv_heads * min(plain.group, 2)
+    shapes = (plain.mask_shape, plain.bias_shape)
+    mask, bias = (shape and (shape[0], min(shape[1], heads), *shape[2:]) for shape in shapes)
+    usual = plain.but(dropout_p=DROPOUT, scale=call.head_dim**-0.5)
+    choices = (usual.but(heads=heads, mask_shape=mask, bias_shape=bias), usual)
+    call = next((c for c in choices if backend.serves(c, machine)), call)
+    try:
+        with draws.spare(device):
+            _check_dropout(backend, call, device)
+    except DisagreementError:
+        if device.type != "cpu":
+            raise
+        # A backward pass may repeat its mask by rewinding the program's own stream.
+        with trial.forked_rng(device):
+            _check_dropout(backend, call, device)
+
+
+def _widened(call: Call, inputs: Inputs) -> tuple[Call, Inputs]:
     wide = torch.promote_types(call.dtype, torch.float32)
-    widened = [None if x is None else x.to(wide) for x in flat.differentiable(inputs)]
-    expected = _evaluate(
-        registry.reference(),
-        call.but(dtype=wide),
-        flat.replace_differentiable(inputs, widened),
-    )
+    tensors = [None if x is None else x.to(wide) for x in flat.differentiable(inputs)]
+    return call.but(dtype=wide), flat.replace_differentiable(inputs, tensors)
+
+
+def _tolerance(call: Call) -> float:
+    return max(4 * torch.finfo(call.dtype).eps, 1e-2 if call.allow_tf32 else 1e-4)
+
+
+def _check_plain(backend: Backend, call: Call, device: torch.device) -> None:
+    inputs = Problem(call, device).inputs()
+    expected = _evaluate(registry.reference(), *_widened(call, inputs))
     found = _evaluate(backend, call, inputs)
     if found[0] is not None and found[0].dtype != call.dtype:
         raise DisagreementError(f"its output is {found[0].dtype}, not {call.dtype}")
-    tolerance = max(4 * torch.finfo(call.dtype).eps, 1e-2 if call.allow_tf32 else 1e-4)
     for name, got, want in zip(_NAMES, found, expected, strict=False):
         if want is not None:
-            _compare(name, got, want, tolerance)
+            _compare(name, got, want, _tolerance(call))
+
+
+def _check_dropout(backend: Backend, call: Call, device: torch.device) -> None:
+    """Each value column is 1 at one key, so the output shows which weights were dropped."""
+    problem = Problem(call, device)
+    inputs = problem.inputs()
+    probes = problem.probes(inputs.value.shape)
+    inputs = inputs._replace(value=probes)
+    leaves = trial.as_leaves(call, inputs)
+    output = backend.prepare(call)(leaves).output
+    wide_call, wide = _widened(call.but(dropout_p=0.0), inputs)
+    wide = trial.as_leaves(call, wide)
+    weights = registry.reference().run(wide_call, wide).output
+
+    share, kept, live = call.dropout_p, output != 0, weights > 1e-3
+    count, dropped = int(live.sum()), int((live & ~kept).sum())
+    if abs(dropped - share * count) > 6 * math.sqrt(count * share * (1 - share)) + 0.02 * count:
+        raise DisagreementError(f"at dropout_p {share} it drops {dropped} of {count} weights")
+
+    wanted = weights * kept / ((1 - share) or 1)
+    found: flat.Tensors = (output,)
+    expected: flat.Tensors = (wanted,)
+    if call.training:
+        grad = problem.normal(*output.shape)
+        found += flat.gradients([output], flat.differentiable(leaves), [grad])
+        expected += flat.gradients([wanted], flat.differentiable(wide), [grad.to(wanted.dtype)])
+    noise = _tolerance(call) * float(wanted.detach().norm())
+    names = ("output", *(f"{name} gradient" for name in _GRADIENTS[:4]))
+    for name, got, want in zip(names, found, expected, strict=False):
+        if got is None or want is None:
+            continue
+        difference = (got - want).detach()
+        if name == "value gradient":  # elsewhere it depends on draws that the output hides
+            difference, want = difference * probes, want * probes
+        error = float(difference.norm())
+        limit = DROPOUT_TOLERANCE * float(want.detach().norm()) + noise
+        if not error <= limit:
+            raise DisagreementError(
+                f"with dropout, its {name} disagrees with {registry.REFERENCE}: "
+                f"off by {error:.3g}, over {limit:.3g}"
+            )
 
 
 def _compare(name: str, got: Tensor | None, want: Tensor, tolerance: float) -> None:
@@ -61,115 +128,6 @@ def _evaluate(backend: Backend, call: Call, inputs: Inputs) -> flat.Tensors:
     ends = trial.results_of(call, flat.results(backend.prepare(call)(leaves)))
     if not call.training:
         return ends
-    random = _Problem(call, inputs.query.device)
+    random = Problem(call, inputs.query.device)
     grads = [None if end is None else random.normal(*end.shape).to(end.dtype) for end in ends]
     return *ends, *flat.gradients(ends, flat.differentiable(leaves), grads)
-
-
-def _shrunk(call: Call, lengths: bool) -> Call:
-    def shorter(length: int) -> int:
-        # The remainder by 128 is kept, because kernels branch on it. Their loops go round twice.
-        least = max(256, 2 * (call.block or 0))
-        return min(length, least + length % 128) if lengths else length
-
-    kv_heads = min(call.kv_heads, 2)
-    sizes = (min(call.batch, 2), kv_heads * call.group, shorter(call.q_len), shorter(call.kv_len))
-    batch, heads, q_len, kv_len = sizes
-    if call.page_size:
-        kv_len = math.ceil(kv_len / call.page_size) * call.page_size
-    max_q = min(call.max_q, q_len)
-
-    def fitted(shape: Shape | None) -> Shape | None:
-        full = (batch, heads, q_len, kv_len)
-        return shape and tuple(1 if old == 1 else new for old, new in zip(shape, full, strict=True))
-
-    left, right = call.window or (None, None)
-    return call.but(
-        batch=batch,
-        heads=heads,
-        kv_heads=kv_heads,
-        q_len=q_len,
-        kv_len=kv_len,
-        dropout_p=0.0,
-        window=call.window and (left and min(left, 70), right and min(right, 70)),
-        mask_shape=fitted(call.mask_shape),
-        bias_shape=fitted(call.bias_shape),
-        sequences=min(call.sequences, 3 if call.packed_queries else 2),
-        max_q=max_q,
-        max_k=min(call.max_k, kv_len) if call.seqlens == "packed" else call.max_k and kv_len,
-        aligned=call.head_dim % 8 == 0 and call.value_dim % 8 == 0,
-        strides=(),
-    )
-
-
-class _Problem:
-    """Seeded inputs for a call. Its masks leave a row with no key, where kernels often err."""
-
-    def __init__(self, call: Call, device: torch.device) -> None:
-        self.call, self.device = call, device
-        self.generator = torch.Generator().manual_seed(0)
-
-    def normal(self, *shape: int) -> Tensor:
-        drawn = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
-        return drawn.to(self.device, self.call.dtype)
-
-    def inputs(self) -> Inputs:
-        call = self.call
-        wide = torch.promote_types(call.dtype, torch.float32)
-        pool = (call.batch, call.kv_heads, call.kv_len)
-        if call.page_size:
-            pool = (call.sequences * call.kv_len // call.page_size, call.kv_heads, call.page_size)
-        query = self.normal(call.batch, call.heads, call.q_len, call.head_dim)
-        key, value = self.normal(*pool, call.head_dim), self.normal(*pool, call.value_dim)
-        state = bias = sparse = None
-        if call.linear is None:
-            query = query * min(1.0, call.head_dim**-0.5 / call.scale)
-        elif call.linear.feature_map != "elu":
-            query, key = query.abs() + 0.1, key.abs()
-        if call.linear and call.linear.has_state:
-            k_sum = self.normal(*pool[:2], call.head_dim).abs()
-            state = LinearState(self.normal(*k_sum.shape, call.value_dim).to(wide), k_sum.to(wide))
-        if call.bias_shape:
-            bias = self.normal(*call.bias_shape).where(self._mask(call.bias_shape), -math.inf)
-            bias = bias.to(call.bias_dtype)
-        if call.block:
-            blocks = (math.ceil(call.q_len / call.block), math.ceil(call.kv_len / call.block))
-            sparse = BlockSparse(self._mask((1, call.heads, *blocks)), call.block)
-        mask = self._mask(call.mask_shape) if call.mask_shape else None
-        slopes = self.normal(1, call.heads).abs().to(wide) / 8 if call.has_alibi else None
-        sinks = self.normal(call.heads).to(wide) if call.has_sinks else None
-        return Inputs(query, key, value, mask, bias, sparse, self._seqlens(), slopes, sinks, state)
-
-    def _mask(self, shape: Shape) -> Tensor:
-        mask = self.normal(*shape) > -0.5
-        rows = mask.view(-1, shape[-1])
-        rows[0, 0] = True
-        if len(rows) > 1 and not self.call.linear:
-            rows[-1] = False
-        return mask
-
-    def _indices(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
-
-    def _offsets(self, total: int, longest: int) -> Tensor:
-        step = min(longest, math.ceil(total / self.call.sequences))
-        return self._indices([min(i * step, total) for i in range(self.call.sequences + 1)])
-
-    def _seqlens(self) -> SeqLens | None:
-        call = self.call
-        if call.seqlens is None:
-            return None
-        cu_q = self._offsets(call.q_len, call.max_q)
-        if call.seqlens == "packed":
-            cu_k = cu_q if call.square else self._offsets(call.kv_len, call.max_k)
-            return Packed(cu_q, cu_k, call.max_q, call.max_k)
-        lengths = self._indices([math.ceil(call.kv_len / (s + 1)) for s in range(call.sequences)])
-        if call.seqlens == "kv_lengths":
-            return KVLengths(lengths, lengths // 3 if call.has_starts else None)
-        pages = call.sequences * call.kv_len // call.page_size
-        table = self._indices(list(range(pages))[::-1]).view(call.sequences, -1)
-        return (
-            Paged(table, lengths, cu_q, call.max_q)
-            if call.packed_queries
-            else Paged(table, lengths)
-        )

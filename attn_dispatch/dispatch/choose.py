@@ -61,6 +61,7 @@ class Choice:
         self._causal, self._passed_over, self._claim = causal, passed_over, claim
         self.backend: Backend | None = None
         self.verified = False
+        self._decision: Decision | None = None
         for self.call, self._judged in _readings(call):
             self.kind = kind_of(self._judged)
             bucket = bucket_of(self._judged, self.kind)
@@ -137,9 +138,15 @@ class Choice:
             self._replanning = planners
         return tuple(backend for backend in eligible if backend not in self._replanning)
 
-    @functools.cached_property
+    @property
     def decision(self) -> Decision:
         """Built on demand: most choices are never looked at."""
+        # In Python 3.11, `cached_property` holds a lock that a forked child would inherit.
+        if self._decision is None:
+            self._decision = self._decide()
+        return self._decision
+
+    def _decide(self) -> Decision:
         known = registry.backends()
         eligible = tuple(filter(self._is_eligible, known.values()))
         ranking = self._ranking or self._contest.ranking(eligible, may_measure=False)
@@ -149,7 +156,7 @@ class Choice:
             for name, backend in known.items()
             if name not in ranking.seconds
         }
-        rejected |= {name: (reason,) for name, reason in registry.broken_plugins.items()}
+        rejected |= {name: (reason,) for name, reason in registry.unloaded.items()}
         return Decision(
             chosen=self.backend.name if self.backend else None,
             because=self._because,

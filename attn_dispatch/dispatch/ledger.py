@@ -25,6 +25,7 @@ class Ledger:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.rankings: dict[tuple[str, tuple[Backend, ...]], Ranking] = {}
+        self.passed: set[tuple[Backend, str]] = set()  # checks that are not stored
         self._failures: dict[tuple[Backend, str], Rejection] = {}
         self._warned: set[tuple[str, str]] = set()
         self._planned: dict[str, set[Call]] = {}

@@ -1,12 +1,12 @@
 """Plans: all that is worked out for one exact call, kept so that its repeats cost a look-up."""
 
-import functools
 import logging
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import current_flash_attention_impl
 
 from attn_dispatch import config, flat, registry, torch_private
 from attn_dispatch.arguments import Options, checked_options
@@ -15,7 +15,7 @@ from attn_dispatch.backend import Backend, Inputs, Outputs, Runner
 from attn_dispatch.describe import Wanted, describe, wanted_gradients
 from attn_dispatch.dispatch.choose import Choice, Forced
 from attn_dispatch.dispatch.rank import can_run_trials
-from attn_dispatch.errors import NoBackendError, logger
+from attn_dispatch.errors import NoBackendError, logger, reraise_interruption
 from attn_dispatch.forcing import forced_names
 from attn_dispatch.frame import frame_of
 from attn_dispatch.lengths import check_lengths
@@ -47,6 +47,7 @@ def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
         _grad_enabled(),
         deterministic(),
         transformed(),
+        current_flash_attention_impl(),
         any_autocast() and _autocast(q),
         dtype is torch.float32 and q.is_cuda and torch_private.allows_tf32(),
         mask is None or _signature(mask),
@@ -125,6 +126,7 @@ class Plan:
             raise NoBackendError(choice.refusal())
         self.backend = choice.backend
         self._checks_lengths = has_lengths and not self.backend.asserts_lengths
+        self._has_backward: bool | None = None
         self._runner: Runner | None = None
         self._direct: Runner | None = None  # the same, where a call needs nothing else
         self.blanks: dict[object, list[Tensor]] = {}  # the layouts that compiled graphs expect
@@ -132,9 +134,11 @@ class Plan:
         returns_pair = options.return_lse or (options.linear and options.linear.return_state)
         self._bare = frame.rank == 4 and not (frame.bshd or frame.shared or returns_pair)
 
-    @functools.cached_property
+    @property
     def has_backward(self) -> bool:
-        return self.backend.has_backward(self.choice.call)
+        if self._has_backward is None:
+            self._has_backward = self.backend.has_backward(self.choice.call)
+        return self._has_backward
 
     def outputs(self, x: Inputs) -> Outputs:
         """Run the backend on the caller's tensors."""
@@ -175,6 +179,7 @@ class Plan:
     def _fall_back(
         self, x: Inputs, error: Exception, failed: dict[Backend, Exception]
     ) -> tuple["Plan", Outputs]:
+        reraise_interruption(error)
         last_resort = self.backend.name == registry.REFERENCE
         if last_resort or torch_private.is_checkpoint_signal(error):
             raise error

@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.nn.attention import current_flash_attention_impl
 
 from attn_dispatch import config, registry, torch_private
 from attn_dispatch.backend import Backend, Inputs
@@ -15,13 +15,15 @@ from attn_dispatch.dispatch import measure, trial
 from attn_dispatch.dispatch.check import check
 from attn_dispatch.dispatch.ledger import Ledger, Ranking
 from attn_dispatch.dispatch.store import identity
+from attn_dispatch.errors import reraise_interruption
+from attn_dispatch.locks import ForkSafeLock
 from attn_dispatch.machine import Machine
 
 # A candidate is measured when its estimate is within this of the best.
 PLAUSIBLE_FACTOR = 4.0
 PLAUSIBLE_SLACK = 1e-4
 
-_trials = threading.RLock()
+_trials = ForkSafeLock()
 
 
 class BackendFailure(Exception):
@@ -31,9 +33,18 @@ class BackendFailure(Exception):
         self.backend, self.error = backend, error
 
 
+@contextlib.contextmanager
+def _blaming(backend: Backend) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reraise_interruption(error)
+        raise BackendFailure(backend, error) from error
+
+
 def _one_at_a_time() -> contextlib.AbstractContextManager[object]:
     # Autograd's threads must not wait: the lock's holder may be waiting for them.
-    return _trials if torch_private.graph_task() == -1 else contextlib.nullcontext()
+    return _trials.current if torch_private.graph_task() == -1 else contextlib.nullcontext()
 
 
 @dataclass
@@ -49,42 +60,66 @@ class Contest:
 
     def verify(self, backend: Backend) -> bool:
         """Check a backend unless it has passed before. Returns whether it now has."""
-        store, entry = self.ledger.store, f"check {identity(backend)}: {self.kind}"
-        if backend.name == registry.REFERENCE or store.get(entry):
+        if backend.name == registry.REFERENCE or self._has_passed(backend):
             return True
         if self.inputs is None:
             return False
-        device = self.inputs.query.device
-        with _one_at_a_time(), trial.aside(device, self.call.training):
-            if not store.get(entry):
-                try:
-                    check(backend, self.call, self.machine, device)
-                except Exception as error:
-                    raise BackendFailure(backend, error) from error
-                store.put(entry, {"passed": 1})
+        with _one_at_a_time(), trial.shielded(self.call.training):
+            if self._has_passed(backend):
+                return True
+            with _blaming(backend):
+                check(backend, self.call, self.machine, self.inputs.query.device)
+            self.ledger.passed.add((backend, self.kind))
+            if entry := self._check_entry(backend):
+                self.ledger.store.put(entry, {"passed": 1})
         return True
+
+    def _has_passed(self, backend: Backend) -> bool:
+        if (backend, self.kind) in self.ledger.passed:
+            return True
+        entry = self._check_entry(backend)
+        return bool(entry and self.ledger.store.get(entry))
+
+    def _check_entry(self, backend: Backend) -> str | None:
+        """None for others' code, which may import any file: each process checks that anew."""
+        if not registry.is_built_in(type(backend)) or current_flash_attention_impl():
+            return None
+        # An entry "check" vouches for no dropout, whatever its kind.
+        verb = "check with dropout" if self.call.dropout_p else "check"
+        return f"{verb} {identity(backend)}: {self.kind}"
 
     def ranking(self, candidates: tuple[Backend, ...], may_measure: bool) -> Ranking:
         known = self.ledger.rankings.get((self.bucket, candidates))
         if known is not None:
             return known
-        estimates = {backend: self._estimate(backend) for backend in candidates}
+        estimates = {backend: self._estimate(backend, self.call) for backend in candidates}
         tune = "off" if self.call.deterministic else config.settings().tune
-        cutoff = PLAUSIBLE_FACTOR * min(estimates.values(), default=0) + PLAUSIBLE_SLACK
-        plausible = [backend for backend in candidates if estimates[backend] <= cutoff]
-        timings = {} if tune == "off" else self._stored(candidates)
+        # The reference is the last resort. Its cost follows the whole grid, so it is never timed.
+        rivals = [backend for backend in candidates if backend.name != registry.REFERENCE]
+        cutoff = PLAUSIBLE_FACTOR * min(map(estimates.__getitem__, rivals), default=0)
+        plausible = [b for b in rivals if estimates[b] <= cutoff + PLAUSIBLE_SLACK]
+        if self.call.dropout_p:
+            plausible = [b for b in plausible if b.serves(self._timed_call(), self.machine)]
+        timings = {} if tune == "off" else self._stored(rivals)
         wanting = tune == "auto" and len(plausible) > 1 and not timings.keys() >= set(plausible)
         if wanting and not (may_measure and self.inputs is not None):
             return _ranked(estimates, timings)
         if wanting:
-            timings = self._measured(plausible, candidates)
+            timings = self._measured(plausible, rivals)
         ranking = _ranked(estimates, timings)
         if self.inputs is None or not may_measure:
             return ranking
         return self.ledger.rankings.setdefault((self.bucket, candidates), ranking)
 
-    def _estimate(self, backend: Backend) -> float:
-        return max(float(backend.estimate(self.call, self.machine)), 1e-9)
+    def _estimate(self, backend: Backend, call: Call) -> float:
+        return max(float(backend.estimate(call, self.machine)), 1e-9)
+
+    def _timed_call(self) -> Call:
+        """Dropout would draw from the program's random stream, so its share is estimated."""
+        return self.call.but(dropout_p=0.0)
+
+    def _dropout_factor(self, backend: Backend) -> float:
+        return self._estimate(backend, self.call) / self._estimate(backend, self._timed_call())
 
     def _stored(self, candidates: Sequence[Backend]) -> dict[Backend, float]:
         entry = self.ledger.store.get(f"time: {self.bucket}")
@@ -102,10 +137,11 @@ class Contest:
                 return stored
             # Figures from another shape of the bucket do not compare, so all are timed anew.
             entrants = list(dict.fromkeys([*plausible, *stored]))
-            with trial.aside(device, self.call.training):
+            with trial.shielded(self.call.training):
                 steps = {b.name: step for b in entrants if (step := self._warm_step(b))}
                 seconds = measure.race(steps, device)
-            timings = {b: seconds[b.name] for b in entrants if b.name in seconds}
+            timed = (backend for backend in entrants if backend.name in seconds)
+            timings = {b: seconds[b.name] * self._dropout_factor(b) for b in timed}
             if len(timings) == len(entrants):
                 entry = {identity(backend): time for backend, time in timings.items()}
                 self.ledger.store.put(f"time: {self.bucket}", entry)
@@ -115,16 +151,14 @@ class Contest:
     def _warm_step(self, backend: Backend) -> measure.Step | None:
         """None if the backend runs out of memory."""
         assert self.inputs is not None
-        call, inputs = self.call, self.inputs
+        call, inputs = self._timed_call(), self.inputs
         step: measure.Step | None = None
 
         def guarded() -> None:
             nonlocal step
-            try:
+            with _blaming(backend):
                 step = step or measure.step_of(backend, call, inputs)
                 step()
-            except Exception as error:
-                raise BackendFailure(backend, error) from error
 
         try:
             self.verify(backend)
@@ -142,6 +176,8 @@ def _ranked(estimates: dict[Backend, float], timings: dict[Backend, float]) -> R
     anchor = min(measured, key=estimates.__getitem__, default=None)
     factor = 1.0 if anchor is None else measured[anchor] / estimates[anchor]
     seconds = {b.name: measured.get(b, guess * factor) for b, guess in estimates.items()}
+    if registry.REFERENCE in seconds:
+        seconds[registry.REFERENCE] = math.nextafter(max(seconds.values()), math.inf)
     for backend in timings.keys() - measured.keys():
         seconds[backend.name] += max(seconds.values())
     ordered = dict(sorted(seconds.items(), key=lambda item: (item[1], item[0])))

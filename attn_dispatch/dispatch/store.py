@@ -3,23 +3,25 @@
 import functools
 import hashlib
 import json
-import math
 import os
-import threading
 from pathlib import Path
 
 import filelock
 import torch
 
 from attn_dispatch.backend import Backend
-from attn_dispatch.errors import logger
+from attn_dispatch.errors import logger, reraise_interruption
+from attn_dispatch.locks import ForkSafeLock
 from attn_dispatch.machine import Machine, installed, version_text
 from attn_dispatch.requirements import Installed
 
 FORMAT = 1
 LOCK_SECONDS = 10
+LEAST, MOST = 1e-15, 1e9  # of a stored number
 
 Entry = dict[str, float]
+
+_lock = ForkSafeLock()  # held around the file lock, so that a child is not forked with that
 
 
 @functools.cache
@@ -47,7 +49,6 @@ class Store:
         self.path = folder / f"measurements-{_digest(self._machine)}.json"
         self._on_disk = True
         self._warned = False
-        self._lock = threading.Lock()
         self._entries = self._read()
 
     def get(self, name: str) -> Entry:
@@ -55,17 +56,18 @@ class Store:
 
     def refresh(self) -> None:
         """Take in what other processes have written."""
-        with self._lock:
+        with _lock.current:
             self._entries = {**self._entries, **self._read()}
 
     def put(self, name: str, entry: Entry) -> None:
-        with self._lock:
+        with _lock.current:
             self._entries[name] = entry
             if not self._on_disk:
                 return
             try:
                 self._write(name, entry)
             except (OSError, NotImplementedError) as error:  # some file systems have no locks
+                reraise_interruption(error)
                 self._on_disk = False
                 self._warn(f"cannot be written ({error}); measurements stay in memory")
 
@@ -82,28 +84,25 @@ class Store:
 
     def _read(self) -> dict[str, Entry]:
         try:
-            content = json.loads(self.path.read_bytes())
-            if content["format"] != FORMAT:
-                # Another release wrote it and can still read it, so it is left as it is.
-                self._on_disk = False
-                self._warn(f"has format {content['format']}, not {FORMAT}; it is not used")
-                return {}
-            return {
-                name: {backend: _positive(number) for backend, number in entry.items()}
-                for name, entry in content["entries"].items()
-            }
-        except (FileNotFoundError, NotADirectoryError):
+            content = json.loads(self.path.read_bytes(), parse_int=float)
+        except (OSError, ValueError, RecursionError) as error:
+            reraise_interruption(error)
+            if not isinstance(error, FileNotFoundError | NotADirectoryError):
+                self._warn(f"cannot be read ({type(error).__name__}: {error}); starting afresh")
             return {}
-        except (
-            OSError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            RecursionError,
-        ) as error:
-            self._warn(f"cannot be read ({type(error).__name__}: {error}); starting afresh")
+        table = content if isinstance(content, dict) else {}
+        found, entries = table.get("format"), table.get("entries")
+        if found not in (None, FORMAT):
+            # Another release wrote it and can still read it, so it is left as it is.
+            self._on_disk = False
+            self._warn(f"has format {str(found).removesuffix('.0')}, not {FORMAT}; it is not used")
             return {}
+        if found is None or not isinstance(entries, dict):
+            self._warn('has no "format" or no table of "entries"; starting afresh')
+            return {}
+        if bad := [name for name, entry in entries.items() if not _is_entry(entry)]:
+            self._warn(f"holds other things than times in {bad}; those entries are dropped")
+        return {name: entry for name, entry in entries.items() if _is_entry(entry)}
 
     def _warn(self, problem: str) -> None:
         if not self._warned:
@@ -111,7 +110,7 @@ class Store:
             logger.warning("the cache %s %s", self.path, problem)
 
 
-def _positive(number: float) -> float:
-    if not 0 < number < math.inf:
-        raise ValueError(f"{number!r} is not a time")
-    return number
+def _is_entry(entry: object) -> bool:
+    return isinstance(entry, dict) and all(
+        isinstance(number, float) and LEAST < number < MOST for number in entry.values()
+    )

@@ -14,9 +14,15 @@ from attn_dispatch.call import Call
 
 @contextlib.contextmanager
 def aside(device: torch.device, training: bool) -> Iterator[None]:
-    """Shield the RNG, saved-tensor hooks and dispatch modes from what runs inside."""
+    """`shielded`, for code that sets the random state: that is put back afterwards."""
+    with forked_rng(device), shielded(training):
+        yield
+
+
+@contextlib.contextmanager
+def shielded(training: bool) -> Iterator[None]:
+    """Keep saved-tensor hooks, dispatch modes and autocast from what runs inside."""
     with (
-        forked_rng(device),
         torch_private.unobserved(),
         torch_private.no_autocast(),
         torch_private.autograd_restored() if training else torch.no_grad(),

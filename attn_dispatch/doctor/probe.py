@@ -42,9 +42,10 @@ def plan() -> Iterator[Finding | Job]:
             yield Job(name, package_of(backend))
         else:
             yield _idle(backend, devices[0])
-    for entry in importlib.metadata.entry_points(group=registry.ENTRY_POINTS):
-        if reason := registry.broken_plugins.get(name := registry.normalise(entry.name)):
-            yield failure("backends", name, reason.got, entry.dist.name if entry.dist else name)
+    plugins = importlib.metadata.entry_points(group=registry.ENTRY_POINTS)
+    owners = {registry.normalise(x.name): x.dist.name if x.dist else x.name for x in plugins}
+    for name, reason in registry.unloaded.items():
+        yield failure("backends", name, reason.got, owners.get(name, "attn-dispatch"))
 
 
 def run(name: str) -> Finding:
@@ -53,7 +54,7 @@ def run(name: str) -> Finding:
     try:
         backend.load()
         for device, call in runs:
-            with trial.aside(device, call.training):
+            with trial.shielded(call.training):
                 check(backend, call, machine_of(device), device)
     except Exception as error:
         return failure("backends", name, error, package_of(backend))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from attn_dispatch.backend import Backend
-from attn_dispatch.requirements import Installed
+from attn_dispatch.machine import installed, version_text
+from attn_dispatch.requirements import Installed, pip_install
 
 
 class Remedy(NamedTuple):
@@ -17,7 +18,8 @@ class Remedy(NamedTuple):
 
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir"
 _REBUILD = f"{_REINSTALL} --no-build-isolation --no-binary {{package}} {{package}}"
-_AVOID = "pip install -U {package}, or export ATTN_DISPATCH_DISABLE={name}"
+_DISABLE = "export ATTN_DISPATCH_DISABLE={name}"
+_AVOID = f"{{upgrade}}, or {_DISABLE}"
 _TORCH_INDEX = "--index-url https://download.pytorch.org/whl/{cuda}"
 
 # The first match wins. {0} is the pattern's group.
@@ -32,14 +34,15 @@ _KNOWN = {
     ),
     r"mslk": Remedy(
         "xformers 0.0.36 and later need mslk, and the one on PyPI is an empty placeholder",
-        f"pip install -U mslk {_TORCH_INDEX}",
+        pip_install(f"mslk {_TORCH_INDEX}", upgrade=True),
     ),
     r"xformers has no operators.*libcudart\.so\.(\d+)": Remedy(
         "xformers was built for CUDA {0}, whose runtime is not on the library path",
         f"{_REINSTALL} xformers {_TORCH_INDEX}",
     ),
     r"Requires Flash-Attention version": Remedy(
-        "xformers refuses this version of flash-attn 2", "pip install -U xformers flash-attn"
+        "xformers refuses this version of flash-attn 2",
+        pip_install("xformers flash-attn", upgrade=True),
     ),
     r"undefined symbol|Symbol not found|DLL load failed": Remedy(
         "{package} was built for another torch", _REBUILD
@@ -48,7 +51,7 @@ _KNOWN = {
         "{package} was built against {0}, which this machine lacks", _REBUILD
     ),
     r"No module named '([\w.]+)'": Remedy(
-        "{package} is incomplete: {0} is missing", "pip install -U {package} && pip check"
+        "{package} is incomplete: {0} is missing", "{upgrade} && pip check"
     ),
     r"no kernel image|invalid device function": Remedy(
         "{package} holds no code for this GPU's architecture",
@@ -84,11 +87,22 @@ _KNOWN = {
         "it hangs, or compiles very slowly",
         "attn-dispatch doctor --timeout 900, or export ATTN_DISPATCH_DISABLE={name}",
     ),
-    r"ImportError": Remedy("{package} cannot be imported", f"{_REINSTALL} {{package}}"),
+    r"ImportError": Remedy("{package} cannot be imported", "{reinstall}"),
 }
 _UNKNOWN = Remedy("it fails on this machine", _AVOID)
-# Building torch from source is no remedy, and PyPI has no source for it.
-_OTHER_TORCH = "pip install --force-reinstall torch, from the index for your GPU at pytorch.org"
+# The releases that we are tested with.
+SUPPORTED = {"torch": ((2, 11), (2, 16)), "triton": ((3, 6), (3, 9))}
+_OLDEST, _NEWEST = map(version_text, SUPPORTED["torch"])
+OTHER_TORCH = (
+    f"pip install --force-reinstall 'torch>={_OLDEST},<={_NEWEST}.99', "
+    "from the index for your GPU at pytorch.org"
+)
+
+
+def reinstall(package: str) -> str:
+    """The same release again, and nothing else."""
+    version = installed(package)
+    return f"{_REINSTALL} {package}" + (f"=={version}" if version else "")
 
 
 def package_of(backend: Backend) -> str:
@@ -106,7 +120,15 @@ def remedy(error: str, name: str, package: str) -> Remedy:
     """`error` is the exception's type and text; `name` is the backend that raised it."""
     matches = ((re.search(pattern, error), known) for pattern, known in _KNOWN.items())
     groups, (cause, fix) = next(((m.groups(), known) for m, known in matches if m), ((), _UNKNOWN))
-    if package == "torch" and _REBUILD in fix:
-        fix = _OTHER_TORCH
-    cuda = "cu" + (torch.version.cuda or "XXX").replace(".", "")
-    return Remedy(*(x.format(*groups, name=name, package=package, cuda=cuda) for x in (cause, fix)))
+    if package in SUPPORTED and _REBUILD in fix:  # PyPI has no source for these
+        fix = OTHER_TORCH
+    elif package in SUPPORTED and fix == _AVOID:  # a newer one would break what is built on it
+        fix = _DISABLE
+    words = {
+        "name": name,
+        "package": package,
+        "cuda": "cu" + (torch.version.cuda or "XXX").replace(".", ""),
+        "upgrade": pip_install(package, upgrade=True),
+        "reinstall": reinstall(package),
+    }
+    return Remedy(*(text.format(*groups, **words) for text in (cause, fix)))

@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 
 from attn_dispatch.doctor.findings import Finding, Status, failure
-from attn_dispatch.machine import installed, machine_of, parse_sm, version_text
+from attn_dispatch.doctor.remedies import OTHER_TORCH, SUPPORTED, reinstall
+from attn_dispatch.machine import installed, machine_of, parse_sm, parse_version, version_text
 
 TOOL_SECONDS = 20
-OTHER_BUILD = "pip install --force-reinstall torch, from the index for your GPU at pytorch.org"
 
 
 def findings() -> Iterator[Finding]:
@@ -26,7 +26,7 @@ def findings() -> Iterator[Finding]:
         ("GPU", "torch", _gpus),
         ("cuDNN", "torch", _cudnn),
         ("Triton", "triton", _triton),
-        ("NVRTC", "cuda-core", _nvrtc),
+        ("NVRTC", "cuda-bindings", _nvrtc),
         ("nvcc", "nvcc", _nvcc),
     )
     for subject, package, check in checks:
@@ -36,11 +36,20 @@ def findings() -> Iterator[Finding]:
             found = failure("machine", subject, error, package)
             # The fallback advice is to disable a backend, which these are not.
             known = found.fix and "ATTN_DISPATCH_DISABLE" not in found.fix
-            yield found if known else found._replace(fix=f"pip install --force-reinstall {package}")
+            yield found if known else found._replace(fix=reinstall(package))
 
 
 def _found(subject: str, status: Status, detail: str, *remedy: str) -> Finding:
     return Finding("machine", subject, status, detail, *remedy)
+
+
+def _release(subject: str, version: str, detail: str) -> Finding:
+    oldest, newest = SUPPORTED[subject.lower()]
+    if oldest <= parse_version(version)[:2] <= newest:
+        return _found(subject, "ok", detail)
+    cause = f"we are tested with {subject} {version_text(oldest)} to {version_text(newest)}"
+    fix = f"if a backend fails: {OTHER_TORCH}. It brings its own Triton"
+    return _found(subject, "warning", detail, cause, fix)
 
 
 def _output(*command: str) -> tuple[int, str]:
@@ -65,7 +74,8 @@ def _torch() -> Iterator[Finding]:
     build = f"CUDA {cuda}" if cuda else f"ROCm {hip}" if hip else "no CUDA"
     detail = f"{torch.__version__}, {build}, Python {platform.python_version()}"
     targets = _architectures()
-    yield _found("torch", "ok", f"{detail}; built for {' '.join(targets)}" if targets else detail)
+    built_for = f"; built for {' '.join(targets)}" if targets else ""
+    yield _release("torch", torch.__version__, detail + built_for)
 
 
 def _driver() -> Iterator[Finding]:
@@ -88,7 +98,7 @@ def _driver() -> Iterator[Finding]:
 def _unseen(card: str) -> Finding:
     detail = f"the driver has {card}, and torch does not see it"
     if not torch.version.cuda:
-        return _found("GPU", "warning", detail, "this torch was built without CUDA", OTHER_BUILD)
+        return _found("GPU", "warning", detail, "this torch was built without CUDA", OTHER_TORCH)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         cause = f"CUDA_VISIBLE_DEVICES={visible!r} hides it"
         return _found("GPU", "warning", detail, cause, "unset CUDA_VISIBLE_DEVICES")
@@ -97,7 +107,7 @@ def _unseen(card: str) -> Finding:
     except RuntimeError as error:
         detail = f"{detail}: {' '.join(str(error).split())}"
     cause = f"the driver cannot start CUDA {torch.version.cuda}, usually because it is older"
-    return _found("GPU", "broken", detail, cause, f"update the driver, or {OTHER_BUILD}")
+    return _found("GPU", "broken", detail, cause, f"update the driver, or {OTHER_TORCH}")
 
 
 def runs_on(sm: int, targets: Sequence[str]) -> bool:
@@ -125,7 +135,7 @@ def _gpus() -> Iterator[Finding]:
         if machine.sm is None or runs_on(machine.sm, _architectures()):
             yield _found(subject, "ok", detail)
         else:
-            yield _found(subject, "broken", detail, f"torch holds no code for {kind}", OTHER_BUILD)
+            yield _found(subject, "broken", detail, f"torch holds no code for {kind}", OTHER_TORCH)
 
 
 def _cudnn() -> Iterator[Finding]:
@@ -143,7 +153,7 @@ def _triton() -> Iterator[Finding]:
         return
     import triton
 
-    yield _found("Triton", "ok", triton.__version__)
+    yield _release("Triton", triton.__version__, triton.__version__)
     # The order in which Triton looks.
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     compiler = next(filter(None, map(shutil.which, names)), None)
@@ -161,19 +171,19 @@ def _triton() -> Iterator[Finding]:
 
 
 def _nvrtc() -> Iterator[Finding]:
-    if installed("cuda-core") is None:
-        yield _found("NVRTC", "absent", "cuda-core is not installed")
+    if (bindings := installed("cuda-bindings")) is None:
+        yield _found("NVRTC", "absent", "cuda-bindings is not installed")
         return
-    try:
-        from cuda.bindings import nvrtc
+    from cuda.bindings import nvrtc
 
+    try:
         _, major, minor = nvrtc.nvrtcVersion()
     except Exception:
         if _has_nvidia_gpu():
             raise
         yield _found("NVRTC", "absent", "not found; it comes with CUDA builds of torch")
     else:
-        yield _found("NVRTC", "ok", f"{major}.{minor}, through cuda-core {installed('cuda-core')}")
+        yield _found("NVRTC", "ok", f"{major}.{minor}, through cuda-bindings {bindings}")
 
 
 def _nvcc() -> Iterator[Finding]:

@@ -1,12 +1,14 @@
 """Checks that every rank makes the same call, before any tensor moves.
 
-The hosts compare a digest over a gloo group of their own, so the check never waits for a device.
+The hosts compare a digest without the device, so the check never waits for it. No connection is
+opened: a group that cannot carry CPU tensors has the store through which its ranks first met.
 It runs at every call: a rank that skipped it for a call seen before would hang when only another
 rank's call had changed. It also tells each rank the lengths of the others' shards.
 """
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import numbers
 import weakref
@@ -22,7 +24,30 @@ from attn_dispatch.parallel.peers import Peers
 
 MOST_LENGTHS = 3  # every kind of call sends as many, so that unlike calls still compare
 
-_channels: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+class _Board:
+    """One rank's place in its group's store."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._store: Any = peers.group.get_group_store()
+        self._rank, self._size = peers.rank, peers.size
+        # A store may outlive a group, with that group's last rows in it.
+        self._session = self._store.add(f"attn_dispatch/sessions/{peers.rank}", 1)
+        self._turns = itertools.count()
+
+    def _key(self, turn: int, rank: int) -> str:
+        return f"attn_dispatch/{self._session}/{turn}/{rank}"
+
+    def gather(self, row: Tensor) -> Tensor:
+        turn = next(self._turns)
+        self._store.set(self._key(turn, self._rank), json.dumps(row.tolist()))
+        rows = self._store.multi_get([self._key(turn, rank) for rank in range(self._size)])
+        if turn:  # every rank has begun this turn, so it has read the last
+            self._store.delete_key(self._key(turn - 1, self._rank))
+        return row.new_tensor([json.loads(theirs) for theirs in rows])
+
+
+_boards: weakref.WeakKeyDictionary[Any, _Board] = weakref.WeakKeyDictionary()
 
 
 def agree(peers: Peers, facts: Mapping[str, str], lengths: Sequence[int]) -> list[list[int]]:
@@ -39,17 +64,11 @@ def agree(peers: Peers, facts: Mapping[str, str], lengths: Sequence[int]) -> lis
 
 
 def _gather(peers: Peers, row: Tensor) -> Tensor:
-    channel: Any = _channels.get(peers.group)
-    if channel is None:
-        # `new_group` would need the ranks outside this group to take part.
-        shared = peers.group.get_group_store()
-        store = dist.PrefixStore("attn_dispatch", shared)  # type: ignore[attr-defined]
-        channel = dist.ProcessGroupGloo(store, peers.rank, peers.size, dist.default_pg_timeout)
-        _channels[peers.group] = channel
-    sent = row.repeat(peers.size, 1)
-    received = torch.empty_like(sent)
-    channel.alltoall_base(received, sent, [], []).wait()  # one hop, where gloo's gather takes many
-    return received
+    if "cpu:" in dist.get_backend_config(peers.group):
+        return peers.all_gather(row[None], [1] * peers.size)
+    if peers.group not in _boards:
+        _boards[peers.group] = _Board(peers)
+    return _boards[peers.group].gather(row)
 
 
 def _differences(everyone: list[dict[str, str]]) -> str:

@@ -13,7 +13,7 @@ from attn_dispatch.arguments import Options
 from attn_dispatch.backend import Gradients, Inputs, Outputs
 from attn_dispatch.describe import Wanted
 from attn_dispatch.dispatch.plans import Plan, forced_by, keep, key_of, plans
-from attn_dispatch.errors import logger
+from attn_dispatch.errors import logger, reraise_interruption
 from attn_dispatch.kernel_backend import KernelBackend
 from attn_dispatch.machine import installed
 from attn_dispatch.parallel import local
@@ -47,6 +47,7 @@ def _fused_fold(device: torch.device) -> Fold:
         output, part = torch.zeros(2, 1, 1, 1, 16, dtype=torch.float32, device=device)
         fused_fold(output, output.sum(3), part, part.sum(3))
     except Exception as error:
+        reraise_interruption(error)
         logger.warning("the ring merges in plain PyTorch, since Triton failed: %r", error)
         return plain_fold
     return fused_fold

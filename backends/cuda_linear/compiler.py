@@ -3,7 +3,7 @@
 import enum
 import functools
 import hashlib
-import logging
+import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attn_dispatch import config
+from attn_dispatch.errors import logger, reraise_interruption
 from attn_dispatch.machine import machine_of
 
 from ..launching import driver
@@ -19,8 +20,6 @@ from ..launching import driver
 SOURCES = Path(__file__).parent / "csrc"
 OPTIONS = {"std": "c++17"}
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-logger = logging.getLogger("attn_dispatch")
 
 # An upper-case name becomes a macro, and a nested tuple a namespace.
 Constants = tuple[tuple[str, "int | enum.Enum | Constants"], ...]
@@ -83,23 +82,43 @@ def binary(kernel: Kernel, sm: int) -> bytes:
 
 def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
     """A cubin for "sm_86", or PTX for "compute_86"."""
-    core = _cuda_core()
-    options = core.ProgramOptions(arch=architecture, include_path=str(SOURCES), **OPTIONS)
-    program = core.Program(kernel.text, "c++", options)
-    return bytes(program.compile("cubin" if architecture.startswith("sm_") else "ptx").code)
+    nvrtc = _nvrtc()
+    options = {**OPTIONS, "gpu-architecture": architecture, "include-path": SOURCES}
+    flags = [os.fsencode(f"--{name}={value}") for name, value in options.items()]
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(kernel.text.encode(), b"kernel.cu", 0, [], []))
+
+    def fetched(part: str) -> bytes:
+        (size,) = _checked(getattr(nvrtc, f"nvrtcGet{part}Size")(program))
+        buffer = bytearray(size)
+        _checked(getattr(nvrtc, f"nvrtcGet{part}")(program, buffer))
+        return bytes(buffer)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        if status:
+            log = fetched("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise RuntimeError(f"{kernel.name}.cu did not compile: {status.name}\n{log}")
+        return fetched("CUBIN" if architecture.startswith("sm_") else "PTX")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 def compiler_version() -> tuple[int, int]:
-    from cuda.bindings import nvrtc
-
-    _, major, minor = nvrtc.nvrtcVersion()
+    major, minor = _checked(_nvrtc().nvrtcVersion())
     return major, minor
 
 
-def _cuda_core() -> Any:
-    import cuda.core
+def _nvrtc() -> Any:
+    # Not through cuda-core, whose releases need other bindings than the ones that torch pins.
+    from cuda.bindings import nvrtc
 
-    return cuda.core
+    return nvrtc
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0]:
+        raise RuntimeError(f"NVRTC failed: {result[0].name}")
+    return result[1:]
 
 
 @functools.cache
@@ -111,10 +130,14 @@ def _read(path: Path) -> bytes | None:
     """An entry is its code's digest, then the code: the driver may crash on a damaged binary."""
     try:
         entry = path.read_bytes()
-    except OSError:
+    except OSError as error:
+        reraise_interruption(error)
         return None
     digest, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return code if digest == hashlib.sha256(code).digest() else None
+    if digest == hashlib.sha256(code).digest():
+        return code
+    logger.warning("the cached kernel %s is damaged; it is compiled again", path)
+    return None
 
 
 _unwritable: set[Path] = set()
@@ -129,5 +152,6 @@ def _write(path: Path, code: bytes) -> None:
         draft.write_bytes(hashlib.sha256(code).digest() + code)
         draft.replace(path)
     except OSError as error:
+        reraise_interruption(error)
         _unwritable.add(path.parent)
         logger.warning("cannot write to %s (%s): kernels are kept in memory", path.parent, error)

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attn_dispatch as ad
-from attn_dispatch.dispatch import plans
+from attn_dispatch.dispatch import measure, plans
 from tests.oracle import formula
 from tests.plugins import chosen, only, plugin
 from tests.problems import qkv
@@ -47,6 +47,20 @@ def test_a_candidate_far_behind_by_estimate_is_never_run():
     calls = plugin("distant", guess=100.0)
     ad.attention(*qkv())
     assert not calls
+
+
+@pytest.mark.parametrize("tune", ["auto", "off"])
+def test_the_reference_is_the_last_resort_and_is_never_timed(tune, monkeypatch):
+    plugin("modest", guess=100.0)
+    plugin("humble", guess=200.0)
+    only("modest", "humble", "naive", tune=tune)
+    timed = []
+    monkeypatch.setattr(
+        measure, "race", lambda steps, _: timed.extend(steps) or dict.fromkeys(steps, 1.0)
+    )
+    assert chosen(*qkv()) != "naive"
+    assert list(ad.explain(*qkv()).eligible)[-1] == "naive"
+    assert timed == (["modest", "humble"] if tune == "auto" else [])
 
 
 def test_deterministic_mode_goes_by_estimate_among_deterministic_backends():

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.dispatch.store import FORMAT, Store
+from attn_dispatch import registry
+from attn_dispatch.dispatch.store import FORMAT, Store, identity
 from attn_dispatch.machine import imagined, machine_of
 from tests.oracle import formula
 from tests.plugins import only, plugin
@@ -88,3 +89,39 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
     ad.attention(*qkv((1, 2, 60, 8)))
     assert not calls
     assert len(caplog.messages) == 1 and "cannot be written" in caplog.text
+
+
+def write_store(folder, entries):
+    path = Store(folder, CPU).path
+    folder.mkdir(exist_ok=True)
+    path.write_text(f'{{"format": 1, "machine": "any", "entries": {entries}}}')
+    return path
+
+
+@pytest.mark.parametrize(
+    "number", [str(10**400), "9" * 5000, "1e308", "NaN", "-1", "0", "true", "null", "[1]"]
+)
+def test_an_entry_that_is_no_time_is_dropped_by_name_and_the_rest_are_kept(
+    tmp_path, caplog, number
+):
+    write_store(tmp_path, f'{{"odd one": {{"a": {number}}}, "fine": {{"a": 0.5}}}}')
+    store = Store(tmp_path, CPU)
+    assert (store.get("odd one"), store.get("fine")) == ({}, {"a": 0.5})
+    assert len(caplog.messages) == 1 and "odd one" in caplog.text
+
+
+def test_a_store_of_the_first_release_opens_whole_but_naive_does_not_win(empty_cache, caplog):
+    plugin("first")
+    plugin("second")
+    first, second, naive = (identity(registry.backends()[n]) for n in ("first", "second", "naive"))
+    entries = {
+        f"check {first}: float32 d8/8": {"passed": 1},
+        "time: float32 d8/8 decode h2/2 1x16x16": {first: 3e-4, second: 2e-4, naive: 1e-5},
+    }
+    path = write_store(empty_cache, json.dumps(entries))
+    only("first", "second", "naive")
+    decision = ad.explain(*qkv((1, 2, 16, 8)))
+    assert (decision.chosen, decision.eligible["second"]) == ("second", 2e-4)
+    Store(empty_cache, CPU).put("new", {"a": 1.0})
+    assert json.loads(path.read_text())["entries"] == entries | {"new": {"a": 1.0}}
+    assert not caplog.messages

@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 import torch
@@ -118,3 +119,26 @@ def test_every_known_error_is_on_the_troubleshooting_page():
 def test_torch_is_never_rebuilt_from_source():
     fix = remedies.remedy("RuntimeError: no kernel image is available", "cudnn", "torch").fix
     assert "pytorch.org" in fix
+
+
+@pytest.mark.parametrize("package", ["torch", "triton", "xformers"])
+@pytest.mark.parametrize(
+    "error", ["CompilationError", "No module named 'x'", "Requires Flash-Attention version", "mslk"]
+)
+def test_no_fix_moves_torch_or_triton(package, error):
+    fix = remedies.remedy(error, "some_backend", package).fix
+    assert "triton" not in fix
+    assert "pip install" not in fix or f"torch=={installed('torch')}" in fix
+
+
+def test_a_release_that_we_are_not_tested_with_is_a_warning(survey, monkeypatch):
+    assert survey()["torch"].status == "ok"
+    monkeypatch.setattr(torch, "__version__", "2.17.0")
+    found = survey()["torch"]
+    assert (found.status, "2.11 to 2.16" in found.cause) == ("warning", True)
+
+
+@pytest.mark.skipif(not installed("cuda-bindings"), reason="needs cuda-bindings")
+def test_bindings_that_do_not_import_are_broken(survey, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    assert survey()["NVRTC"].status == "broken"

@@ -107,6 +107,25 @@ def test_the_check_is_one_small_message_between_hosts_and_can_be_skipped(worlds)
     assert worlds[2].run(exchanges, {"unchecked_length": 16}) == [[]] * 2
 
 
+def as_if_under_nccl():
+    store = dist.group.WORLD.get_group_store()
+    with (
+        mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+        mock.patch.object(dist, "ProcessGroupGloo", side_effect=OSError("gloo cannot connect")),
+    ):
+        messages = [departs(name) for name in ("heads", "length", "causal")]
+    dist.barrier()
+    board = agreement._boards[dist.group.WORLD]
+    left = [turn for turn in range(next(board._turns)) if store.check([board._key(turn, 0)])]
+    assert len(left) == 1
+    return messages
+
+
+def test_a_group_without_a_cpu_backend_agrees_through_its_store_and_leaves_it_tidy(worlds):
+    first, *others = worlds[3].run(as_if_under_nccl)
+    assert others == [first, first]
+
+
 def test_without_a_process_group():
     with pytest.raises(RuntimeError, match="start the script with torchrun"):
         parallel.attention(**tensors())

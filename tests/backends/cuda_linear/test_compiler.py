@@ -34,8 +34,14 @@ def test_compiles_for_every_architecture(sm):
         assert kernel.shared_bytes <= machine.shared_memory
 
 
-def test_compiles_with_no_toolkit_in_reach():
+def test_an_error_carries_the_compilers_log():
+    with pytest.raises(RuntimeError, match=r'(?s)did not compile.*"absent\.cu"'):
+        compiler.compile_kernel(PREFIX._replace(name="absent"), "sm_86")
+
+
+def test_compiles_with_no_toolkit_in_reach_and_without_cuda_core():
     script = (
+        "import sys; sys.modules['cuda.core'] = None;"
         "from attn_dispatch.backends.cuda_linear import compiler, scan;"
         "print(compiler.compile_kernel(scan.PREFIX, 'sm_86')[1:4].decode())"
     )

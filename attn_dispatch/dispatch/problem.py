@@ -1,0 +1,128 @@
+"""A small, seeded problem of a call's kind."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backend import Inputs
+from attn_dispatch.block_sparse import BlockSparse
+from attn_dispatch.call import Call, Shape
+from attn_dispatch.options import KVLengths, LinearState, Packed, Paged, SeqLens
+
+
+def shrunk(call: Call, lengths: bool) -> Call:
+    def shorter(length: int) -> int:
+        # The remainder by 128 is kept, because kernels branch on it. Their loops go round twice.
+        least = max(256, 2 * (call.block or 0))
+        return min(length, least + length % 128) if lengths else length
+
+    kv_heads = min(call.kv_heads, 2)
+    sizes = (min(call.batch, 2), kv_heads * call.group, shorter(call.q_len), shorter(call.kv_len))
+    batch, heads, q_len, kv_len = sizes
+    if call.page_size:
+        kv_len = math.ceil(kv_len / call.page_size) * call.page_size
+    max_q = min(call.max_q, q_len)
+
+    def fitted(shape: Shape | None) -> Shape | None:
+        full = (batch, heads, q_len, kv_len)
+        return shape and tuple(1 if old == 1 else new for old, new in zip(shape, full, strict=True))
+
+    left, right = call.window or (None, None)
+    return call.but(
+        batch=batch,
+        heads=heads,
+        kv_heads=kv_heads,
+        q_len=q_len,
+        kv_len=kv_len,
+        dropout_p=0.0,
+        window=call.window and (left and min(left, 70), right and min(right, 70)),
+        mask_shape=fitted(call.mask_shape),
+        bias_shape=fitted(call.bias_shape),
+        sequences=min(call.sequences, 3 if call.packed_queries else 2),
+        max_q=max_q,
+        max_k=min(call.max_k, kv_len) if call.seqlens == "packed" else call.max_k and kv_len,
+        aligned=call.head_dim % 8 == 0 and call.value_dim % 8 == 0,
+        strides=(),
+    )
+
+
+class Problem:
+    """Seeded inputs for a call. Its masks leave a row with no key, where kernels often err."""
+
+    def __init__(self, call: Call, device: torch.device) -> None:
+        self.call, self.device = call, device
+        self.generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        drawn = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
+        return drawn.to(self.device, self.call.dtype)
+
+    def inputs(self) -> Inputs:
+        call = self.call
+        wide = torch.promote_types(call.dtype, torch.float32)
+        pool = (call.batch, call.kv_heads, call.kv_len)
+        if call.page_size:
+            pool = (call.sequences * call.kv_len // call.page_size, call.kv_heads, call.page_size)
+        query = self.normal(call.batch, call.heads, call.q_len, call.head_dim)
+        key, value = self.normal(*pool, call.head_dim), self.normal(*pool, call.value_dim)
+        state = bias = sparse = None
+        if call.linear is None:
+            query = query * min(1.0, call.head_dim**-0.5 / call.scale)
+        elif call.linear.feature_map != "elu":
+            query, key = query.abs() + 0.1, key.abs()
+        if call.linear and call.linear.has_state:
+            k_sum = self.normal(*pool[:2], call.head_dim).abs()
+            state = LinearState(self.normal(*k_sum.shape, call.value_dim).to(wide), k_sum.to(wide))
+        if call.bias_shape:
+            bias = self.normal(*call.bias_shape).where(self._mask(call.bias_shape), -math.inf)
+            bias = bias.to(call.bias_dtype)
+        if call.block:
+            blocks = (math.ceil(call.q_len / call.block), math.ceil(call.kv_len / call.block))
+            sparse = BlockSparse(self._mask((1, call.heads, *blocks)), call.block)
+        mask = self._mask(call.mask_shape) if call.mask_shape else None
+        slopes = self.normal(1, call.heads).abs().to(wide) / 8 if call.has_alibi else None
+        sinks = self.normal(call.heads).to(wide) if call.has_sinks else None
+        return Inputs(query, key, value, mask, bias, sparse, self._seqlens(), slopes, sinks, state)
+
+    def probes(self, shape: Shape) -> Tensor:
+        """Values whose every column is 1 at a key of its own, as far as the keys reach."""
+        batch, heads, length, width = shape
+        keys = torch.randperm(batch * length, generator=self.generator, device="cpu")[:width]
+        values = torch.zeros(heads, batch * length, width, dtype=self.call.dtype, device="cpu")
+        values[:, keys, torch.arange(len(keys), device="cpu")] = 1
+        return values.unflatten(1, (batch, length)).transpose(0, 1).contiguous().to(self.device)
+
+    def _mask(self, shape: Shape) -> Tensor:
+        mask = self.normal(*shape) > -0.5
+        rows = mask.view(-1, shape[-1])
+        rows[0, 0] = True
+        if len(rows) > 1 and not self.call.linear:
+            rows[-1] = False
+        return mask
+
+    def _indices(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def _offsets(self, total: int, longest: int) -> Tensor:
+        step = min(longest, math.ceil(total / self.call.sequences))
+        return self._indices([min(i * step, total) for i in range(self.call.sequences + 1)])
+
+    def _seqlens(self) -> SeqLens | None:
+        call = self.call
+        if call.seqlens is None:
+            return None
+        cu_q = self._offsets(call.q_len, call.max_q)
+        if call.seqlens == "packed":
+            cu_k = cu_q if call.square else self._offsets(call.kv_len, call.max_k)
+            return Packed(cu_q, cu_k, call.max_q, call.max_k)
+        lengths = self._indices([math.ceil(call.kv_len / (s + 1)) for s in range(call.sequences)])
+        if call.seqlens == "kv_lengths":
+            return KVLengths(lengths, lengths // 3 if call.has_starts else None)
+        pages = call.sequences * call.kv_len // call.page_size
+        table = self._indices(list(range(pages))[::-1]).view(call.sequences, -1)
+        return (
+            Paged(table, lengths, cu_q, call.max_q)
+            if call.packed_queries
+            else Paged(table, lengths)
+        )
