@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.metadata
-import importlib.util
 import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -106,7 +105,7 @@ def _discover() -> None:
             name = module.name.rpartition(".")[2]
             if name == REFERENCE:
                 raise
-            if _defines_a_backend(module.name):  # else those that import it will fail in turn
+            if _defines_a_backend(module):  # else those that import it will fail in turn
                 _note_unloaded(name, module.name, error)
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         try:
@@ -118,9 +117,9 @@ def _discover() -> None:
             _note_unloaded(normalise(entry.name), entry.value, error)
 
 
-def _defines_a_backend(module: str) -> bool:
-    spec: Any = importlib.util.find_spec(module)
-    return "@register" in (spec.loader.get_source(module) or "@register")
+def _defines_a_backend(module: pkgutil.ModuleInfo) -> bool:
+    spec: Any = module.module_finder.find_spec(module.name, None)
+    return "@register" in (spec.loader.get_source(module.name) or "@register")
 
 
 def _note_unloaded(name: str, source: str, error: Exception) -> None:

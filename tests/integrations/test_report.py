@@ -77,7 +77,8 @@ def test_a_missing_package_is_suggested_only_where_it_would_help():
     plugin("quick", requires=(absent,))
     plugin("slow", requires=(absent,), guess=1e3)
     plugin("unfit", requires=(absent, ad.HeadDim(max=4)))
-    assert hints(ad.explain(X, X, X)) == ["quick may be faster: pip install no-such-kernels"]
+    (hint,) = hints(ad.explain(X, X, X))
+    assert hint.startswith("quick may be faster: pip install no-such-kernels torch==")
 
 
 def test_overrides_that_cost_time_are_named():
