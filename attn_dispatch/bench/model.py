@@ -88,12 +88,13 @@ class Subject:
     def generate(self, tokens: Tensor, mask: Tensor, count: int, **options: Any) -> Any:
         return self.model.generate(tokens, attention_mask=mask, max_new_tokens=count, **options)
 
-    def train(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        """Forward and backward of the summed loss. Returns the embeddings' gradient."""
+    def train(self, tokens: Tensor, mask: Tensor, scored: Tensor | None = None) -> Tensor:
+        """The embeddings' gradient of the loss, summed over all tokens or the `scored` ones."""
         embeddings = self.model.get_input_embeddings()(tokens)
         embeddings.retain_grad()
         # A sequence's first token would be predicted from padding.
         labels = tokens.masked_fill(mask.cumsum(-1) < 2, -100)
+        labels = labels if scored is None else labels.masked_fill(scored == 0, -100)
         inputs = {"inputs_embeds": embeddings, "attention_mask": mask, "labels": labels}
         self.model(**inputs, num_items_in_batch=1, use_cache=False).loss.backward()
         self.model.zero_grad()
@@ -103,36 +104,40 @@ class Subject:
     def check(self, contender: str, task: str, length: int) -> Verdict:
         """Compare the most padded sequence with eager attention on that sequence alone."""
         tokens, mask = self.batch(length)
-        real = int(mask[-1].sum())
         if task == "train":
-            with self.using(contender):
-                got = self.train(tokens, mask)[-1, -real:]
-            with self.using(EAGER):
-                expected = self.train(tokens[-1:, -real:], mask[-1:, -real:])[0]
-        else:
-            with self.using(contender):
-                options = {"return_dict_in_generate": True, "output_logits": True}
-                generated = self.generate(tokens, mask, WARM_UP_TOKENS, **options)
-            got = torch.stack(generated.logits)[:, -1]
-            with self.using(EAGER), torch.no_grad():
-                alone = generated.sequences[-1:, length - real : -1]
-                expected = self.model(alone).logits[0, -WARM_UP_TOKENS:]
-        name = "the embeddings' gradient" if task == "train" else "the logits"
+            return self.check_gradient(contender, tokens, mask)
+        real = int(mask[-1].sum())
+        with self.using(contender):
+            options = {"return_dict_in_generate": True, "output_logits": True}
+            generated = self.generate(tokens, mask, WARM_UP_TOKENS, **options)
+        got = torch.stack(generated.logits)[:, -1]
+        with self.using(EAGER), torch.no_grad():
+            alone = generated.sequences[-1:, length - real : -1]
+            expected = self.model(alone).logits[0, -WARM_UP_TOKENS:]
         limit = torch.finfo(self.spec.torch_dtype).eps ** 0.5
-        error = relative_errors([got], [expected.float()])[0]
-        if task == "train" and error > limit:
-            # Two right results can each be that far from the truth, on opposite sides.
-            limit = max(limit, 2 * self.eager_rounding(min(real, MOST_FLOAT32_TOKENS)))
-        return Verdict(name, error, limit)
+        return Verdict("the logits", relative_errors([got], [expected.float()])[0], limit)
 
-    def eager_rounding(self, length: int) -> float:
-        """How far eager attention's own gradient is from that of the same weights in float32.
-        It is large where rounding sends tokens to other experts."""
-        tokens, mask = (x[:1] for x in self.batch(length))
+    def check_gradient(self, contender: str, tokens: Tensor, mask: Tensor) -> Verdict:
+        """At most twice as far from the truth as eager attention is in the same dtype. The truth
+        is eager attention with the same weights in float32, or in float64 for a float32 model."""
+        start = tokens.shape[1] - int(mask[-1].sum())
+        # Tokens that no loss follows get no gradient, and change none before them.
+        kept = slice(start, start + MOST_FLOAT32_TOKENS)
+        scored = mask.clone()
+        scored[-1, kept.stop :] = 0
+        with self.using(contender):
+            got = self.train(tokens, mask, scored)[-1, kept]
+        alone = tokens[-1:, kept], mask[-1:, kept]
         with self.using(EAGER):
+            plain = self.train(*alone)[0]
             exact = copy.copy(self)
-            exact.model = copy.deepcopy(self.model).float()
-            return relative_errors([self.train(tokens, mask)], [exact.train(tokens, mask)])[0]
+            wide = torch.float64 if self.spec.torch_dtype == torch.float32 else torch.float32
+            exact.model = copy.deepcopy(self.model).to(wide)
+            if wide == torch.float64:  # grouped matrix products have no float64
+                exact.model.set_experts_implementation(EAGER)
+            truth = exact.train(*alone)[0]
+        error, eager_error = relative_errors([got, plain], [truth, truth])
+        return Verdict("the embeddings' gradient", error, 2 * eager_error)
 
     def step(self, task: str, length: int) -> Callable[[], object]:
         tokens, mask = self.batch(length)

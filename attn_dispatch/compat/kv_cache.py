@@ -97,7 +97,7 @@ def _one_each(name: str, tensor: Tensor, batch: int) -> Tensor:
 
 
 def _lengths(q: Tensor, given: int | Tensor, new: Tensor | None, room: int) -> Tensor:
-    """The lengths before appending. They are checked where reading them costs no sync."""
+    """The lengths before appending. A GPU checks its own, so there is no sync."""
     if isinstance(given, int):
         lengths = torch.full(q.shape[:1], given, dtype=torch.int32, device=q.device)
         known = [given]
@@ -111,6 +111,9 @@ def _lengths(q: Tensor, given: int | Tensor, new: Tensor | None, room: int) -> T
             raise ValueError(
                 f"cache_seqlens of {length}, with {added} new, does not fit a cache of {room}"
             )
+    if new is not None and not known:  # a negative length would write at the cache's end
+        fits = ((lengths >= 0) & (lengths <= room - added)).all()
+        torch._assert_async(fits, "cache_seqlens, with the new keys, must fit the cache")
     return lengths
 
 

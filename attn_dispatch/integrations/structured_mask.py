@@ -47,6 +47,14 @@ class Structure(NamedTuple):
             seen = seen & (keys <= queries + right)
         return seen if self.allowed is None else seen & self.allowed
 
+    def restricted(self, allowed: Tensor) -> "Structure":
+        allowed = allowed if self.allowed is None else allowed & self.allowed
+        return Structure(self.is_causal, self.window, self.align, self.seqlens, allowed)
+
+    def hides_nothing(self) -> bool:
+        limits = (self.window, self.seqlens, self.allowed)
+        return not self.is_causal and all(limit is None for limit in limits)
+
     def moved(self, device: torch.device) -> "Structure":
         seqlens = self.seqlens
         if isinstance(seqlens, Packed):
@@ -74,9 +82,19 @@ class StructuredMask:
     requires_grad = False
 
     def __init__(
-        self, structure: Structure, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+        self,
+        structure: Structure,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        has_documents: bool = False,
+        keyless: Tensor | None = None,
     ) -> None:
         self.structure, self.shape, self.dtype, self.device = structure, shape, dtype, device
+        self.has_documents = has_documents  # whether it keeps a batch's documents apart already
+        self.keyless = (
+            keyless  # (batch, q_len): queries with no key, if the model uses their output
+        )
         self.elements: Tensor | None = None
 
     def additive(self) -> Tensor:
@@ -103,8 +121,10 @@ class StructuredMask:
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **keywords)
         if not like.is_floating_point():
             return self.additive().to(like)
+        keyless = None if self.keyless is None else self.keyless.to(like.device)
+        moved = self.structure.moved(like.device)
         return StructuredMask(
-            self.structure.moved(like.device), self.shape, like.dtype, like.device
+            moved, self.shape, like.dtype, like.device, self.has_documents, keyless
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -15,14 +15,13 @@ from transformers.utils.output_capturing import _active_collector
 
 from attn_dispatch.api import attention
 from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
+from attn_dispatch.integrations.transformers_calls import NAME, watch_calls
 from attn_dispatch.integrations.transformers_masks import build_mask
 from attn_dispatch.merge import merge
 from attn_dispatch.options import Packed
 from attn_dispatch.registry import REFERENCE
 
 __all__ = ["register"]
-
-NAME = "attn_dispatch"
 
 # Models hand their attention function every keyword that they were given. These leave it alone.
 _harmless = {
@@ -58,6 +57,7 @@ def register(*, ignore: Iterable[str] = ()) -> None:
     _harmless.update([ignore] if isinstance(ignore, str) else ignore)
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, build_mask)
+    watch_calls()
 
 
 def attend(
@@ -100,46 +100,116 @@ def attend(
     kv_len, bias = key.shape[2], position_bias
 
     # As in eager attention, a mask has the last word on causality and the window.
+    has_documents, keyless = False, None
     if isinstance(attention_mask, StructuredMask):
-        if attention_mask.elements is None and attention_mask.shape[2:] == (q_len, kv_len):
-            structure = attention_mask.structure
-        else:
-            structure, bias = Structure(), _sum(bias, attention_mask.additive())
+        structure = attention_mask.structure
+        fits = attention_mask.shape[2:] == (q_len, kv_len)
+        if fits:
+            has_documents, keyless = attention_mask.has_documents, attention_mask.keyless
+        if attention_mask.elements is not None or not fits:
+            # A mask alone would let NaN through from one document to the next.
+            apart = structure.seqlens if fits and isinstance(structure.seqlens, Packed) else None
+            structure, bias = Structure(seqlens=apart), _sum(bias, attention_mask.additive())
     elif attention_mask is None:
         structure = _without_mask(module, is_causal, sliding_window)
     elif attention_mask.dtype == torch.bool:
         structure = Structure(allowed=attention_mask)
     else:
         structure, bias = Structure(), _sum(bias, _additive(attention_mask))
-    if cu_seq_lens_q is not None:
+    if cu_seq_lens_q is not None and not has_documents:
         cu_k = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
         longest = int(max_length_q or batch * q_len), int(max_length_k or batch * kv_len)
         structure = _with_sequences(structure, Packed(cu_seq_lens_q, cu_k, *longest), query, key)
     if indices is not None:
         structure = _with_selection(structure, indices, kv_len)
 
+    weights = None
     if output_attentions or _collects_weights():
         visible = structure.visible(batch, q_len, kv_len, query.device)
-        return _with_weights(
+        output, weights = _with_weights(
             query, key, value, visible, bias, dropout, scaling, softcap, s_aux, sinks
         )
+    else:
+        options = {"dropout_p": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
+        output = _attend(query, key, value, structure, bias, sinks, options)
+    if keyless is not None and s_aux is None and sinks is None:
+        evenly = _attend_evenly(query, key, value, scaling).transpose(1, 2)
+        output = torch.where(keyless[:, :, None, None], evenly.to(output.dtype), output)
+    return output.contiguous(), weights
 
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    structure: Structure,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
+    """Returns (batch, length, heads, dim). `Packed` takes a batch of one, so rows are joined."""
     causal, window, align, seqlens, allowed = structure
-    joined = batch > 1 and isinstance(seqlens, Packed)
-    if joined and (allowed is not None or bias is not None or sinks is not None):
-        allowed = structure.visible(batch, q_len, kv_len, query.device)
-        causal, window, seqlens, joined = False, None, None, False
-    if joined:
+    batch, _, q_len, _ = query.shape
+    if batch > 1 and isinstance(seqlens, Packed):
+        if bias is not None or (allowed is not None and allowed.shape[1:3] != (1, 1)):
+            return _attend_by_row(query, key, value, structure, bias, sinks, options)
         query, key, value = _joined(query), _joined(key), _joined(value)
+        sinks = None if sinks is None else _joined(sinks)
+        allowed = (
+            None if allowed is None else allowed.expand(batch, -1, -1, -1).reshape(1, 1, 1, -1)
+        )
     output = attention(
-        query, key, value, allowed if bias is None else (allowed, bias), dropout, causal,
-        scale=scaling, enable_gqa=True, align=align, window=window, seqlens=seqlens,
-        softcap=softcap, sinks=s_aux, return_lse=sinks is not None,
+        query, key, value, allowed if bias is None else (allowed, bias), is_causal=causal,
+        enable_gqa=True, align=align, window=window, seqlens=seqlens,
+        return_lse=sinks is not None, **options,
     )  # fmt: skip
     if sinks is not None:
         output, _ = _with_sinks(output[0], output[1], sinks)
-    output = output.transpose(1, 2).contiguous()
-    return output.view(batch, q_len, *output.shape[2:]) if joined else output, None
+    rows: Tensor = output.transpose(1, 2).contiguous()
+    return rows if rows.shape[0] == batch else rows.view(batch, q_len, *rows.shape[2:])
+
+
+def _attend_by_row(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    structure: Structure,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
+    """Joined, a dense mask would grow with the square of the batch."""
+    causal, window, align, seqlens, allowed = structure
+    assert isinstance(seqlens, Packed)
+    q_len, kv_len, outputs = query.shape[2], key.shape[2], []
+    for row in range(query.shape[0]):
+        # The other rows' sequences become empty.
+        cu_q = cu_k = (seqlens.cu_q - row * q_len).clamp(0, q_len)
+        if seqlens.cu_k is not seqlens.cu_q:
+            cu_k = (seqlens.cu_k - row * kv_len).clamp(0, kv_len)
+        own = Packed(cu_q, cu_k, seqlens.max_q, seqlens.max_k)
+        part = Structure(causal, window, align, own, _row(allowed, row))
+        q, k, v = query[row : row + 1], key[row : row + 1], value[row : row + 1]
+        outputs.append(_attend(q, k, v, part, _row(bias, row), _row(sinks, row), options))
+    return torch.cat(outputs)
+
+
+def _row(x: Tensor | None, row: int) -> Tensor | None:
+    return x if x is None or x.ndim < 4 or x.shape[0] == 1 else x[row : row + 1]
+
+
+def _attend_evenly(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Eager attention for a query with no key. Its mask swamps the scores, so it averages all the
+    values; yet the scores get gradients, those of a softmax at zero."""
+    group = query.shape[1] // key.shape[1]
+    mean = value.mean(2, keepdim=True)
+    output = mean.repeat_interleave(group, 1)
+    if query.requires_grad or key.requires_grad:
+        scale = query.shape[3] ** -0.5 if scale is None else scale
+        slope = key.mT @ ((value - mean).detach() / key.shape[2])
+        change = query @ slope.repeat_interleave(group, 1) * scale
+        output = output + (change - change.detach())
+    return output
 
 
 def _sum(bias: Tensor | None, mask: Tensor) -> Tensor:
@@ -194,9 +264,7 @@ def _with_selection(structure: Structure, indices: Tensor, kv_len: int) -> Struc
     columns = indices.long().where((indices >= 0) & (indices < kv_len), kv_len)
     nothing = indices.new_zeros((*indices.shape[:3], kv_len + 1), dtype=torch.bool)
     chosen = nothing.scatter(3, columns, True)[..., :kv_len]
-    is_causal, window, align, seqlens, allowed = structure
-    allowed = chosen.contiguous() if allowed is None else chosen & allowed
-    return Structure(is_causal, window, align, seqlens, allowed)
+    return structure.restricted(chosen.contiguous())
 
 
 def _with_sinks(output: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:

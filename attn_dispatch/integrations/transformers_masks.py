@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import assume_constant_result
+from torch.nn.functional import pad
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
+from transformers.utils.import_utils import is_cuda_stream_capturing, is_jit_tracing, is_tracing
 
 from attn_dispatch.call import Window
+from attn_dispatch.integrations.documents import Documents, first_seen, packed
 from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
+from attn_dispatch.integrations.transformers_calls import documents_for
 from attn_dispatch.options import KVLengths, Packed
 
 MaskFunction = Callable[..., Any]
@@ -101,31 +105,124 @@ def build_mask(
     has_no_overlay = allow_is_causal_skip or allow_is_bidirectional_skip
     if not is_known and has_no_overlay and torch.compiler.is_dynamo_compiling():
         is_known = pattern.read_from_config(config, local_size, allow_is_causal_skip)
+    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    padding = None if padding is None else padding.bool()
+    chunk = _chunk_size(config, local_size) if allow_is_causal_skip and not is_known else None
+    documents = documents_for(config, batch_size, q_length, pattern.is_causal)
+    restarts = None if documents is None else _restarts(documents, shape, padding, q_offset, device)
+    if restarts is not None and chunk is not None:  # `_within` counts chunks from each start
+        pattern, is_known, mask_function = _Pattern(), True, masking_utils.causal_mask_function
+        pattern.is_causal = True
+
     # A static cache's steps are compiled, so they must all look alike.
     steady = q_length == 1 and pattern.is_causal and not allow_is_causal_skip
-    structure = _placed(pattern, shape, q_offset - kv_offset, steady, device) if is_known else None
+    shift = q_offset - kv_offset
+    structure = _placed(pattern, shape, shift, steady, device) if is_known else None
+    real_keys = None if padding is None else padding[:, kv_offset : kv_offset + kv_length]
     if structure is None:
         allowed = masking_utils.sdpa_mask(
             batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask,
             allow_is_causal_skip=False, use_vmap=use_vmap, device=device,
         )  # fmt: skip
-        return StructuredMask(Structure(allowed=allowed), shape, dtype, device)
+        structure = Structure(allowed=allowed)
+    elif real_keys is not None:
+        from_the_start = structure.is_causal and structure.align == "top_left"
+        reached = real_keys[:, :q_length] if from_the_start else real_keys
+        if steady or is_tracing(real_keys) or not reached.all():
+            structure = structure.restricted(real_keys[:, None, None])
 
-    is_causal, window, align, seqlens, allowed = structure
-    if attention_mask is not None:
-        padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        assert padding is not None
-        padding = padding[:, kv_offset : kv_offset + kv_length]
-        reached = padding[:, :q_length] if is_causal and align == "top_left" else padding
-        if steady or is_tracing(padding) or not reached.all():
-            padding = padding[:, None, None].bool()
-            allowed = padding if allowed is None else allowed & padding
-    hides_nothing = not is_causal and window is None and seqlens is None and allowed is None
-    if hides_nothing and allow_is_bidirectional_skip:
+    keyless = None
+    if real_keys is not None and structure.allowed is not None and _has_convolution(type(config)):
+        keyless = _keyless(structure, q_length, shift)
+    if documents is not None and restarts is not None:
+        left_padding = 0 if padding is None else (padding.cumsum(1) == 0).sum(1, keepdim=True)
+        first = first_seen(restarts, left_padding - q_offset, chunk)
+        given = documents.given(restarts) if chunk is None else None
+        structure = _within(
+            structure, first, restarts if chunk is None else None, given, shift, kv_length
+        )
+    if structure.hides_nothing() and allow_is_bidirectional_skip:
         return None
-    return StructuredMask(
-        Structure(is_causal, window, align, seqlens, allowed), shape, dtype, device
+    return StructuredMask(structure, shape, dtype, device, restarts is not None, keyless)
+
+
+def _chunk_size(config: object, local_size: int | None) -> int | None:
+    sizes = [getattr(config, name, None) for name in ("attention_chunk_size", "sliding_window")]
+    return local_size if sizes[0] == local_size != sizes[1] else None
+
+
+def _restarts(
+    documents: Documents,
+    shape: tuple[int, ...],
+    padding: Tensor | None,
+    q_offset: Any,
+    device: torch.device,
+) -> Tensor | None:
+    """Where a document begins among the queries. None if it is known that none does."""
+    batch, _, q_len, _ = shape
+    if documents.offsets is not None:
+        if isinstance(q_offset, Tensor):
+            torch._assert_async(q_offset == 0, "cu_seq_lens_q cannot continue a static cache")
+        elif q_offset > 0:  # `cu_seq_lens_k` says whose the cached keys are
+            return None
+    if padding is None:
+        real = torch.ones(batch, q_len, dtype=torch.bool, device=device)
+    else:
+        real = padding[:, torch.arange(q_len, device=device) + q_offset].expand(batch, -1)
+    restarts = documents.restarts(real)
+    is_unread = documents.offsets is not None or is_tracing(restarts)
+    return restarts if is_unread or restarts.any() else None
+
+
+def _within(
+    structure: Structure,
+    first: Tensor,
+    restarts: Tensor | None,
+    given: Packed | None,
+    shift: Any,
+    kv_len: int,
+) -> Structure:
+    """Hide from each query the keys before the `first` of its document, and those after it."""
+    is_causal, window, _, seqlens, allowed = structure
+    if isinstance(seqlens, Packed):
+        return structure
+    q_len = first.shape[1]
+    if restarts is None:
+        restarts = first == torch.arange(q_len, device=first.device)
+    # A recording cannot wait to learn how many documents there are.
+    is_recorded = not torch.compiler.is_compiling() and (
+        is_cuda_stream_capturing() or is_jit_tracing()
     )
+    if q_len == kv_len and (given is not None or not is_recorded):
+        return Structure(is_causal, window, "top_left", given or packed(restarts), allowed)
+    keys = torch.arange(kv_len, device=first.device) - shift
+    later = first[:, keys.clamp(0, q_len - 1)][:, None] > first[..., None]
+    return structure.restricted(((keys >= first[..., None]) & ~later)[:, None])
+
+
+@assume_constant_result  # type: ignore[untyped-decorator]
+def _has_convolution(config: type) -> bool:
+    """One along the sequence may carry what attention gave at padding into real tokens."""
+    return any("conv" in name for name in getattr(config, "__dataclass_fields__", ()))
+
+
+def _keyless(structure: Structure, q_len: int, shift: Any) -> Tensor | None:
+    """The queries that see only padding. None if it is known that there are none."""
+    allowed = structure.allowed
+    assert allowed is not None
+    if q_len == 1 and is_tracing(allowed):  # a generated token sees itself
+        return None
+    if allowed.shape[2] > 1:
+        keyless = ~allowed[:, 0].any(-1)
+    else:
+        kv_len, counts = allowed.shape[3], pad(allowed[:, 0, 0].cumsum(1), (1, 0))
+        places = torch.arange(q_len, device=allowed.device) + shift
+        left, right = structure.window or (None, None)
+        right = 0 if structure.is_causal else right
+        first = places * 0 if left is None else places - left
+        end = places * 0 + kv_len if right is None else places + right + 1
+        keyless = counts[:, first.clamp(0, kv_len)] == counts[:, end.clamp(0, kv_len)]
+    return keyless if is_tracing(keyless) or keyless.any() else None
 
 
 def _placed(
@@ -139,7 +236,9 @@ def _placed(
         if not (on_host and shift == 0 and q_len == kv_len and ids.shape == (batch, q_len)):
             return None
         # A graph cannot know how many sequences there are.
-        return None if is_tracing(ids) else Structure(is_causal, window, seqlens=_packed(ids))
+        if is_tracing(ids):
+            return None
+        return Structure(is_causal, window, seqlens=packed(pad(ids.diff() != 0, (1, 0))))
     if not is_causal and window is None:
         return Structure()
     if on_host and not steady:
@@ -152,10 +251,3 @@ def _placed(
     # A new tensor, since a static cache advances its own count in place.
     lengths = torch.full((batch,), q_len, dtype=torch.int32, device=device) + shift
     return Structure(is_causal, window, "bottom_right", KVLengths(lengths))
-
-
-def _packed(ids: Tensor) -> Packed:
-    starts = torch.nn.functional.pad(ids.diff() != 0, (1, 0), value=True).flatten()
-    offsets = torch.nn.functional.pad(starts.nonzero()[:, 0], (0, 1), value=len(starts)).int()
-    longest = int(offsets.diff().max())
-    return Packed(offsets, offsets, longest, longest)

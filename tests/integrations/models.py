@@ -46,6 +46,15 @@ DECODERS = {
         "experts_implementation": "eager",
     },
 }
+TOP_K = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "index_topk": 5,
+}
 
 
 def small(name, device="cpu", attn_implementation=OURS, **settings):

@@ -1,7 +1,5 @@
 """Small random models against eager attention."""
 
-from importlib.metadata import version
-
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -84,19 +82,6 @@ def test_a_cache_continued_by_several_tokens(name):
     got, expected, calls = both(model, last_chunk)
     assert_close(got, expected)
     assert calls[-1].align == "bottom_right" and is_structured(calls[-1])
-
-
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
-@pytest.mark.parametrize("rows", [[(9, 1, 10)], [(9, 1, 10), (20,), (3, 17)]], ids=["one", "three"])
-def test_sequences_packed_by_position_ids(name, rows):
-    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
-    tokens = padded([20] * len(rows))["input_ids"]
-    inputs = {"input_ids": tokens, "position_ids": positions, "use_cache": False}
-    calls = assert_same_training(small(name), inputs)
-    if name == "gpt_oss" and version("transformers").startswith("5.17."):
-        pytest.skip("this gpt-oss builds its mask without position_ids, so nothing is packed")
-    expected = ("packed", sum(map(len, rows)), None)
-    assert {(call.seqlens, call.sequences, call.mask_shape) for call in calls} == {expected}
 
 
 @pytest.mark.parametrize("use_cache", [False, True])

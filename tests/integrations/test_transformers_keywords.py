@@ -7,6 +7,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForImag
 from attn_dispatch.integrations.transformers import attend
 from tests.integrations.models import (
     SMALL,
+    TOP_K,
     assert_close,
     assert_same_generation,
     assert_same_training,
@@ -14,15 +15,6 @@ from tests.integrations.models import (
     small,
 )
 
-TOP_K = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 16,
-    "q_lora_rank": 16,
-    "qk_rope_head_dim": 16,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 16,
-    "index_topk": 5,
-}
 SINKS = {
     "n_routed_experts": 4,
     "num_experts_per_tok": 2,

@@ -1,0 +1,67 @@
+"""Where the documents of a padding-free batch begin. Tensors are (batch, length).
+
+Dynamo traces this module, so it keeps to plain Python.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.utils.import_utils import is_tracing
+
+from attn_dispatch.options import Packed
+
+
+class Documents:
+    """What one call of a model says about them: by its positions, or by a collator's offsets."""
+
+    def __init__(self, positions: Tensor | None, keywords: dict[str, Any]) -> None:
+        self.positions = positions
+        self.offsets: Tensor | None = keywords.get("cu_seq_lens_q")
+        self.longest = keywords.get("max_length_q")
+        self.splits_at_gaps = False  # as transformers does when it has neither mask nor cache
+
+    def fit(self, batch: int, length: int) -> bool:
+        if self.positions is None:
+            return True
+        rows, columns = self.positions.shape
+        return columns == length and (rows == 1 or rows == batch)
+
+    def restarts(self, real: Tensor) -> Tensor:
+        """The first token of every document but a row's first. Padding begins none."""
+        if self.offsets is not None:
+            marks = real.new_zeros(real.numel() + 1)
+            marks = marks.index_fill(0, self.offsets.to(real.device).long(), True)
+            return pad(marks[:-1].view(real.shape)[:, 1:], (1, 0))
+        assert self.positions is not None
+        positions = self.positions.to(real.device).expand_as(real)
+        if self.splits_at_gaps:
+            return pad(positions.diff() != 1, (1, 0))
+        # Documents count from the same number, which is not 0 in every model.
+        lowest = positions.where(real, positions.amax()).amin(1, keepdim=True)
+        return real & (positions == lowest) & (real.cumsum(1) > 1)
+
+    def given(self, real: Tensor) -> Packed | None:
+        if self.offsets is None:
+            return None
+        offsets, longest = self.offsets.to(real.device), int(self.longest or real.numel())
+        return Packed(offsets, offsets, longest, longest)
+
+
+def packed(restarts: Tensor) -> Packed:
+    """The documents of all rows, end to end. It waits for the device, to learn their number."""
+    starts = pad(restarts[:, 1:], (1, 0), value=True).flatten()
+    offsets = pad(starts[1:].nonzero()[:, 0] + 1, (1, 0))
+    offsets = pad(offsets, (0, 1), value=starts.shape[0]).int()
+    longest = restarts.shape[1] if is_tracing(restarts) else int(offsets.diff().max())
+    return Packed(offsets, offsets, longest, longest)
+
+
+def first_seen(restarts: Tensor, origin: Tensor | int, chunk: int | None) -> Tensor:
+    """For each token, the index at which its document begins, or its chunk of that document.
+    A row's first document begins at `origin`, which is negative if a cache holds its start."""
+    index = torch.arange(restarts.shape[1], device=restarts.device)
+    latest = (index * restarts).cummax(1).values
+    first = torch.where(latest > 0, latest, origin)
+    return first if chunk is None else index - (index - first) % chunk

@@ -1,0 +1,115 @@
+"""Notes the documents of a padding-free batch as it enters a model, for the masks built inside.
+
+Only the model's own call is sure to have the position ids: many models show them neither to
+their masks nor to their attention. Dynamo traces this module, so it keeps to plain Python.
+"""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import assume_constant_result
+from transformers import PreTrainedModel, masking_utils
+
+from attn_dispatch.integrations.documents import Documents
+from attn_dispatch.integrations.transformers_indexers import call_in_one_row
+
+NAME = "attn_dispatch"
+_CROSS_INPUTS = ("encoder_hidden_states", "encoder_outputs", "cross_attention_states")
+
+
+class ModelCall(NamedTuple):
+    documents: Documents
+    config: object  # of the text
+    attends_across: bool  # to another sequence, whose mask looks like an encoder's
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.call: ModelCall | None = None
+
+
+_running = _Running()
+_find_packed = masking_utils.find_packed_sequence_indices
+
+
+def watch_calls() -> None:
+    """Models with any other attention run as before."""
+    PreTrainedModel.__call__ = _call  # type: ignore[method-assign]
+    masking_utils.find_packed_sequence_indices = _leave_packing_to_us
+
+
+def documents_for(config: object, batch: int, length: int, is_causal: bool) -> Documents | None:
+    """Those of the running model, if the mask being built is for its self-attention."""
+    call = _running.call
+    if call is None or length <= 1 or not call.documents.fit(batch, length):
+        return None
+    is_own = is_causal or (_text(config) is call.config and not call.attends_across)
+    return call.documents if is_own or call.documents.splits_at_gaps else None
+
+
+def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    run: Callable[..., Any] = super(PreTrainedModel, self).__call__
+    outer, config = _running.call, _text(getattr(self, "config", None))
+    call = None
+    if getattr(config, "_attn_implementation", None) == NAME:
+        names = _parameters(type(self)) if arguments else ()
+        named = {**dict(zip(names, arguments, strict=False)), **keywords}
+        call = _noted(config, named)
+        if call is not None and _has_indexer(type(self)) and hasattr(self, "layers"):
+            use_cache = named.get("use_cache")
+            use_cache = self.config.use_cache if use_cache is None else use_cache
+            return call_in_one_row(run, named, call.documents, use_cache)
+    if call is None and outer is None:
+        return run(*arguments, **keywords)
+    _running.call = call
+    try:
+        return run(*arguments, **keywords)
+    finally:
+        _running.call = outer
+
+
+def _noted(config: object, named: dict[str, Any]) -> ModelCall | None:
+    documents = Documents(_text_positions(named.get("position_ids")), named)
+    if documents.positions is None and documents.offsets is None:
+        return None
+    return ModelCall(documents, config, any(named.get(x) is not None for x in _CROSS_INPUTS))
+
+
+def _text_positions(ids: object) -> Tensor | None:
+    """Multimodal rotary positions repeat within an image. A fourth set, put first, is the text's."""
+    if not isinstance(ids, Tensor):
+        return None
+    if ids.ndim == 3 and ids.shape[0] == 4:
+        return ids[0]
+    return torch.atleast_2d(ids) if ids.ndim <= 2 else None  # type: ignore[no-untyped-call]
+
+
+def _text(config: object) -> object:
+    text = getattr(config, "text_config", None)
+    return config if text is None else text
+
+
+def _leave_packing_to_us(position_ids: Tensor) -> Tensor | None:
+    """transformers' own overlay cannot be read in a graph, and in 5.17 it misplaces chunks."""
+    call = _running.call
+    if call is None or call.attends_across or not call.documents.fit(*position_ids.shape[-2:]):
+        return _find_packed(position_ids)
+    call.documents.splits_at_gaps = True
+    return None
+
+
+@assume_constant_result  # type: ignore[untyped-decorator]
+def _parameters(model: type[torch.nn.Module]) -> tuple[str, ...]:
+    return tuple(inspect.signature(model.forward).parameters)[1:]
+
+
+@assume_constant_result  # type: ignore[untyped-decorator]
+def _has_indexer(model: type) -> bool:
+    """Such a model builds no mask through transformers' interface."""
+    sources = (sys.modules.get(base.__module__) for base in model.__mro__)
+    return any(hasattr(source, "create_compression_mask") for source in sources)

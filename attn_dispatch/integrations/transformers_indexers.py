@@ -1,0 +1,91 @@
+"""Padding-free batches for models that pick keys with an indexer, such as DeepSeek-V3.2.
+
+Their indexer keeps to a document only when it is given `cu_seq_lens_q` and a batch of one.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn.functional import pad
+from transformers.utils.import_utils import is_tracing
+
+from attn_dispatch.integrations.documents import Documents, packed
+
+_NEEDS_OFFSETS = (
+    "in this graph, the model's indexer cannot find documents by position_ids alone: "
+    "pass cu_seq_lens_q, as DataCollatorWithFlattening(return_flash_attn_kwargs=True) does"
+)
+
+
+def call_in_one_row(
+    run: Callable[..., Any], named: dict[str, Any], documents: Documents, use_cache: bool
+) -> Any:
+    tokens = named.get("input_ids")
+    tokens = named.get("inputs_embeds") if tokens is None else tokens
+    mask = named.get("attention_mask")
+    is_prepared = mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
+    if tokens is None or is_prepared or tokens.shape[1] <= 1:
+        return run(**named)
+    batch, length = tokens.shape[:2]
+    if not documents.fit(batch, length):
+        return run(**named)
+    if documents.offsets is None:
+        real = tokens.new_ones((batch, length)) if mask is None else mask[:, -length:]
+        restarts = documents.restarts(real.bool())
+        keeps_cache = _cache(named) is not None or (use_cache and batch > 1)
+        if not is_tracing(restarts):
+            if not restarts.any():
+                return run(**named)
+            restarts = _with_padding_apart(restarts, real.bool(), named)
+        elif mask is not None or keeps_cache or not is_compiling():
+            # Joining the rows would spoil a batch that turns out not to be packed.
+            torch._assert_async(~restarts.any(), _NEEDS_OFFSETS)
+            return run(**named)
+        x = packed(restarts)
+        named = named | {"cu_seq_lens_q": x.cu_q, "cu_seq_lens_k": x.cu_k, "attention_mask": None}
+        named = named | {"max_length_q": x.max_q, "max_length_k": x.max_k}
+    return run(**named) if batch == 1 else _call_joined(run, named, batch, length)
+
+
+def _call_joined(run: Callable[..., Any], named: dict[str, Any], batch: int, length: int) -> Any:
+    joined = {name: _joined(name, x, batch, length) for name, x in named.items()}
+    output = run(**joined | {"use_cache": False, "return_dict": True})
+    for name in ("last_hidden_state", "hidden_states", "attentions"):
+        if name in output:
+            output[name] = _rows(output[name], batch, name == "attentions")
+    return output.to_tuple() if named.get("return_dict") is False else output
+
+
+def _cache(named: dict[str, Any]) -> Any:
+    return named.get("cache") if named.get("past_key_values") is None else named["past_key_values"]
+
+
+def _with_padding_apart(restarts: Tensor, real: Tensor, named: dict[str, Any]) -> Tensor:
+    """The indexer reads no mask beside offsets, so each run of padding becomes a document."""
+    cache = _cache(named)
+    if cache is not None and (len(real) > 1 or cache.get_seq_length() > 0):
+        raise ValueError("this model's indexer takes packed documents only without a cache")
+    edges = pad(real[:, 1:] != real[:, :-1], (1, 0))
+    if (edges & real & ~restarts & (real.cumsum(1) > 1)).any():
+        raise ValueError("this model's indexer takes no padding inside a packed document")
+    return restarts | edges
+
+
+def _joined(name: str, x: Any, batch: int, length: int) -> Any:
+    if not isinstance(x, Tensor):
+        return x
+    if name == "position_ids":
+        return x.expand(*x.shape[:-2], batch, length).flatten(-2).unsqueeze(-2)
+    return x.flatten(0, 1)[None] if x.shape[:2] == (batch, length) else x
+
+
+def _rows(x: Any, batch: int, is_weights: bool) -> Any:
+    if not isinstance(x, Tensor):
+        return x and tuple(_rows(layer, batch, is_weights) for layer in x)
+    if is_weights:
+        blocks = x[0].unflatten(2, (batch, -1)).unflatten(1, (batch, -1))
+        return blocks.diagonal(dim1=1, dim2=3).movedim(-1, 0)
+    return x[0].unflatten(0, (batch, -1))
