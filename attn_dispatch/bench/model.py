@@ -18,6 +18,7 @@ from attn_dispatch.bench.calls import Job
 from attn_dispatch.bench.contenders import EAGER, SDPA_NO_CUDNN
 from attn_dispatch.bench.reference import Verdict, relative_errors
 from attn_dispatch.bench.results import ATTENTION, Result, Timing
+from attn_dispatch.bench.routing import Routing
 from attn_dispatch.bench.timing import Lane, Track, running
 from attn_dispatch.bench.workloads import FIRST_GENERATE, ModelSpec, UsageError, unknown
 from attn_dispatch.machine import installed
@@ -88,7 +89,9 @@ class Subject:
     def generate(self, tokens: Tensor, mask: Tensor, count: int, **options: Any) -> Any:
         return self.model.generate(tokens, attention_mask=mask, max_new_tokens=count, **options)
 
-    def train(self, tokens: Tensor, mask: Tensor, scored: Tensor | None = None) -> Tensor:
+    def train(
+        self, tokens: Tensor, mask: Tensor, scored: Tensor | None = None, **options: Any
+    ) -> Tensor:
         """The embeddings' gradient of the loss, summed over all tokens or the `scored` ones."""
         embeddings = self.model.get_input_embeddings()(tokens)
         embeddings.retain_grad()
@@ -96,7 +99,7 @@ class Subject:
         labels = tokens.masked_fill(mask.cumsum(-1) < 2, -100)
         labels = labels if scored is None else labels.masked_fill(scored == 0, -100)
         inputs = {"inputs_embeds": embeddings, "attention_mask": mask, "labels": labels}
-        self.model(**inputs, num_items_in_batch=1, use_cache=False).loss.backward()
+        self.model(**inputs, **options, num_items_in_batch=1, use_cache=False).loss.backward()
         self.model.zero_grad()
         gradient: Tensor = embeddings.grad
         return gradient
@@ -125,17 +128,24 @@ class Subject:
         kept = slice(start, start + MOST_FLOAT32_TOKENS)
         scored = mask.clone()
         scored[-1, kept.stop :] = 0
-        with self.using(contender):
-            got = self.train(tokens, mask, scored)[-1, kept]
-        alone = tokens[-1:, kept], mask[-1:, kept]
+        # Rotary angles round differently at other positions, so all three runs get the same.
+        positions = torch.arange(tokens.shape[1], device=self.device)[None]
+        routing = Routing(tokens.shape, kept)
+        with self.using(contender), routing.recording():
+            got = self.train(tokens, mask, scored, position_ids=positions)[-1, kept]
+
+        def alone(subject: Subject) -> Tensor:
+            with routing.replaying():
+                row = tokens[-1:, kept], mask[-1:, kept]
+                return subject.train(*row, position_ids=positions[:, kept])[0]
+
         with self.using(EAGER):
-            plain = self.train(*alone)[0]
             exact = copy.copy(self)
             wide = torch.float64 if self.spec.torch_dtype == torch.float32 else torch.float32
             exact.model = copy.deepcopy(self.model).to(wide)
             if wide == torch.float64:  # grouped matrix products have no float64
                 exact.model.set_experts_implementation(EAGER)
-            truth = exact.train(*alone)[0]
+            plain, truth = alone(self), alone(exact)
         error, eager_error = relative_errors([got, plain], [truth, truth])
         return Verdict("the embeddings' gradient", error, 2 * eager_error)
 

@@ -66,8 +66,11 @@ def flash_attn_with_kvcache(
     if table is not None and cache_leftpad is None:
         seqlens = Paged(table, lengths)
     else:
-        rows = slice(batch) if table is None else table[:, 0]
-        k_cache, v_cache = k_cache[rows], v_cache[rows]
+        k_cache, v_cache = (
+            # Plain indexing would count a negative row from the end.
+            cache[:batch] if table is None else cache.index_select(0, table[:, 0])
+            for cache in (k_cache, v_cache)
+        )
         whole = cache_seqlens is None and cache_leftpad is None
         seqlens = None if whole else KVLengths(lengths, cache_leftpad)
     return attention(q, k_cache, v_cache, seqlens=seqlens, return_lse=return_softmax_lse, **options)
@@ -112,8 +115,7 @@ def _lengths(q: Tensor, given: int | Tensor, new: Tensor | None, room: int) -> T
                 f"cache_seqlens of {length}, with {added} new, does not fit a cache of {room}"
             )
     if new is not None and not known:  # a negative length would write at the cache's end
-        fits = ((lengths >= 0) & (lengths <= room - added)).all()
-        torch._assert_async(fits, "cache_seqlens, with the new keys, must fit the cache")
+        torch._assert_async((lengths >= 0).all(), "cache_seqlens must not be negative")
     return lengths
 
 

@@ -31,8 +31,10 @@ class Documents:
     def restarts(self, real: Tensor) -> Tensor:
         """The first token of every document but a row's first. Padding begins none."""
         if self.offsets is not None:
-            marks = real.new_zeros(real.numel() + 1)
-            marks = marks.index_fill(0, self.offsets.to(real.device).long(), True)
+            offsets = self.offsets.to(real.device).long()
+            inside = (offsets >= 0) & (offsets <= real.numel())
+            torch._assert_async(inside.all(), "cu_seq_lens_q must be from 0 to the token count")
+            marks = real.new_zeros(real.numel() + 1).index_fill(0, offsets, True)
             return pad(marks[:-1].view(real.shape)[:, 1:], (1, 0))
         assert self.positions is not None
         positions = self.positions.to(real.device).expand_as(real)

@@ -92,9 +92,7 @@ class StructuredMask:
     ) -> None:
         self.structure, self.shape, self.dtype, self.device = structure, shape, dtype, device
         self.has_documents = has_documents  # whether it keeps a batch's documents apart already
-        self.keyless = (
-            keyless  # (batch, q_len): queries with no key, if the model uses their output
-        )
+        self.keyless = keyless  # (batch, q_len): queries with no key, if their output is used
         self.elements: Tensor | None = None
 
     def additive(self) -> Tensor:

@@ -39,7 +39,7 @@ _find_packed = masking_utils.find_packed_sequence_indices
 
 def watch_calls() -> None:
     """Models with any other attention run as before."""
-    PreTrainedModel.__call__ = _call  # type: ignore[method-assign]
+    PreTrainedModel.__call__ = _call
     masking_utils.find_packed_sequence_indices = _leave_packing_to_us
 
 
@@ -62,7 +62,7 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         call = _noted(config, named)
         if call is not None and _has_indexer(type(self)) and hasattr(self, "layers"):
             use_cache = named.get("use_cache")
-            use_cache = self.config.use_cache if use_cache is None else use_cache
+            use_cache = getattr(config, "use_cache", False) if use_cache is None else use_cache
             return call_in_one_row(run, named, call.documents, use_cache)
     if call is None and outer is None:
         return run(*arguments, **keywords)
@@ -86,7 +86,8 @@ def _text_positions(ids: object) -> Tensor | None:
         return None
     if ids.ndim == 3 and ids.shape[0] == 4:
         return ids[0]
-    return torch.atleast_2d(ids) if ids.ndim <= 2 else None  # type: ignore[no-untyped-call]
+    rows = ids[None] if ids.ndim == 1 else ids
+    return rows if rows.ndim == 2 else None
 
 
 def _text(config: object) -> object:

@@ -68,6 +68,34 @@ def test_dropped_padding_is_caught(task):
     assert verdict.error > verdict.limit
 
 
+@pytest.mark.parametrize(("dtype", "fault"), [("float32", 1e-4), ("bfloat16", 0.04)])
+def test_a_gradient_is_held_to_twice_the_error_of_eager_attention(dtype, fault, monkeypatch):
+    monkeypatch.setattr(model, "MOST_FLOAT32_TOKENS", 24)
+    subject = model.Subject(SPEC.model_copy(update={"dtype": dtype, "batch": 1}), CPU)
+    eager, ours = (subject.check(name, "train", 40) for name in ("eager", "attention"))
+    assert eager.limit == pytest.approx(2 * eager.error, rel=0.2) and ours.error <= ours.limit
+
+    def spoil(norm, args, output):
+        if subject.model.config._attn_implementation != "eager":
+            output.register_hook(lambda gradient: gradient * (1 + fault))
+
+    subject.model.model.norm.register_forward_hook(spoil)
+    verdict = subject.check("attention", "train", 40)
+    assert verdict.limit < verdict.error < torch.finfo(subject.spec.torch_dtype).eps ** 0.5
+
+
+def test_rounding_that_picks_another_expert_is_not_counted():
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}
+    config = SPEC.config | experts | {"sliding_window": 16}
+    update = {"model": "gpt_oss", "dtype": "bfloat16", "config": config}
+    subject = model.Subject(SPEC.model_copy(update=update), CPU)
+    router = subject.model.model.layers[0].mlp.router
+    with torch.no_grad():  # near ties at every token
+        router.weight.copy_(router.weight[0] + 0.01 * router.weight)
+    verdict = subject.check("attention", "train", 200)
+    assert verdict.error <= verdict.limit < 2 * torch.finfo(torch.bfloat16).eps
+
+
 @pytest.mark.parametrize(
     ("mistake", "nearest"),
     [({"config": {"hiden_size": 32}}, "hidden_size"), ({"model": "llama."}, "llama")],

@@ -151,6 +151,21 @@ def test_deterministic_gradients_need_torchs_switch():
     assert decisions[0].call.deterministic
 
 
+@pytest.mark.parametrize("leftpad", [None, ints(0)])
+def test_a_negative_row_of_the_cache_is_not_counted_from_the_end(leftpad):
+    q, cache = normal(1, 1, 2, 8), normal(2, 4, 2, 8)
+    with pytest.raises((ValueError, IndexError, RuntimeError), match=r"from 0 to 1|out of"):
+        flash_attn_with_kvcache(q, cache, cache, cache_batch_idx=ints(-1), cache_leftpad=leftpad)
+
+
+def test_a_negative_length_that_the_host_cannot_read_is_asserted_before_appending(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    q, cache = normal(1, 1, 2, 8), torch.zeros(1, 4, 2, 8, dtype=torch.float64)
+    with pytest.raises(RuntimeError, match="cache_seqlens must not be negative"):
+        flash_attn_with_kvcache(q, cache, cache, q, q, cache_seqlens=ints(-1))
+    assert not cache.any()
+
+
 X, CU = torch.zeros(2, 4, 2, 8), ints(0, 2, 4)
 
 

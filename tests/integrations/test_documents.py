@@ -2,15 +2,19 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import (
     AutoConfig,
     AutoModel,
     DataCollatorWithFlattening,
     DynamicCache,
     StaticCache,
+    Trainer,
+    TrainingArguments,
 )
 
 import attn_dispatch as ad
+from attn_dispatch.integrations import transformers as integration
 from attn_dispatch.integrations import transformers_masks
 from tests.integrations.models import (
     OURS,
@@ -75,7 +79,7 @@ def test_each_document_is_as_if_alone(name, rows):
         assert name == "deepseek_v32" or {d.call.mask_shape for d in decisions} == {None}
 
 
-@pytest.mark.parametrize("name", ["deepseek_v32", "llama4_text"])
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v32", "llama4_text"])
 @pytest.mark.parametrize("offsets", [False, True])
 def test_a_collators_batch_with_checkpointing(name, offsets):
     model, tokens = small(name, **MODELS[name]).train(), batch_of(ONE_ROW)["input_ids"]
@@ -84,6 +88,27 @@ def test_a_collators_batch_with_checkpointing(name, offsets):
     expected = gradients(model, alone(model, tokens, ONE_ROW).square().sum())
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_close(gradients(model, model(**batch).logits.square().sum()), expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v32"])
+@pytest.mark.parametrize("offsets", [False, True])
+def test_a_step_of_trainer(name, offsets, tmp_path):
+    pytest.importorskip("accelerate")
+    model, tokens = small(name, **MODELS[name]), batch_of(ONE_ROW)["input_ids"]
+    positions = batch_of(ONE_ROW)["position_ids"]
+    labels = tokens.masked_fill(positions == 0, -100)
+    loss = torch.nn.functional.cross_entropy(alone(model, tokens, ONE_ROW)[0, :-1], labels[0, 1:])
+    expected = gradients(model, loss)
+    before = torch.nn.utils.parameters_to_vector(model.parameters())
+    settings = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "save_strategy": "no"}
+    arguments = TrainingArguments(
+        tmp_path, max_steps=1, use_cpu=True, gradient_checkpointing=True, **settings
+    )
+    documents = [{"input_ids": x.tolist()} for x in tokens[0].split(ONE_ROW[0])]
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=offsets)
+    result = Trainer(model, arguments, collate, documents).train()
+    assert_close(torch.tensor(result.training_loss), loss)
+    assert_close(before - torch.nn.utils.parameters_to_vector(model.parameters()), expected)
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v32", "llama4_text"])
@@ -122,6 +147,39 @@ def test_offsets_with_a_static_cache():
     options = {"cu_seq_lens_q": torch.tensor([0, 9, 10, 20])}
     got = model(**batch, **options, past_key_values=StaticCache(model.config, 24)).logits
     assert_close(got, alone(model, batch["input_ids"], ONE_ROW))
+
+
+@pytest.mark.parametrize("last", [-1, 21])
+def test_offsets_out_of_range_are_refused(last):
+    with pytest.raises(RuntimeError, match="cu_seq_lens_q must be from 0"):
+        small("llama")(**batch_of(ONE_ROW), cu_seq_lens_q=torch.tensor([0, 9, last]))
+
+
+class HostReads(TorchDispatchMode):
+    """Counts the operators that would wait for a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__.startswith(("_local_scalar_dense", "nonzero"))
+        return function(*args, **kwargs or {})
+
+
+def test_positions_are_read_once_for_all_layers_and_never_in_a_decoding_step(monkeypatch):
+    # On a CPU, attention() itself reads the offsets.
+    monkeypatch.setattr(integration, "attention", lambda query, *_, **__: query)
+
+    def reads(model, **inputs):
+        with HostReads() as seen:
+            model(**inputs)
+        return seen.count
+
+    shallow, deep = (small("llama", num_hidden_layers=n) for n in (1, 3))
+    for rows in (THREE_ROWS, [(20,)]):
+        assert reads(shallow, **batch_of(rows)) == reads(deep, **batch_of(rows)) > 0
+    cache = deep(**batch_of([(20,)])).past_key_values
+    step = {"input_ids": torch.tensor([[5]]), "position_ids": torch.tensor([[20]])}
+    assert reads(deep, **step, past_key_values=cache) == 0
 
 
 @pytest.mark.parametrize("filler", [0, 1])
@@ -170,11 +228,11 @@ def test_nan_stays_in_its_document():
 
 
 @pytest.mark.parametrize(
-    ("name", "fullgraph"), [("llama4_text", True), ("deepseek_v32", True), ("llama", False)]
+    ("name", "fullgraph"), [("llama4_text", True), ("deepseek_v32", True), ("mistral", False)]
 )
 def test_a_compiled_model_reads_the_positions_at_each_call(name, fullgraph):
     torch._dynamo.reset()
-    model = small(name, **MODELS[name], num_hidden_layers=1)
+    model = small(name, **MODELS.get(name, {}) | {"num_hidden_layers": 1, "no_rope_layers": [1]})
     compiled = torch.compile(model, backend="eager", fullgraph=fullgraph)
     for rows in ([(9, 1, 10), (3, 17)], [(20,), (20,)])[: 1 + fullgraph]:
         batch = batch_of(rows)
