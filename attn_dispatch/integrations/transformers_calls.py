@@ -81,7 +81,7 @@ def _noted(config: object, named: dict[str, Any]) -> ModelCall | None:
 
 
 def _text_positions(ids: object) -> Tensor | None:
-    """Multimodal rotary positions repeat within an image. A fourth set, put first, is the text's."""
+    """Multimodal rotary positions repeat within an image. Of four sets, the first is the text's."""
     if not isinstance(ids, Tensor):
         return None
     if ids.ndim == 3 and ids.shape[0] == 4:

@@ -3,7 +3,13 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from transformers import AutoConfig, AutoModel, DataCollatorWithFlattening, DynamicCache
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    CompileConfig,
+    DataCollatorWithFlattening,
+    DynamicCache,
+)
 
 import attn_dispatch as ad
 from attn_dispatch.integrations import transformers as integration
@@ -244,3 +250,15 @@ def test_compiled_decoding_on_a_static_cache_is_one_graph(compiler):
         assert model.generate(**inputs, **options).tolist() == expected.tolist()
     assert decisions[-1].call.seqlens == "kv_lengths"
     assert compiler.frame_count == 2  # the prompt's, and every later step's
+
+
+def test_the_step_that_generate_compiles_by_itself_is_one_graph(compiler):
+    model, inputs = small("llama", num_hidden_layers=1), padded((9, 4))
+    config = CompileConfig(fullgraph=True, backend=compiler, mode=None)
+    config._compile_all_devices = True
+    options = {"max_new_tokens": 5, "cache_implementation": "static"}
+    with using(model, "eager"):
+        expected = model.generate(**inputs, **options)
+    with using(model, OURS):
+        got = model.generate(**inputs, **options, compile_config=config)
+    assert got.tolist() == expected.tolist() and compiler.frame_count == 1
