@@ -254,7 +254,8 @@ def test_compiled_decoding_on_a_static_cache_is_one_graph(compiler):
 
 def test_the_step_that_generate_compiles_by_itself_is_one_graph(compiler):
     model, inputs = small("llama", num_hidden_layers=1), padded((9, 4))
-    config = CompileConfig(fullgraph=True, backend=compiler, mode=None)
+    # `generate` copies its config, and would copy the counter.
+    config = CompileConfig(fullgraph=True, backend=lambda *graph: compiler(*graph), mode=None)
     config._compile_all_devices = True
     options = {"max_new_tokens": 5, "cache_implementation": "static"}
     with using(model, "eager"):
