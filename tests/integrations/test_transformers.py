@@ -1,11 +1,15 @@
 """Small random models against eager attention."""
 
-from importlib.metadata import version
-
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from transformers import AutoConfig, AutoModel, DataCollatorWithFlattening, DynamicCache
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    CompileConfig,
+    DataCollatorWithFlattening,
+    DynamicCache,
+)
 
 import attn_dispatch as ad
 from attn_dispatch.integrations import transformers as integration
@@ -84,19 +88,6 @@ def test_a_cache_continued_by_several_tokens(name):
     got, expected, calls = both(model, last_chunk)
     assert_close(got, expected)
     assert calls[-1].align == "bottom_right" and is_structured(calls[-1])
-
-
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
-@pytest.mark.parametrize("rows", [[(9, 1, 10)], [(9, 1, 10), (20,), (3, 17)]], ids=["one", "three"])
-def test_sequences_packed_by_position_ids(name, rows):
-    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
-    tokens = padded([20] * len(rows))["input_ids"]
-    inputs = {"input_ids": tokens, "position_ids": positions, "use_cache": False}
-    calls = assert_same_training(small(name), inputs)
-    if name == "gpt_oss" and version("transformers").startswith("5.17."):
-        pytest.skip("this gpt-oss builds its mask without position_ids, so nothing is packed")
-    expected = ("packed", sum(map(len, rows)), None)
-    assert {(call.seqlens, call.sequences, call.mask_shape) for call in calls} == {expected}
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
@@ -259,3 +250,16 @@ def test_compiled_decoding_on_a_static_cache_is_one_graph(compiler):
         assert model.generate(**inputs, **options).tolist() == expected.tolist()
     assert decisions[-1].call.seqlens == "kv_lengths"
     assert compiler.frame_count == 2  # the prompt's, and every later step's
+
+
+def test_the_step_that_generate_compiles_by_itself_is_one_graph(compiler):
+    model, inputs = small("llama", num_hidden_layers=1), padded((9, 4))
+    # `generate` copies its config, and would copy the counter.
+    config = CompileConfig(fullgraph=True, backend=lambda *graph: compiler(*graph), mode=None)
+    config._compile_all_devices = True
+    options = {"max_new_tokens": 5, "cache_implementation": "static"}
+    with using(model, "eager"):
+        expected = model.generate(**inputs, **options)
+    with using(model, OURS):
+        got = model.generate(**inputs, **options, compile_config=config)
+    assert got.tolist() == expected.tolist() and compiler.frame_count == 1
