@@ -128,12 +128,10 @@ def _per_head(frame: Frame, x: Tensor) -> Tensor:
 
 def _layout(frame: Frame, given: BlockSparse) -> BlockSparse:
     sparse = given.fitted(frame.q_len, frame.kv_len)
-    layout, repeats = sparse.layout, math.prod(frame.batch[:-1])
-    if layout.ndim < 4 or layout.shape[0] == 1 or repeats == 1:
+    shape, repeats = sparse.shape, math.prod(frame.batch[:-1])
+    if len(shape) < 4 or shape[0] == 1 or repeats == 1:
         return sparse
-    return sparse.derived(
-        ("repeated", repeats), lambda: BlockSparse(layout.repeat(repeats, 1, 1, 1), sparse.block)
-    )
+    return sparse.members(tuple(range(shape[0])) * repeats, range(shape[1]))
 
 
 def _indices(x: Tensor) -> Tensor:

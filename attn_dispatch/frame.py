@@ -138,9 +138,9 @@ def _check_extras(x: Inputs, frame: Frame) -> None:
             scores = (*per_head, frame.q_len, frame.kv_len)
             _check_broadcasts("attn_mask", mask.shape, scores, "..., heads, Lq, Lk")
     if x.sparse is not None:
-        layout = x.sparse.fitted(frame.q_len, frame.kv_len).layout
-        blocks = (*per_head, *layout.shape[-2:])
-        _check_broadcasts("attn_mask's layout", layout.shape, blocks, "..., heads, rows, columns")
+        shape = x.sparse.fitted(frame.q_len, frame.kv_len).shape
+        blocks = (*per_head, *shape[-2:])
+        _check_broadcasts("attn_mask's layout", shape, blocks, "..., heads, rows, columns")
     if x.alibi_slopes is not None:
         _check_beside(x, "alibi_slopes", x.alibi_slopes, FLOATS)
         _check_broadcasts("alibi_slopes", x.alibi_slopes.shape, per_head, "..., heads")

@@ -6,32 +6,57 @@ Grids are made on the CPU whatever the default device, so a model built on meta 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-MAX_GRID_BLOCKS = 2**31
+from . import grids
+from .grids import Grid
+
 PICTURE_SIDE = 40
-_DRAW_BLOCKS = 2**22
+_CHUNK_BLOCKS = 2**20
 
 
-def local(length: int, block: int, radius: int) -> Tensor:
-    row, column = _axes(length, block)
-    radius = min(checked_int("radius", radius, minimum=0), len(column))
-    return (column >= row - radius) & (column <= row + radius)
+class Part(NamedTuple):
+    """In each of `heads`, row `rows[i]` sees the columns `starts[i] + offsets` that exist."""
+
+    heads: Tensor
+    rows: Tensor
+    starts: Tensor
+    offsets: Tensor
 
 
-def strided(length: int, block: int, stride: int) -> Tensor:
-    row, column = _axes(length, block)
-    stride = checked_int("stride", stride, minimum=1)
-    return local(length, block, stride) | (row % stride == column % stride)
+def square(length: int, block: int, heads: int = 1) -> tuple[int, ...]:
+    """The shape of a pattern's grid."""
+    side = -(-checked_int("length", length, minimum=1) // checked_int("block", block, minimum=1))
+    heads = checked_int("heads", heads, minimum=1)
+    return grids.checked_shape((side, side) if heads == 1 else (heads, side, side))
+
+
+def grid_of(shape: tuple[int, ...], parts: list[Part], causal: bool) -> Grid:
+    most = None
+    if grids.can_list(parts[0].rows):
+        most = sum(len(x.heads) * len(x.rows) * len(x.offsets) for x in parts)
+    return grids.from_chunks(shape, _cells(shape[-1], parts, causal, most is not None), most)
+
+
+def local(shape: tuple[int, ...], radius: int) -> list[Part]:
+    radius, rows = min(checked_int("radius", radius, minimum=0), shape[-1] - 1), _range(shape[-1])
+    return [Part(_heads(shape), rows, rows, _range(-radius, radius + 1))]
+
+
+def strided(shape: tuple[int, ...], stride: int) -> list[Part]:
+    stride, rows = min(checked_int("stride", stride, minimum=1), shape[-1]), _range(shape[-1])
+    beyond = Part(_heads(shape), rows, rows % stride, _range(0, shape[-1], stride))
+    return [*local(shape, stride), beyond]
 
 
 def fixed(
-    length: int, block: int, span: int, summary: int, global_rows: bool, heads: int, variants: int
-) -> Tensor:
-    row, column = _axes(length, block, heads)
+    shape: tuple[int, ...], span: int, summary: int, global_rows: bool, variants: int
+) -> list[Part]:
+    side, heads, rows = shape[-1], _heads(shape), _range(shape[-1])
     span = checked_int("span", span, minimum=1)
     summary = checked_int("summary", summary, minimum=1)
     variants = checked_int("variants", variants, minimum=1)
@@ -39,48 +64,57 @@ def fixed(
         raise ValueError(
             f"summary * variants must not exceed span={span}, got {summary * variants}"
         )
-    if variants > heads:
-        raise ValueError(f"variants={variants} needs at least as many heads, got heads={heads}")
-    variant = torch.arange(heads, device="cpu")[:, None] % variants
-    first = column // span * span + span - (variant + 1) * summary
-    # A short last span keeps its summary by moving it back.
-    first = first.clamp(max=len(column) - summary)
-    is_summary = (column >= first) & (column < first + summary)
-    if len(column) % span:
-        is_summary |= (column >= first[:, -1:]) & (column < first[:, -1:] + summary)
-    grid = (row // span == column // span) | is_summary[:, None, :]
-    if global_rows:
-        grid |= is_summary[:, :, None]
-    return grid.squeeze(0)
-
-
-def longformer(length: int, block: int, radius: int, global_blocks: int | Iterable[int]) -> Tensor:
-    grid = local(length, block, radius)
-    if not isinstance(global_blocks, Iterable):
-        global_blocks = range(
-            min(checked_int("global_blocks", global_blocks, minimum=0), len(grid))
+    if variants > len(heads):
+        raise ValueError(
+            f"variants={variants} needs at least as many heads, got heads={len(heads)}"
         )
-    for given in global_blocks:
-        index = checked_int("an index in global_blocks", given, minimum=-len(grid))
-        if index >= len(grid):
-            raise ValueError(f"global_blocks names block {index}, but there are only {len(grid)}")
-        grid[index] = grid[:, index] = True
-    return grid
+    parts = [Part(heads, rows, rows // span * span, _range(min(span, side)))]
+    for variant in range(variants):
+        first = _range(0, side, span) + span - (variant + 1) * summary
+        # A short last span keeps its summary by moving it back.
+        first = first.clamp_max(side - summary).clamp_min(0)
+        summaries = (first[:, None] + _range(min(summary, side))).flatten()
+        parts.append(_crossing(heads[variant::variants], rows, summaries))
+        if global_rows:
+            parts.append(_crossing(heads[variant::variants], summaries, rows))
+    return parts
 
 
-def with_random_blocks(grid: Tensor, count: int, heads: int, seed: int, causal: bool) -> Tensor:
-    """Give each row of each head `count` more live blocks, as far as it has room."""
-    side = len(grid)
+def longformer(
+    shape: tuple[int, ...], radius: int, global_blocks: int | Iterable[int]
+) -> list[Part]:
+    side, heads, rows = shape[-1], _heads(shape), _range(shape[-1])
+    if isinstance(global_blocks, Iterable):
+        indices = [_checked_index(given, side) for given in global_blocks]
+        chosen = torch.tensor(indices, dtype=torch.int64, device="cpu")
+    else:
+        chosen = _range(min(checked_int("global_blocks", global_blocks, minimum=0), side))
+    return [*local(shape, radius), _crossing(heads, rows, chosen), _crossing(heads, chosen, rows)]
+
+
+def random_blocks(
+    shape: tuple[int, ...], taken: Grid, count: int, seed: int, causal: bool
+) -> list[Part]:
+    """`count` blocks in each row of each head that are not `taken`, as far as it has room.
+
+    Trained models depend on what a seed draws, which is a lot for every block of the grid.
+    """
+    side, columns = shape[-1], _range(shape[-1])
     count = min(checked_int("random_blocks", count, minimum=0), side)
     generator = torch.Generator().manual_seed(checked_int("seed", seed, minimum=0))
-    rows = grid.repeat(heads, 1)
-    closed = (grid | torch.ones_like(grid).triu_(1)) if causal else grid
-    step = max(_DRAW_BLOCKS // side, 1)
-    for head in rows.split(side):
-        for part, taken in zip(head.split(step), closed.split(step), strict=True):
-            lots = torch.rand(part.shape, generator=generator, dtype=torch.float32, device="cpu")
-            part.scatter_(1, lots.masked_fill_(taken, -1).topk(count).indices, True)
-    return rows.view(heads, side, side).squeeze(0)
+    step, parts = max(_CHUNK_BLOCKS // side, 1), []
+    for head in _heads(shape).split(1) if count else ():
+        for start in range(0, side, step):
+            rows = columns[start : start + step]
+            lots = torch.rand(
+                len(rows), side, generator=generator, dtype=torch.float32, device="cpu"
+            )
+            lots.masked_fill_(taken.rows(start, start + len(rows)).dense(), -1)
+            if causal:
+                lots.masked_fill_(columns > rows[:, None], -1)
+            drawn = lots.topk(count).indices.flatten()
+            parts.append(Part(head, rows.repeat_interleave(count), drawn, _range(1)))
+    return parts
 
 
 def cover(mask: Tensor, block: int) -> Tensor:
@@ -92,14 +126,20 @@ def cover(mask: Tensor, block: int) -> Tensor:
         raise ValueError(
             f"mask must be ([[batch,] heads,] q_len, kv_len), got shape {tuple(mask.shape)}"
         )
-    return _pool(mask, checked_int("block", block, minimum=1))
+    block = checked_int("block", block, minimum=1)
+    grids.checked_shape((*mask.shape[:-2], *(-(-size // block) for size in mask.shape[-2:])))
+    return _pool(mask, block)
 
 
-def picture(layout: Tensor) -> str:
+def picture(layout: Grid) -> str:
     """The first head's grid, one character a block, or a square of blocks when it is large."""
-    grid = layout[(0,) * (layout.dim() - 2)].cpu()
-    step = math.ceil(max(grid.shape) / PICTURE_SIDE)
-    shades = _pool(grid, step).int() + (~_pool(~grid, step)).int()
+    rows, columns = layout.shape[-2:]
+    step = math.ceil(max(rows, columns) / PICTURE_SIDE)
+    heights, widths = ((n - _range(0, n, step)).clamp_max(step) for n in (rows, columns))
+    cells = layout.rows(0, rows).to("cpu").cells()
+    squares = cells // columns // step * len(widths) + cells % columns // step
+    live = squares.bincount(minlength=len(heights) * len(widths)).view(len(heights), -1)
+    shades = (live > 0).int() + (live == heights[:, None] * widths).int()
     lines = [" ".join(".+#"[shade] for shade in row) for row in shades.tolist()]
     if (count := math.prod(layout.shape[:-2])) > 1:
         lines.append(f"(the first of {count} grids)")
@@ -117,21 +157,37 @@ def checked_int(name: str, value: int, *, minimum: int) -> int:
     return int(value)
 
 
-def checked_side(length: int, block: int, heads: int) -> int:
-    """The blocks along one side of the square grid."""
-    side = -(-checked_int("length", length, minimum=1) // checked_int("block", block, minimum=1))
-    if checked_int("heads", heads, minimum=1) * side * side > MAX_GRID_BLOCKS:
-        raise ValueError(
-            f"a layout of {heads} x {side} x {side} blocks is over the limit of "
-            f"{MAX_GRID_BLOCKS:,}: use a larger block"
-        )
-    return side
+def _checked_index(given: int, side: int) -> int:
+    index = checked_int("an index in global_blocks", given, minimum=-side)
+    if index >= side:
+        raise ValueError(f"global_blocks names block {index}, but there are only {side}")
+    return index % side
 
 
-def _axes(length: int, block: int, heads: int = 1) -> tuple[Tensor, Tensor]:
-    """Row and column indices that broadcast to the square grid."""
-    column = torch.arange(checked_side(length, block, heads), device="cpu")
-    return column[:, None], column
+def _range(*bounds: int) -> Tensor:
+    return torch.arange(*bounds, device="cpu")
+
+
+def _heads(shape: tuple[int, ...]) -> Tensor:
+    return _range(math.prod(shape[:-2]))
+
+
+def _crossing(heads: Tensor, rows: Tensor, columns: Tensor) -> Part:
+    return Part(heads, rows, torch.zeros_like(rows), columns)
+
+
+def _cells(side: int, parts: list[Part], causal: bool, in_chunks: bool) -> Iterator[Tensor]:
+    """The parts' cells, with -1 for a block that is outside the grid or above its diagonal."""
+    for heads, all_rows, all_starts, offsets in parts:
+        chunks = [(all_rows[:, None], all_starts[:, None])]
+        if in_chunks:
+            step = max(_CHUNK_BLOCKS // max(len(heads) * len(offsets), 1), 1)
+            chunks = list(zip(*(x.split(step) for x in chunks[0]), strict=True))
+        for rows, starts in chunks:
+            columns = starts + offsets
+            outside = (columns < 0) | (columns > (rows if causal else side - 1))
+            cells = (heads[:, None, None] * side + rows) * side + columns
+            yield cells.masked_fill_(outside, -1).flatten()
 
 
 def _pool(mask: Tensor, step: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Block-sparse attention in plain PyTorch: gather the live blocks of a few rows at a time."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from torch.nn.functional import pad
 from attn_dispatch import geometry, roofline
 from attn_dispatch.backend import Gradients, Inputs, Outputs
 from attn_dispatch.call import Call, Feature
+from attn_dispatch.grids import Grid, is_readable
 from attn_dispatch.kernel_backend import KernelBackend
 from attn_dispatch.machine import Machine
 from attn_dispatch.registry import register
@@ -52,7 +54,7 @@ class GatherSparse(KernelBackend):
                 keep = torch.empty_like(weights, dtype=torch.bool).bernoulli_(1 - call.dropout_p)
                 weights *= keep
                 kept.append(keep.flatten())
-            sums = blocks.product(weights, piece.value)
+            sums = piece.mix(weights, piece.value)
             output[rows.queries] = sums.mul_(_boost(call) / total).to(call.dtype)
         saved = (torch.cat(kept),) if kept and call.training else ()
         lse = blocks.joined(lse, inputs.query)[..., 0]
@@ -96,12 +98,13 @@ class _Rows(NamedTuple):
     is_repeat: Tensor | None
 
 
-def _rows_by_width(grid: Tensor, call: Call, device: torch.device) -> list[_Rows]:
+def _rows_by_width(grid: Grid, call: Call, device: torch.device) -> list[_Rows]:
     """Group the rows by their live blocks, so that a global row pads no other."""
-    counts = grid.sum(-1).flatten()
+    cells, (*leading, across) = grid.cells(), grid.sizes
+    counts = (cells // across).bincount(minlength=math.prod(leading))
     starts = counts.cumsum(0) - counts
-    live_columns = grid.flatten().nonzero()[:, 0] % grid.shape[3]
-    source = torch.arange(len(counts), device=grid.device).view(grid.shape[:3])
+    live_columns = cells % across
+    source = torch.arange(len(counts), device=cells.device).view(leading)
     source = source.expand(call.batch, call.heads, -1).flatten()
     counts, starts = counts[source], starts[source]
     # Rows whose counts lie within a fifth of each other share a width.
@@ -109,11 +112,11 @@ def _rows_by_width(grid: Tensor, call: Call, device: torch.device) -> list[_Rows
     groups = []
     for label in classes[counts > 0].unique():
         queries = (classes == label).nonzero()[:, 0]
-        batch, head, row = torch.unravel_index(queries, (call.batch, call.heads, grid.shape[2]))
+        batch, head, row = torch.unravel_index(queries, (call.batch, call.heads, leading[2]))
         last = counts[queries, None] - 1
-        place = torch.arange(int(last.max()) + 1, device=grid.device)
+        place = torch.arange(int(last.max()) + 1, device=cells.device)
         columns = live_columns[starts[queries, None] + place.minimum(last)]
-        keys = (batch * call.kv_heads + head // call.group)[:, None] * grid.shape[3] + columns
+        keys = (batch * call.kv_heads + head // call.group)[:, None] * across + columns
         is_repeat = (place > last).to(device) if last.min() < last.max() else None
         indices = (x.to(device) for x in (batch, head, row, queries, columns, keys))
         groups.append(_Rows._make((*indices, is_repeat)))
@@ -157,7 +160,7 @@ class _Blocks:
         assert sparse is not None
         groups = sparse.derived(
             (GatherSparse.name, device, call.batch, call.heads, call.kv_heads),
-            lambda: _rows_by_width(sparse.grid("cpu"), call, device),
+            lambda: _rows_by_width(sparse.blocks.to("cpu"), call, device),
         )
         for group in groups:
             keys = group.columns.shape[1] * self.width
@@ -179,6 +182,7 @@ class _Piece:
         )
         self.query_index = _tokens(rows.row[:, None], blocks.height)[:, :, None]
         self.key_index = _tokens(rows.columns, blocks.width)[:, None, :]
+        self.strangers: Tensor | None = None  # the hidden pairs, where sequences share blocks
 
     def cells(self, tensor: Tensor) -> tuple[Tensor, ...]:
         """This piece's index into a 4-D tensor that broadcasts to the whole call's scores."""
@@ -212,9 +216,30 @@ class _Piece:
             bias = self.take(x.bias)
             scores += bias
             hidden.append(bias == -math.inf)
+        if call.seqlens == "packed":
+            self.strangers = functools.reduce(torch.logical_or, hidden).expand_as(scores)
+            hidden = [self.strangers]
         for part in hidden:
             scores.masked_fill_(part, -math.inf)
         return scores, tanh
+
+    def apart(self, pairs: Tensor) -> Tensor:
+        """Zero, in place, what a NaN may have left between strangers."""
+        return pairs if self.strangers is None else pairs.masked_fill_(self.strangers, 0)
+
+    def mix(self, pairs: Tensor, vectors: Tensor, by_key: bool = False) -> Tensor:
+        """`pairs @ vectors`, or `pairs.mT @ vectors`. A stranger's NaN or Inf adds nothing."""
+        product, pairs = self.blocks.product, pairs.mT if by_key else pairs
+        if self.strangers is None:
+            return product(pairs, vectors)
+        if is_readable(pairs) and pairs.is_cpu:  # looking costs no sync
+            sums = product(pairs, vectors)
+            if sums.sum().isfinite():
+                return sums
+        # A weight of 0 does not stop a NaN, so take them out, and put them back where they belong.
+        broken, seen = ~vectors.isfinite(), ~(self.strangers.mT if by_key else self.strangers)
+        reached = product(seen.to(vectors.dtype), broken.to(vectors.dtype)) > 0
+        return product(pairs, vectors.masked_fill(broken, 0)).masked_fill_(reached, math.nan)
 
     def softmax(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Unnormalised weights (in place of the scores), each row's total, and its LSE."""
@@ -267,16 +292,16 @@ class _GradientSums:
         blocks, call, rows = self.blocks, self.blocks.call, piece.rows
         scores, tanh = piece.scores()
         weights, total, lse = piece.softmax(scores)
-        weights /= total
+        piece.apart(weights.div_(total))
         d_output = self.d_output[rows.queries]
         dropped = weights if keep is None else weights * keep.view_as(weights) * _boost(call)
-        self._scatter(self.value, rows, blocks.product(dropped.mT, d_output))
+        self._scatter(self.value, rows, piece.mix(dropped, d_output, by_key=True))
 
-        d_scores = blocks.product(d_output, piece.value.mT).mul_(dropped)
+        d_scores = piece.apart(blocks.product(d_output, piece.value.mT).mul_(dropped))
         d_lse = -d_scores.sum(-1, keepdim=True)
         if self.d_lse is not None:
             d_lse += self.d_lse[rows.queries]
-        d_scores.addcmul_(weights, d_lse)
+        piece.apart(d_scores.addcmul_(weights, d_lse))
         if (sinks := blocks.inputs.sinks) is not None and call.sinks_grad:
             share = (sinks[rows.head, None, None].to(lse.dtype) - lse).exp()
             self.sinks[rows.queries] = share.masked_fill_(lse == -math.inf, 0) * d_lse
@@ -285,9 +310,9 @@ class _GradientSums:
         if self.slopes is not None:
             _accumulate(self.slopes[..., None, None], piece, -d_scores * piece.distances())
 
-        d_scores *= call.scale if tanh is None else (1 - tanh.square_()) * call.scale
-        self.query[rows.queries] = blocks.product(d_scores, piece.key)
-        self._scatter(self.key, rows, blocks.product(d_scores.mT, piece.query))
+        d_scores *= call.scale if tanh is None else piece.apart(1 - tanh.square_()) * call.scale
+        self.query[rows.queries] = piece.mix(d_scores, piece.key)
+        self._scatter(self.key, rows, piece.mix(d_scores, piece.query, by_key=True))
 
     def result(self) -> Gradients:
         blocks, x = self.blocks, self.blocks.inputs
@@ -295,6 +320,8 @@ class _GradientSums:
             blocks.joined(sums, like).to(like.dtype)
             for sums, like in zip((self.query, self.key, self.value), x[:3], strict=True)
         )
+        if (exists := geometry.existing_keys(blocks.call, x)) is not None:
+            key, value = key.where(exists, 0), value.where(exists, 0)
         sinks = (
             blocks.joined(self.sinks, x.query).sum((0, 2, 3)) if blocks.call.sinks_grad else None
         )

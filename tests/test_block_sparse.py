@@ -9,7 +9,7 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch import BlockSparse
-from attn_dispatch.block_sparse import MAX_DERIVED
+from attn_dispatch.derived import MAX_DERIVED
 from tests.oracle import assert_close, formula
 from tests.problems import qkv
 
@@ -73,6 +73,7 @@ def test_a_meta_layout_counts_as_dense():
 
 
 LOCAL = BlockSparse.local(64, 16)
+HUGE = torch.ones(()).expand(2**16, 2**16)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,14 @@ LOCAL = BlockSparse.local(64, 16)
         (lambda: ad.attention(*qkv((1, 1, 48, 8)), LOCAL), ValueError, "need a grid of 3 x 3"),
         (lambda: LOCAL | BlockSparse.local(128, 32), ValueError, "no length fits both"),
         (lambda: random_layout(8, 8, 4, 2) & random_layout(8, 8, 4, 3), ValueError, "heads differ"),
+        (lambda: BlockSparse(HUGE, 16), ValueError, "65536 x 65536 blocks is over the limit"),
+        (lambda: BlockSparse.from_mask(torch.tensor(True).expand_as(HUGE), 1), ValueError, "limit"),
+        (
+            lambda: BlockSparse.local(2**20, 2**12) | BlockSparse.local(2**20, 4095),
+            ValueError,
+            "limit",
+        ),
+        (lambda: BlockSparse.local(2**15, 1).members(range(1), (0, 0, 0)), ValueError, "limit"),
         (lambda: LOCAL | 1, TypeError, "unsupported operand"),
     ],
 )

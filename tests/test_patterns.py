@@ -57,6 +57,11 @@ def test_bigbird_adds_new_blocks_to_every_row_that_has_room(causal):
     assert not torch.equal(layout[0], layout[1])
 
 
+def test_a_seed_draws_the_blocks_that_trained_models_had():
+    drawn = BlockSparse.bigbird(64, 8, 0, 0, 1, heads=2, seed=5).layout ^ torch.eye(8).bool()
+    assert drawn.nonzero()[:, 2].tolist() == [4, 6, 0, 0, 7, 6, 2, 3, 1, 5, 4, 0, 2, 7, 3, 5]
+
+
 def test_bigbird_depends_on_its_seed_alone():
     state = torch.get_rng_state()
     first, again, other = (BlockSparse.bigbird(640, 16, seed=s).layout for s in (1, 1, 2))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attn_dispatch import BlockSparse
 from attn_dispatch.bench.workloads import CallSpec
+from attn_dispatch.grids import SMALL_GRID, checked_shape
 
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of (batch, head, query, key) indices
 SLICE_ELEMENTS = 2**26
@@ -47,8 +48,12 @@ class Pattern:
             return BlockSparse.bigbird(length, block, 1, [0, blocks - 1], 3, heads=heads)
         if spec.pattern == "longformer":
             return BlockSparse.longformer(length, block, -(-LONGFORMER_REACH // block), 1)
-        drawn = torch.rand(heads, blocks, blocks, generator=_seeded())
-        return BlockSparse((drawn < (spec.density or 0)) | torch.eye(blocks).bool(), block)
+        layout = torch.empty(checked_shape((heads, blocks, blocks)), dtype=torch.bool)
+        generator = _seeded()
+        for rows in layout.view(-1, blocks).split(max(SMALL_GRID // blocks, 1)):
+            rows.copy_(torch.rand(rows.shape, generator=generator) < (spec.density or 0))
+        layout.diagonal(0, 1, 2).fill_(True)
+        return BlockSparse(layout, block)
 
     @cached_property
     def layout(self) -> Tensor:

@@ -38,7 +38,7 @@ class SparsePlan(Plan):
         tiling = self._tiling(kernel.variant)
         walk, splits = sparse.derived(
             ("triton route", device, tiling),
-            lambda: tables.route(sparse.grid(device), sparse.block, tiling),
+            lambda: tables.route(sparse.blocks_on(device), sparse.block, tiling),
         )
         return Route(Walk(walk.programs, kernel.walk.together, *walk[2:]), splits)
 
@@ -67,7 +67,7 @@ def plan_for(call: Call, inputs: Inputs) -> Plan:
 
 def _plan(call: Call, sparse: BlockSparse, device: torch.device) -> Plan:
     side = sparse.derived(
-        "triton side", lambda: tables.cheapest_side(sparse.grid(device), sparse.block)
+        "triton side", lambda: tables.cheapest_side(sparse.blocks_on(device), sparse.block)
     )
     machine = machine_of(device)
     return SparsePlan(call, machine, tiles.choose(call, machine, side))

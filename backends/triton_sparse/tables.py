@@ -1,9 +1,12 @@
 """From a grid of blocks to the lists of tiles that programs walk. Plain PyTorch, run once."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from attn_dispatch.grids import Grid, cells_at, coordinates, spread, suits_dense
 
 from ..triton_common.arguments import WIDEST_STEP, WORD, Bits, Lists, Route, Splits, Walk
 
@@ -27,38 +30,63 @@ class Tiling(NamedTuple):
     group: int  # consecutive heads that one program walks in turn
 
 
-def cheapest_side(grid: Tensor, block: int) -> int:
+def cheapest_side(grid: Grid, block: int) -> int:
     """The tile side that covers the live blocks in the least time."""
     if block % max(PAIR_COST) == 0:
         return max(PAIR_COST)
 
     def cost(side: int) -> float:
-        counts = (-(-blocks * block // side) for blocks in grid.shape[2:])
-        live, whole = (int(x.count_nonzero()) for x in _cover(grid, block, side, side, *counts))
-        return (live + FLAGGED_COST * (live - whole)) * side**2 * PAIR_COST[side]
+        counts = (-(-blocks * block // side) for blocks in grid.shape[-2:])
+        tiles, flagged = _cover(grid, block, side, side, *counts)
+        return (len(tiles) + FLAGGED_COST * int(flagged.sum())) * side**2 * PAIR_COST[side]
 
     return min((side for side in PAIR_COST if block % (2 * side)), key=cost)
 
 
-def route(grid: Tensor, block: int, tiling: Tiling) -> Route:
-    """The route through a bool (batch, heads, query blocks, key blocks) grid."""
-    grid = grid.mT if tiling.owns_keys else grid
-    live, whole = _cover(grid, block, *tiling[:4])
-    live = live & _in_band(tiling, grid.device)
-    batch, head, row, column = live.nonzero(as_tuple=True)
-    flagged = ~whole[batch, head, row, column]
+def route(grid: Grid, block: int, tiling: Tiling) -> Route:
+    """The route through a grid of query blocks by key blocks, on the grid's device."""
+    grid = grid.transposed() if tiling.owns_keys else grid
+    sizes = (*grid.sizes[:2], tiling.row_tiles, tiling.column_tiles)
+    tiles, flagged = _cover(grid, block, *tiling[:4])
+    if (tiling.band_low, tiling.band_high) != (None, None):
+        inside = _in_band(tiling, tiles).nonzero()[:, 0]
+        tiles, flagged = tiles[inside], flagged[inside]
+    column = tiles % tiling.column_tiles
     # One more entry, so that a layout with no live block still has an address.
     entries = torch.cat([2 * column + flagged, column.new_zeros(1)]).int()
     bits = _bits(grid, block, tiling.column_tiles * tiling.step) if flagged.any() else None
 
-    flat_row = (batch * grid.shape[1] + head) * tiling.row_tiles + row
-    counts = flat_row.bincount(minlength=live.shape[:3].numel()).view(live.shape[:3])
-    items, splits = _share_out(counts, tiling.group if grid.shape[1] > 1 else 1)
+    counts = (tiles // tiling.column_tiles).bincount(minlength=math.prod(sizes[:3]))
+    items, splits = _share_out(counts.view(sizes[:3]), tiling.group if sizes[1] > 1 else 1)
     lists = Lists(items, *_member_strides(items), entries)
     return Route(Walk(items.shape[2], 1, lists, bits), splits)
 
 
 def _cover(
+    grid: Grid, block: int, own: int, step: int, row_tiles: int, column_tiles: int
+) -> tuple[Tensor, Tensor]:
+    """The cells of the tiles that touch a live block, and whether each touches a dead one too."""
+    sizes = (*grid.sizes[:2], row_tiles, column_tiles)
+    if grid.is_dense and suits_dense(sizes, grid.data.numel()):
+        live, whole = _dense_cover(grid.data.view(grid.sizes), block, own, step, *sizes[2:])
+        tiles = live.flatten().nonzero()[:, 0]
+        return tiles, ~whole.flatten()[tiles]
+    places = list(coordinates(grid.cells(), grid.sizes))
+    for axis, side in ((2, own), (3, step)):
+        starts = places[axis] * block
+        source, tile = spread(starts // side, (-(-(starts + block) // side)).clamp_max(sizes[axis]))
+        places = [tile if i == axis else x[source] for i, x in enumerate(places)]
+    tiles, live = cells_at(places, sizes).unique(return_counts=True)
+    down, across = (
+        (-(-(tile + 1) * side // block)).clamp_max(blocks) - tile * side // block
+        for tile, side, blocks in zip(
+            coordinates(tiles, sizes)[2:], (own, step), grid.shape[-2:], strict=True
+        )
+    )
+    return tiles, live < down * across
+
+
+def _dense_cover(
     grid: Tensor, block: int, own: int, step: int, row_tiles: int, column_tiles: int
 ) -> tuple[Tensor, Tensor]:
     """For each tile: whether any of the blocks that it touches is live, and whether all are."""
@@ -76,26 +104,33 @@ def _cover(
     return live, whole
 
 
-def _in_band(tiling: Tiling, device: torch.device) -> Tensor:
-    rows = torch.arange(tiling.row_tiles, device=device)[:, None] * tiling.own
-    columns = torch.arange(tiling.column_tiles, device=device) * tiling.step
-    inside = torch.ones((), dtype=torch.bool, device=device)
-    if tiling.band_low is not None:
-        inside = inside & (columns + tiling.step > rows + tiling.band_low)
-    if tiling.band_high is not None:
-        inside = inside & (columns < rows + tiling.own + tiling.band_high)
-    return inside
+def _in_band(tiling: Tiling, tiles: Tensor) -> Tensor:
+    row, column = tiles // tiling.column_tiles % tiling.row_tiles, tiles % tiling.column_tiles
+    ahead = (column * tiling.step).sub_(row, alpha=tiling.own)
+    least = None if tiling.band_low is None else tiling.band_low - tiling.step + 1
+    most = None if tiling.band_high is None else tiling.band_high + tiling.own - 1
+    return ahead.clamp(least, most) == ahead
 
 
-def _bits(grid: Tensor, block: int, columns: int) -> Bits:
-    """One bit for each column of each row of blocks."""
-    starts = torch.arange(0, -(-columns // WIDEST_STEP) * WIDEST_STEP, WORD, device=grid.device)
-    words = grid.new_zeros((*grid.shape[:2], len(starts), grid.shape[2]), dtype=torch.int32)
-    for bit in range(WORD):
-        blocks = ((starts + bit) // block).clamp_max(grid.shape[3] - 1)
-        words |= grid.mT.index_select(2, blocks).int() << bit
-    batch, heads = (words.stride(axis) * (words.shape[axis] > 1) for axis in (0, 1))
-    return Bits(words, batch, heads, words.stride(2), min(block, 2**30))
+def _bits(grid: Grid, block: int, columns: int) -> Bits:
+    """One bit for each column of each row of blocks. The last block reaches to the end."""
+    count, last = -(-columns // WIDEST_STEP) * WIDEST_STEP // WORD, grid.shape[-1] - 1
+    words = grid.data.new_zeros((*grid.sizes[:2], count, grid.shape[-2]), dtype=torch.int32)
+    if grid.is_dense:
+        starts = torch.arange(count, device=words.device) * WORD
+        for bit in range(WORD):
+            blocks = ((starts + bit) // block).clamp_max(last)
+            words |= grid.data.view(grid.sizes).mT.index_select(2, blocks).int() << bit
+    else:
+        batch, head, row, column = coordinates(grid.cells(), grid.sizes)
+        low = column * block
+        high = (low + block).masked_fill(column == last, count * WORD).clamp_max(count * WORD)
+        source, word = spread(low // WORD, -(-high // WORD))
+        first, end = ((x[source] - word * WORD).clamp(0, WORD) for x in (low, high))
+        cells = cells_at((batch[source], head[source], word, row[source]), words.shape)
+        words.view(-1).index_add_(0, cells, ((1 << end) - (1 << first)).int())  # no bit is shared
+    batch_stride, head_stride = (words.stride(axis) * (words.shape[axis] > 1) for axis in (0, 1))
+    return Bits(words, batch_stride, head_stride, words.stride(2), min(block, 2**30))
 
 
 def _share_out(counts: Tensor, group: int) -> tuple[Tensor, Splits | None]:

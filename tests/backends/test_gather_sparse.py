@@ -71,6 +71,44 @@ def test_backward_uses_the_dropout_mask_of_forward(device, monkeypatch):
     torch.testing.assert_close(*(torch.autograd.grad(x, leaves, seed) for x in (found, expected)))
 
 
+def results(query, key, value, d_output, *arguments, **options):
+    leaves = [x.clone().requires_grad_() for x in (query, key, value)]
+    output = gather(*leaves, *arguments, **options)
+    return output, *torch.autograd.grad(output, leaves, d_output)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize("poisoned", range(4), ids=["query", "key", "value", "d_output"])
+@pytest.mark.parametrize("kind", ["dead blocks", "packed", "spare keys"])
+def test_what_a_row_does_not_see_never_reaches_it(device, kind, poisoned, poison):
+    """The first 20 tokens are strangers to the rest."""
+    sparse, options = ad.BlockSparse(torch.ones(5, 5), 8), {"softcap": 5.0}
+    if kind == "dead blocks":  # rows of 5 and of 4 blocks, and a short last block
+        sparse = ad.BlockSparse(torch.block_diag(torch.ones(5, 5), torch.ones(5, 5).tril()), 4)
+    elif kind == "packed":  # the last three tokens are spare
+        offsets = torch.tensor([0, 20, 35], device=device)
+        options["seqlens"] = ad.Packed(offsets, offsets, 20, 20)
+    else:
+        options["seqlens"] = ad.KVLengths(torch.tensor([20], device=device))
+    tensors = list(torch.randn(4, 1, 2, 38, 8, device=device))
+    expected = results(*tensors, sparse, **options)
+    tensors[poisoned][:, :, 20:] = poison
+    found = results(*tensors, sparse, **options)
+    if kind == "spare keys" and poisoned in (0, 3):  # those rows see the first keys
+        assert not any(x[:, :, 20:].any() for x in found[2:])
+        found, expected = found[:2], expected[:2]
+    torch.testing.assert_close(*([x[:, :, :20] for x in xs] for xs in (found, expected)))
+
+
+def test_a_packed_sequence_keeps_its_own_nan(device):
+    query, key, value = qkv((1, 1, 16, 8), device=device)
+    value[0, 0, 12, 3] = math.nan
+    offsets = torch.tensor([0, 10, 16], device=device)
+    packed = ad.Packed(offsets, offsets, 10, 10)
+    output = gather(query, key, value, ad.BlockSparse(torch.ones(2, 2), 8), seqlens=packed)
+    assert output.isnan()[0, 0].nonzero().tolist() == [[row, 3] for row in range(10, 16)]
+
+
 class Elements(TorchDispatchMode):
     """Counts the elements of all the tensors that operators return."""
 

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
+from attn_dispatch import grids
 from attn_dispatch.backends.triton_sparse import tables
 from attn_dispatch.block_sparse import BlockSparse
 from tests.backends.triton_cases import (
@@ -42,7 +44,7 @@ def test_a_route_visits_each_live_tile_once(seed):
     torch.manual_seed(seed)
     grid = torch.rand(2, 2, *blocks) < draw.choice((0.0, 0.01, 0.5, 1.0))
     tiling = tables.Tiling(own, step, rows, columns, None, None, False, 2)
-    route = tables.route(grid, block, tiling)
+    route = tables.route(grids.from_dense(grid), block, tiling)
     dense = grid.repeat_interleave(block, 2).repeat_interleave(block, 3)
     tiles = dense[1, 1, : rows * own, : columns * step].reshape(rows, own, columns, step)
     live, whole = tiles.any(3).any(1), tiles.all(3).all(1)
@@ -51,9 +53,31 @@ def test_a_route_visits_each_live_tile_once(seed):
     assert torch.equal(flagged, live & ~whole)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_a_list_of_blocks_gives_the_route_of_its_dense_grid(seed, device, monkeypatch):
+    draw = random.Random(seed)
+    block, own, step = draw.choice(BLOCKS[:8]), draw.choice((16, 64)), draw.choice((16, 32, 128))
+    rows, columns, owns_keys = draw.randint(1, 300), draw.randint(1, 300), draw.random() < 0.5
+    torch.manual_seed(seed)
+    layout = torch.rand(2, 2, -(-rows // block), -(-columns // block)) < draw.choice((0.05, 0.9))
+    dense = grids.from_dense(layout.mT if owns_keys else layout).to(device)
+    band = draw.choice((None, -40)), draw.choice((None, 0))
+    tiling = tables.Tiling(own, step, -(-rows // own), -(-columns // step), *band, owns_keys, 2)
+
+    def planned(grid):
+        parts = tree_leaves(tables.route(grid, block, tiling))
+        return tables.cheapest_side(grid, block), [
+            x.tolist() if torch.is_tensor(x) else x for x in parts
+        ]
+
+    expected = planned(dense)
+    monkeypatch.setattr(grids, "suits_dense", lambda *_: False)
+    assert planned(grids.from_cells(dense.shape, dense.cells())) == expected
+
+
 def test_causality_drops_tiles_from_the_lists():
     tiling = tables.Tiling(64, 64, 8, 8, None, 0, False, 1)
-    route = tables.route(torch.ones(1, 1, 1, 1, dtype=torch.bool), 512, tiling)
+    route = tables.route(grids.from_dense(torch.ones(1, 1)), 512, tiling)
     assert torch.equal(visits(route, tiling, 0, 0)[0], torch.ones(8, 8).tril().int())
 
 
@@ -61,7 +85,7 @@ def test_causality_drops_tiles_from_the_lists():
 def test_global_rows_and_columns_are_shared_among_programs(owns_keys):
     grid = BlockSparse.longformer(64 * 512, 64).grid("cpu")
     tiling = tables.Tiling(64, 64, 512, 512, None, None, owns_keys, 1)
-    route = tables.route(grid, 64, tiling)
+    route = tables.route(grids.from_dense(grid), 64, tiling)
     steps = route.walk.lists.items[0, 0, :, 2]
     assert steps.max() <= 32
     assert torch.equal(visits(route, tiling, 0, 0)[0], grid[0, 0].int())
@@ -70,8 +94,8 @@ def test_global_rows_and_columns_are_shared_among_programs(owns_keys):
 
 def test_small_blocks_get_large_tiles_only_where_they_cluster():
     torch.manual_seed(0)
-    assert tables.cheapest_side(torch.rand(1, 1, 256, 256) < 0.05, 16) == 16
-    assert tables.cheapest_side(BlockSparse.local(4096, 16, radius=16).grid("cpu"), 16) == 64
+    assert tables.cheapest_side(grids.from_dense(torch.rand(256, 256) < 0.05), 16) == 16
+    assert tables.cheapest_side(BlockSparse.local(4096, 16, radius=16).blocks, 16) == 64
 
 
 @pytest.mark.parametrize("name", SPARSE)
