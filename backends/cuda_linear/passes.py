@@ -14,27 +14,31 @@ from attn_dispatch.strides import rows_like
 
 from ..launching.replay import Body, Recordings
 from . import plan
-from .scan import Scan, operands
+from .scan import Scan, in_two_parts, operands
 
 _NO_STATE = (None, None)
 
 
 class Passes:
-    """`Outputs.lse` holds each query's weight, the inverse of its denominator."""
+    """`Outputs.lse` holds each query's weight, the inverse of its denominator.
+
+    `Outputs.saved` has the output's low part, then a split sequence's sums, where there are such.
+    """
 
     def __init__(self, call: Call, machine: Machine) -> None:
         self._call, self._machine = call, machine
         self._recordings = Recordings()  # the two passes differ in how many tensors they have
 
     def forward(self, x: Inputs) -> Outputs:
-        output, weight, sums, kv, k_sum = self._run(
+        output, weight, kv, k_sum, *saved = self._run(
             self._attend, x[:3], (x.mask,), x.state or _NO_STATE
         )
-        return Outputs(output, weight, _state(kv, k_sum), () if sums is None else (sums,))
+        return Outputs(output, weight, _state(kv, k_sum), tuple(x for x in saved if x is not None))
 
     def backward(self, x: Inputs, given: Outputs, grads: Outputs) -> Gradients:
-        sums = given.saved[0] if given.saved else None
-        packed = (*(x.state or _NO_STATE), *(grads.state or _NO_STATE), given.lse, sums)
+        saved = iter(given.saved)
+        low = next(saved) if in_two_parts(self._call) else None
+        packed = (*(x.state or _NO_STATE), *(grads.state or _NO_STATE), given.lse, low, next(saved, None))
         dq, dk, dv, kv, k_sum = self._run(
             self._differentiate, (*x[:3], given.output, grads.output), (x.mask,), packed
         )
@@ -52,26 +56,27 @@ class Passes:
         call = self._call
         assert call.linear is not None
         output = rows_like(query, call.value_dim)
+        low = query.new_empty(output.shape) if in_two_parts(call) else None
         weight = query.new_empty(query.shape[:3], dtype=torch.float32) if call.training else None
         final = _empty_state(call, query) if call.linear.return_state else None
         tensors = operands(
             features=(query, key, None, None),
-            values=(value, output, None, None),
+            values=(value, output, None, None, low),
             by_token=(weight, None, _by_key(mask)),
         )
         sums = Scan(call, plan.forward_plan(call, self._machine)).run(
             tensors, _state(*state), final
         )
-        return output, weight, sums if call.training else None, *(final or _NO_STATE)
+        return output, weight, *(final or _NO_STATE), low, sums if call.training else None
 
     def _differentiate(self, *given: Any) -> Tensors:
-        query, key, value, output, grad_output, mask, *states, weight, sums = given
+        query, key, value, output, grad_output, mask, *states, weight, low, sums = given
         call, state, grad_final = self._call, _state(*states[:2]), _state(*states[2:])
         for_dq, for_dk_and_dv = (Scan(call, x) for x in plan.backward_plans(call, self._machine))
         dq, dk, dv = (rows_like(x, x.shape[3]) for x in (query, key, value))
         tensors = operands(
             features=(query, key, dq, dk),
-            values=(value, output, dv, grad_output),
+            values=(value, output, dv, grad_output, low),
             by_token=(weight, weight.new_empty(weight.shape), _by_key(mask)),
         )
         for_dq.run(tensors, state, sums=sums)

@@ -3,6 +3,8 @@
 #include <ptx.cuh>
 
 constexpr int kElementBytes = kDtype == Dtype::float32 ? 4 : 2;
+// Lifts a rounding error clear of float16's subnormal numbers.
+constexpr float kLowScale = 2048.f;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

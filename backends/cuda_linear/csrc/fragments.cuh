@@ -14,6 +14,15 @@ struct Wide {
     if constexpr (kTf32) return {round_to_tf32(low), round_to_tf32(high)};
     return {pack_pair(low, high), 0};
   }
+  // What round() loses.
+  static DEVICE Wide remainder(float low, float high) {
+    const Wide rounded = round(low, high);
+    if constexpr (kTf32) {  // the tensor cores ignore the bits past TF32's
+      return {__float_as_uint(low - __uint_as_float(rounded.first)),
+              __float_as_uint(high - __uint_as_float(rounded.second))};
+    }
+    return round(low - pair_element(rounded.first, 0), high - pair_element(rounded.first, 1));
+  }
   static DEVICE Wide from(unsigned pair) {
     if constexpr (!kTf32) return {pair, 0};
     return {__float_as_uint(pair_element(pair, 0)), __float_as_uint(pair_element(pair, 1))};

@@ -145,9 +145,10 @@ struct Tile {
 using InnerTile = Tile<kBlockInner>;
 using OuterTile = Tile<kBlockOuter>;
 
-// One chunk of inputs. A sum needs only b of the inner tiles, and only dq needs the third.
-constexpr int kInnerTiles = kSumsOnly ? 1 : kPass == Pass::dq ? 3 : 2;
-constexpr int kB = 0, kA = 1 % kInnerTiles, kForwardOut = 2 % kInnerTiles;
+// One chunk of inputs. A sum needs only b of the inner tiles, and only dq needs the output.
+constexpr int kInnerTiles = kSumsOnly ? 1 : kPass == Pass::dq ? 3 + (kElementBytes == 2) : 2;
+constexpr int kB = 0, kA = 1 % kInnerTiles;
+constexpr int kForwardOut = 2 % kInnerTiles, kForwardLow = 3 % kInnerTiles;
 struct Stage {
   char inner[kInnerTiles][InnerTile::kBytes];
   char c[OuterTile::kBytes];

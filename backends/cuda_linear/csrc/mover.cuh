@@ -116,6 +116,10 @@ class Mover {
         copy<kInnerVector>(stage.inner[kForwardOut] + place,
                            output_side(args.out, position, column), position < work.end);
       }
+      if constexpr (kPass == Pass::dq && kTwoParts) {
+        copy<kInnerVector>(stage.inner[kForwardLow] + place,
+                           output_side(args.out_low, position, column), position < work.end);
+      }
     });
     OuterPieces::each(thread, [&](int, unsigned row, unsigned column) {
       copy<kOuterVector>(stage.c + OuterTile::offset(row, column),
@@ -205,9 +209,11 @@ class Mover {
         const unsigned place = InnerTile::offset(row, column);
         const auto grad_out = at<Piece<kInnerVector>>(stage.inner[kA] + place);
         const auto out = at<Piece<kInnerVector>>(stage.inner[kForwardOut] + place);
+        const auto low = at<Piece<kInnerVector>>(stage.inner[kForwardLow] + place);
 #pragma unroll
         for (int j = 0; j < kInnerVector; ++j) {
-          sums[i / InnerPieces::kColumnPasses] -= grad_out[j] * out[j];
+          const float whole = kTwoParts ? out[j] + low[j] * (1.f / kLowScale) : out[j];
+          sums[i / InnerPieces::kColumnPasses] -= grad_out[j] * whole;
         }
       });
     }
@@ -278,7 +284,14 @@ class Mover {
       }
       const bool valid = work.has_output(position) && has_column(column);
       char* target = output_side(operands.result, position, work.first_column + column);
-      if (valid) at<Piece<kOuterVector>>(target) = Piece<kOuterVector>::from(values);
+      const auto rounded = Piece<kOuterVector>::from(values);
+      if (valid) at<Piece<kOuterVector>>(target) = rounded;
+      if constexpr (kPass == Pass::forward && kTwoParts) {
+#pragma unroll
+        for (int j = 0; j < kOuterVector; ++j) values[j] = (values[j] - rounded[j]) * kLowScale;
+        target = output_side(args.out_low, position, work.first_column + column);
+        if (valid) at<Piece<kOuterVector>>(target) = Piece<kOuterVector>::from(values);
+      }
       if (kPass == Pass::forward && valid && work.first_column + column == 0 && args.weight.data) {
         at<float>(output_side(args.weight, position, 0)) = weight;
       }

@@ -12,6 +12,10 @@
 // offset, -(grad_out . out), is added to a . b: that is the denominator's gradient.
 // Rows of a and b have kInner elements, rows of c and out have kOuter.
 //
+// When the values have a mean, the offset cancels nearly all of a . b: what is left of dq is about
+// sqrt(length) times smaller than either. So with kTwoParts, whatever enters that difference (the
+// state, the offsets, and the output that they come from) is a rounded part and its remainder.
+//
 // A block's multiplier warps hold the state in registers, while its mover warps feed them through
 // shared memory. With kSumsOnly the kernel only totals its segment, so that a later launch can
 // scan all segments at once. compiler.py puts the constants before this text.

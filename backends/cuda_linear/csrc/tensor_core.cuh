@@ -103,7 +103,7 @@ class Multiplier {
     for (int m = 0; m < kTiles; ++m) {
       const int column = warp.outer * kWarpOuter + 16 * m;
       load_matrices_transposed(c.left[m], across<OuterTile>(stage.c, first_row, column));
-      if constexpr (!kSumsOnly || kOuterIsFeatures) {
+      if constexpr (!kSumsOnly) {
         load_matrices_transposed(c.right[m], down<OuterTile>(stage.c, first_row, column));
       }
 #pragma unroll
@@ -130,17 +130,32 @@ class Multiplier {
         }
       }
     }
-    const auto factors = [&](int first) {
-      if constexpr (!kReversed) return Wide::from(ones_if(owned));
-      const Two offset = at<Two>(offsets + first + pair);
-      const Two weight = at<Two>(stage.weight + first_row + first + pair);
-      return owned ? Wide::round(offset.low * weight.low, offset.high * weight.high) : Wide{};
-    };
-    const Wide low = factors(0), high = factors(8), zero = {};
+    if constexpr (!kReversed) {
+      const Wide ones = Wide::from(ones_if(owned));
+      add_to_offset_sum(ones, ones, c);
+    } else {
+      const Two low = owned ? at<Two>(offsets + pair) : Two{};
+      const Two high = owned ? at<Two>(offsets + 8 + pair) : Two{};
+      add_to_offset_sum(Wide::round(low.low, low.high), Wide::round(high.low, high.high), c);
+      if constexpr (kTwoParts) {
+        add_to_offset_sum(Wide::remainder(low.low, low.high), Wide::remainder(high.low, high.high),
+                          c);
+      }
+    }
+  }
+
+  // offset_sum += sixteen factors x c. It is the c that the matrix takes, rounded alike, or the
+  // two would not cancel.
+  DEVICE void add_to_offset_sum(Wide low, Wide high, const Columns& c) {
+    const Wide zero = {}, left[2][4] = {{low, zero, high, zero}, {zero, low, zero, high}};
 #pragma unroll
-    for (int m = 0; m < kTiles; ++m) {
-      times_columns(offset_sum[m], {low, zero, high, zero}, c, 2 * m);
-      times_columns(offset_sum[m], {zero, low, zero, high}, c, 2 * m + 1);
+    for (int n = 0; n < 2 * kTiles; ++n) {
+      if constexpr (kReversed) {
+        const Wide* weighted = c.weighted[n / 2] + n % 2;
+        mma(offset_sum[n / 2], left[n % 2], weighted[0], weighted[2]);
+      } else {
+        times_columns(offset_sum[n / 2], left[n % 2], c, n);
+      }
     }
   }
 
@@ -159,11 +174,20 @@ class Multiplier {
     for (int n = 0; n < 2 * kTiles; ++n) {
       const float* low = matrix[n / 2][2 * k] + n % 2 * 2;
       const float* high = matrix[n / 2][2 * k + 1] + n % 2 * 2;
-      mma(sums.out[n], wide, Wide::round(low[0], low[1]), Wide::round(high[0], high[1]));
+      times_state(sums.out[n], wide, low, high);
     }
     if (kDivides && k < kOwnSlices) {
       const float* sum = key_sum[k % kOwnSlices];
-      mma(sums.denominator, wide, Wide::round(sum[0], sum[1]), Wide::round(sum[2], sum[3]));
+      times_state(sums.denominator, wide, sum, sum + 2);
+    }
+  }
+
+  // sum += a x eight columns of the state, of which a lane holds two pairs
+  static DEVICE void times_state(float (&sum)[4], const Wide (&a)[4], const float* low,
+                                 const float* high) {
+    mma(sum, a, Wide::round(low[0], low[1]), Wide::round(high[0], high[1]));
+    if constexpr (kTwoParts && kPass != Pass::dv) {
+      mma(sum, a, Wide::remainder(low[0], low[1]), Wide::remainder(high[0], high[1]));
     }
   }
 
