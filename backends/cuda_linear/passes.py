@@ -14,7 +14,7 @@ from attn_dispatch.strides import rows_like
 
 from ..launching.replay import Body, Recordings
 from . import plan
-from .scan import Scan, in_two_parts, operands
+from .scan import Scan, is_precise, operands
 
 _NO_STATE = (None, None)
 
@@ -37,7 +37,7 @@ class Passes:
 
     def backward(self, x: Inputs, given: Outputs, grads: Outputs) -> Gradients:
         saved = iter(given.saved)
-        low = next(saved) if in_two_parts(self._call) else None
+        low = next(saved) if is_precise(self._call) else None
         packed = (*(x.state or _NO_STATE), *(grads.state or _NO_STATE), given.lse, low, next(saved, None))
         dq, dk, dv, kv, k_sum = self._run(
             self._differentiate, (*x[:3], given.output, grads.output), (x.mask,), packed
@@ -56,7 +56,7 @@ class Passes:
         call = self._call
         assert call.linear is not None
         output = rows_like(query, call.value_dim)
-        low = query.new_empty(output.shape) if in_two_parts(call) else None
+        low = query.new_empty(output.shape) if is_precise(call) else None
         weight = query.new_empty(query.shape[:3], dtype=torch.float32) if call.training else None
         final = _empty_state(call, query) if call.linear.return_state else None
         tensors = operands(

@@ -75,7 +75,7 @@ def _vector(tensors: Sequence[Tensor | None]) -> int:
     return (bits & -bits) // present[0].itemsize
 
 
-def in_two_parts(call: Call) -> bool:
+def is_precise(call: Call) -> bool:
     """Whether the gradients need more of the output and the state than 16 bits. See scan.cu."""
     assert call.linear is not None
     return call.training and call.linear.normalize and call.dtype.itemsize == 2
@@ -91,7 +91,7 @@ def kernel(call: Call, grid: Grid, vectors: Vectors) -> Kernel:
         ("dtype", Dtype[dtype_name(call.dtype).upper()]),
         ("map", Map[str(call.linear.feature_map).upper()]),
         ("normalize", call.linear.normalize),
-        ("two_parts", in_two_parts(call)),
+        ("precise", is_precise(call)),
         ("masked", call.mask_shape is not None),
         # The forward pass's sums belong to the keys' heads, and never look at a query.
         ("group", 1 if first.sums_only and first.which is Pass.FORWARD else call.group),

@@ -68,7 +68,9 @@ class Tiling(NamedTuple):
         output_tiles = 4 // job.dtype.itemsize if job.which is Pass.DQ else 0
         inner_tiles = 1 if job.sums_only else 2 + output_tiles
         row = inner_tiles * pitch(self.inner_warps * self.warp_inner) + pitch(self.columns) + 8
-        scores = 1024 * ceil_div(self.chunk, 16)
+        steps = ceil_div(self.chunk, 16)
+        centred = steps * (self.inner_warps * self.warp_inner + 16) if job.which is Pass.DQ else 4
+        scores = 1024 * steps + 4 * centred
         partials = 4 * self.chunk * self.inner_warps * (self.columns + 8 + self.outer_warps)
         return self.stages * self.chunk * row + (0 if job.sums_only else 2 * (scores + partials))
 

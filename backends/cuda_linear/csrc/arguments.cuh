@@ -18,7 +18,7 @@ struct Rows {
 struct Arguments {
   Rows query, key, grad_query, grad_key;
   Rows value, out, grad_value, grad_out;
-  Rows out_low;  // with kTwoParts, what rounding took from out, times kLowScale
+  Rows out_low;  // with kPrecise, what rounding took from out: see Piece::lost_from
   Rows weight;  // float, 1 / denominator: the forward pass writes it
   Rows offset;  // float, -(grad_out . out): the dq pass writes it
   Rows keep;    // bool, by key

@@ -47,6 +47,16 @@ DEVICE void mma(float (&sum)[4], const Wide (&a)[4], Wide b0, Wide b1) {
   }
 }
 
+// The tensor cores round their sums towards zero, an error that a long sum piles up. This one
+// leaves the last addition to the ordinary adders.
+template <typename T>
+DEVICE void mma_apart(float (&sum)[4], const T (&a)[4], T b0, T b1) {
+  float product[4] = {};
+  mma(product, a, b0, b1);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum[i] += product[i];
+}
+
 struct alignas(8) Two { float low, high; };
 
 // A lane's address for loading a 16 x 16 square of a tile, its quarters taken down or across.

@@ -5,6 +5,7 @@ constexpr bool kReversed = kPass == Pass::dk || kPass == Pass::dv;
 // The state is (features, values). In dq and dk, `inner` counts values and `outer` features.
 constexpr bool kOuterIsFeatures = kPass == Pass::dq || kPass == Pass::dk;
 constexpr bool kDivides = kPass == Pass::forward && kNormalize && !kSumsOnly;
+constexpr bool kCentres = kPass == Pass::dq && kPrecise;
 // A reversed scan serves a whole group of query heads: they take turns, token by token.
 constexpr int kInterleave = kReversed ? kGroup : 1;
 
@@ -160,6 +161,11 @@ struct Stage {
 struct Scores {
   struct alignas(16) Words { unsigned quarters[4]; };
   Words words[ceil_div(kChunk, 16)][2][32];
+  // With kCentres: each step's centre, then each row's offset from its step's.
+  float centred[kPass == Pass::dq ? ceil_div(kChunk, 16) * (kBlockInner + 16) : 4];
+
+  static DEVICE int centre(int step) { return step * (kBlockInner + 16); }
+  static DEVICE int offsets(int step) { return centre(step) + kBlockInner; }
 };
 
 // One chunk of outputs, still to be summed over the warps that share a row.

@@ -116,7 +116,7 @@ class Mover {
         copy<kInnerVector>(stage.inner[kForwardOut] + place,
                            output_side(args.out, position, column), position < work.end);
       }
-      if constexpr (kPass == Pass::dq && kTwoParts) {
+      if constexpr (kPass == Pass::dq && kPrecise) {
         copy<kInnerVector>(stage.inner[kForwardLow] + place,
                            output_side(args.out_low, position, column), position < work.end);
       }
@@ -196,6 +196,7 @@ class Mover {
 #pragma unroll 1
       for (int step = thread / 32; step < kChunk / 16; step += kMoverWarps) {
         write_scores(shared.scores[chunk & 1], stage, step);
+        if constexpr (kCentres) write_centre(shared.scores[chunk & 1], stage, step);
       }
     }
 #endif
@@ -212,7 +213,7 @@ class Mover {
         const auto low = at<Piece<kInnerVector>>(stage.inner[kForwardLow] + place);
 #pragma unroll
         for (int j = 0; j < kInnerVector; ++j) {
-          const float whole = kTwoParts ? out[j] + low[j] * (1.f / kLowScale) : out[j];
+          const float whole = kPrecise ? out.restored(j, low) : out[j];
           sums[i / InnerPieces::kColumnPasses] -= grad_out[j] * whole;
         }
       });
@@ -286,11 +287,9 @@ class Mover {
       char* target = output_side(operands.result, position, work.first_column + column);
       const auto rounded = Piece<kOuterVector>::from(values);
       if (valid) at<Piece<kOuterVector>>(target) = rounded;
-      if constexpr (kPass == Pass::forward && kTwoParts) {
-#pragma unroll
-        for (int j = 0; j < kOuterVector; ++j) values[j] = (values[j] - rounded[j]) * kLowScale;
+      if constexpr (kPass == Pass::forward && kPrecise) {
         target = output_side(args.out_low, position, work.first_column + column);
-        if (valid) at<Piece<kOuterVector>>(target) = Piece<kOuterVector>::from(values);
+        if (valid) at<Piece<kOuterVector>>(target) = rounded.lost_from(values);
       }
       if (kPass == Pass::forward && valid && work.first_column + column == 0 && args.weight.data) {
         at<float>(output_side(args.weight, position, 0)) = weight;

@@ -13,8 +13,9 @@
 // Rows of a and b have kInner elements, rows of c and out have kOuter.
 //
 // When the values have a mean, the offset cancels nearly all of a . b: what is left of dq is about
-// sqrt(length) times smaller than either. So with kTwoParts, whatever enters that difference (the
-// state, the offsets, and the output that they come from) is a rounded part and its remainder.
+// sqrt(length) times smaller than either. So with kPrecise nothing that enters that difference is
+// simply rounded to 16 bits. The forward pass saves what its output lost. It and dk read the state
+// as a rounded part and a remainder, and dq takes the mean out of the state before it rounds it.
 //
 // A block's multiplier warps hold the state in registers, while its mover warps feed them through
 // shared memory. With kSumsOnly the kernel only totals its segment, so that a later launch can
