@@ -38,7 +38,8 @@ class Passes:
     def backward(self, x: Inputs, given: Outputs, grads: Outputs) -> Gradients:
         saved = iter(given.saved)
         low = next(saved) if is_precise(self._call) else None
-        packed = (*(x.state or _NO_STATE), *(grads.state or _NO_STATE), given.lse, low, next(saved, None))
+        sums = next(saved, None)
+        packed = (*(x.state or _NO_STATE), *(grads.state or _NO_STATE), given.lse, low, sums)
         dq, dk, dv, kv, k_sum = self._run(
             self._differentiate, (*x[:3], given.output, grads.output), (x.mask,), packed
         )

@@ -112,6 +112,31 @@ def check_float16_at_65536_tokens(attention, device="cpu", width=16):
     assert_close(got[0], last, last.half(), torch.float16)
 
 
+def gradient_errors(attention, reference, tensors, options):
+    """The relative errors of dq, dk and dv, under output gradients that a loss scale enlarged."""
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    wide = [x.detach().double().requires_grad_() for x in tensors]
+    output = attention(*leaves, **options)
+    seed = 1024 * torch.randn_like(output)
+    found = torch.autograd.grad(output, leaves, seed)
+    exact = torch.autograd.grad(reference(*wide, **options), wide, seed.double())
+    return [float((x - y).norm() / y.norm()) for x, y in zip(found, exact, strict=True)]
+
+
+def check_values_with_a_mean(attention, case, mean, earlier, device="cpu"):
+    """dq and dk are then small differences of large terms. `earlier` tokens are in the state."""
+    tensors, options = case.arguments(device)
+    tensors[2] += mean
+    if earlier:
+        shape = case.batch, case.heads, case.features, case.values + 1
+        noise = earlier**0.5 * torch.randn(shape, device=device)
+        k_sum = earlier + noise[..., 0]
+        state = ad.LinearState(mean * k_sum[..., None] + noise[..., 1:], k_sum)
+        options["linear"] = dataclasses.replace(options["linear"], state=state)
+    errors = gradient_errors(attention, formula, tensors, options)
+    assert all(error < torch.finfo(case.dtype).eps for error in errors), errors
+
+
 def check_empty_rows_and_nan(attention, dtype, device="cpu"):
     case = Case(dtype, 40, 16, 16, "relu", padded=True)
     tensors, options = case.arguments(device)

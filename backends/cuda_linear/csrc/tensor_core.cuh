@@ -45,7 +45,10 @@ class Multiplier {
   }
 
   DEVICE void run(const Stage& stage, const Scores& scores, Partials& partials) {
-#pragma unroll
+    // Overlapping steps would spill a large tile's extra products.
+    constexpr bool kCrowded = kPrecise && kPass != Pass::dv && kSlices * kTiles >= 8;
+    constexpr int kAtOnce = kCrowded ? 1 : kChunk / 16;
+#pragma unroll kAtOnce
     for (int row = 0; row < kChunk; row += 16) step(stage, scores, partials, row);
   }
 
@@ -164,7 +167,8 @@ class Multiplier {
   }
 
   // For the sums over keys, whose errors dq magnifies.
-  static DEVICE void add_product(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  static DEVICE void add_product(float (&sum)[4], const unsigned (&a)[4], unsigned b0,
+                                 unsigned b1) {
     kPrecise ? mma_apart(sum, a, b0, b1) : mma(sum, a, b0, b1);
   }
 

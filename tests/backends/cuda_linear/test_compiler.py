@@ -19,11 +19,12 @@ ELF = b"\x7fELF"
 def test_compiles_for_every_architecture(sm):
     # Each kernel asserts that the shared memory it uses is what the plan says.
     machine = imagined(sm)
-    usual = linear_call(torch.bfloat16, 64, 64, mask_shape=(1, 1, 1, 4096))
-    widest = linear_call(torch.float16, 512, 256)
+    usual = linear_call(torch.bfloat16, 64, 64, mask_shape=(1, 1, 1, 4096), training=True)
+    widest = linear_call(torch.float16, 512, 256, training=True)
     odd = linear_call(torch.float32, 266, 31)
     kernels = [
         scan.kernel(usual, plan.forward_plan(usual, machine).scan, Vectors(8, 8)),
+        scan.kernel(usual, plan.backward_plans(usual, machine)[0].scan, Vectors(8, 8)),
         scan.kernel(usual, plan.backward_plans(usual, machine)[1].sums, Vectors(8, 8)),
         scan.kernel(widest, plan.backward_plans(widest, machine)[1].scan, Vectors(8, 8)),
         scan.kernel(odd, plan.backward_plans(odd, machine)[0].scan, Vectors(2, 1)),

@@ -61,6 +61,20 @@ def test_matches_the_formula(attention_on, sm, case):
     case.check(attention_on(sm))
 
 
+@pytest.mark.parametrize(("mean", "earlier"), [(16, 0), (2, 200_000)])
+@pytest.mark.parametrize(
+    ("sm", "case"),
+    [
+        (90, Case(BF16, 150, 64, 64, None, batch=2, heads=2, layout="bshd")),
+        (90, Case(FP16, 800, 24, 40, batch=2, group=2, padded=True)),
+        (86, Case(BF16, 50, 266, 72, shifted=True)),
+    ],
+    ids=str,
+)
+def test_values_with_a_mean(attention_on, sm, case, mean, earlier):
+    linear_cases.check_values_with_a_mean(attention_on(sm), case, mean, earlier)
+
+
 def test_pieces_equal_one_call(attention_on):
     case = Case(FP16, 90, 24, 40, batch=2, group=2, state=True, padded=True)
     linear_cases.check_pieces_equal_one_call(attention_on(90), case, [7, 40])

@@ -73,6 +73,20 @@ def test_float16_at_65536_tokens():
     linear_cases.check_float16_at_65536_tokens(attention, "cuda", width=64)
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "length", "mean"), [(2, 200_000, 2), (2, 2048, 16), (144, 16_384, 2)]
+)
+def test_values_with_a_mean(dtype, heads, length, mean):
+    """With 144 heads no sequence is split, so one sum runs through all its keys."""
+    tensors = torch.randn(3, 1, heads, length, 64, dtype=dtype, device="cuda")
+    tensors[2] += mean
+    exact = functools.partial(ad.attention, backend="chunked_linear")
+    options = {"is_causal": True, "linear": ad.Linear("elu")}
+    errors = linear_cases.gradient_errors(attention, exact, tensors, options)
+    assert all(error < 2 * torch.finfo(dtype).eps for error in errors), errors
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 def test_empty_rows_and_nan(dtype):
     linear_cases.check_empty_rows_and_nan(attention, dtype, "cuda")
@@ -125,10 +139,11 @@ def test_peak_memory_with_backward(length, group):
     tensors, options = Case(BF16, 1024, 64, 64, heads=2, group=group).arguments("cuda")
     forward_and_backward(tensors, options)
     leaves = [x.repeat(1, 1, length // 1024, 1).requires_grad_() for x in tensors]
+    d_output = torch.randn_like(leaves[0])
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     output = attention(*leaves, **options)
-    output.backward(torch.randn_like(output))
+    output.backward(d_output)
     ratio = (torch.cuda.max_memory_allocated() - before) / sum(x.nbytes for x in leaves)
     print(f"peak extra memory is {ratio:.2f} times the inputs")
     assert ratio <= 3
