@@ -36,8 +36,11 @@ class Passes:
         return Outputs(output, weight, _state(kv, k_sum), tuple(x for x in saved if x is not None))
 
     def backward(self, x: Inputs, given: Outputs, grads: Outputs) -> Gradients:
+        precise = is_precise(self._call)
+        if precise and not given.saved:  # a compiled graph has dropped it
+            given = self.forward(x)
         saved = iter(given.saved)
-        low = next(saved) if is_precise(self._call) else None
+        low = next(saved) if precise else None
         sums = next(saved, None)
         packed = (*(x.state or _NO_STATE), *(grads.state or _NO_STATE), given.lse, low, sums)
         dq, dk, dv, kv, k_sum = self._run(

@@ -75,6 +75,12 @@ def test_values_with_a_mean(attention_on, sm, case, mean, earlier):
     linear_cases.check_values_with_a_mean(attention_on(sm), case, mean, earlier)
 
 
+def test_values_with_a_mean_when_compiled(attention_on):
+    compiled = torch.compile(attention_on(90), backend="aot_eager", fullgraph=True)
+    case = Case(BF16, 150, 64, 64, None, batch=2, heads=2, layout="bshd")
+    linear_cases.check_values_with_a_mean(compiled, case, 2, 200_000)
+
+
 def test_pieces_equal_one_call(attention_on):
     case = Case(FP16, 90, 24, 40, batch=2, group=2, state=True, padded=True)
     linear_cases.check_pieces_equal_one_call(attention_on(90), case, [7, 40])
