@@ -14,6 +14,15 @@ struct Wide {
     if constexpr (kTf32) return {round_to_tf32(low), round_to_tf32(high)};
     return {pack_pair(low, high), 0};
   }
+  // What round() loses.
+  static DEVICE Wide remainder(float low, float high) {
+    const Wide rounded = round(low, high);
+    if constexpr (kTf32) {  // the tensor cores ignore the bits past TF32's
+      return {__float_as_uint(low - __uint_as_float(rounded.first)),
+              __float_as_uint(high - __uint_as_float(rounded.second))};
+    }
+    return round(low - pair_element(rounded.first, 0), high - pair_element(rounded.first, 1));
+  }
   static DEVICE Wide from(unsigned pair) {
     if constexpr (!kTf32) return {pair, 0};
     return {__float_as_uint(pair_element(pair, 0)), __float_as_uint(pair_element(pair, 1))};
@@ -36,6 +45,16 @@ DEVICE void mma(float (&sum)[4], const Wide (&a)[4], Wide b0, Wide b1) {
   } else {
     mma_bfloat16(sum, a[0].first, a[1].first, a[2].first, a[3].first, b0.first, b1.first);
   }
+}
+
+// The tensor cores round their sums towards zero, an error that a long sum piles up. This one
+// leaves the last addition to the ordinary adders.
+template <typename T>
+DEVICE void mma_apart(float (&sum)[4], const T (&a)[4], T b0, T b1) {
+  float product[4] = {};
+  mma(product, a, b0, b1);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum[i] += product[i];
 }
 
 struct alignas(8) Two { float low, high; };

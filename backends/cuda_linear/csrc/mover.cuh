@@ -116,6 +116,10 @@ class Mover {
         copy<kInnerVector>(stage.inner[kForwardOut] + place,
                            output_side(args.out, position, column), position < work.end);
       }
+      if constexpr (kPass == Pass::dq && kPrecise) {
+        copy<kInnerVector>(stage.inner[kForwardLow] + place,
+                           output_side(args.out_low, position, column), position < work.end);
+      }
     });
     OuterPieces::each(thread, [&](int, unsigned row, unsigned column) {
       copy<kOuterVector>(stage.c + OuterTile::offset(row, column),
@@ -192,6 +196,7 @@ class Mover {
 #pragma unroll 1
       for (int step = thread / 32; step < kChunk / 16; step += kMoverWarps) {
         write_scores(shared.scores[chunk & 1], stage, step);
+        if constexpr (kCentres) write_centre(shared.scores[chunk & 1], stage, step);
       }
     }
 #endif
@@ -205,9 +210,11 @@ class Mover {
         const unsigned place = InnerTile::offset(row, column);
         const auto grad_out = at<Piece<kInnerVector>>(stage.inner[kA] + place);
         const auto out = at<Piece<kInnerVector>>(stage.inner[kForwardOut] + place);
+        const auto low = at<Piece<kInnerVector>>(stage.inner[kForwardLow] + place);
 #pragma unroll
         for (int j = 0; j < kInnerVector; ++j) {
-          sums[i / InnerPieces::kColumnPasses] -= grad_out[j] * out[j];
+          const float whole = kPrecise ? out.restored(j, low) : out[j];
+          sums[i / InnerPieces::kColumnPasses] -= grad_out[j] * whole;
         }
       });
     }
@@ -278,7 +285,12 @@ class Mover {
       }
       const bool valid = work.has_output(position) && has_column(column);
       char* target = output_side(operands.result, position, work.first_column + column);
-      if (valid) at<Piece<kOuterVector>>(target) = Piece<kOuterVector>::from(values);
+      const auto rounded = Piece<kOuterVector>::from(values);
+      if (valid) at<Piece<kOuterVector>>(target) = rounded;
+      if constexpr (kPass == Pass::forward && kPrecise) {
+        target = output_side(args.out_low, position, work.first_column + column);
+        if (valid) at<Piece<kOuterVector>>(target) = rounded.lost_from(values);
+      }
       if (kPass == Pass::forward && valid && work.first_column + column == 0 && args.weight.data) {
         at<float>(output_side(args.weight, position, 0)) = weight;
       }
