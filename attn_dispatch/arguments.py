@@ -3,6 +3,7 @@
 Dynamo traces this module, so it keeps to plain Python.
 """
 
+import dataclasses
 import math
 import numbers
 from typing import Any, Literal, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch import torch_private
+from attn_dispatch import flat, torch_private
 from attn_dispatch.backend import Inputs
 from attn_dispatch.block_sparse import BlockSparse
 from attn_dispatch.call import Window
@@ -112,6 +113,31 @@ def with_linear(x: Inputs, options: Options, linear: Linear) -> tuple[Inputs, Op
         state = LinearState(*state)
     settings = LinearOptions(name, linear.normalize, linear.eps, linear.return_state)
     return Inputs(query, key, *x[2:9], state), Options(*options[:9], settings)
+
+
+def compact_copy(x: Tensor) -> Tensor:
+    """A copy in which what was broadcast stays broadcast."""
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())].clone().expand(x.shape)
+
+
+def savable(x: Inputs) -> Inputs:
+    """For training, copy what was made under `inference_mode`: autograd refuses to save it."""
+    if not any(getattr(t, "requires_grad", False) for t in flat.differentiable(x)):
+        return x
+    copies: dict[int, Tensor] = {}  # a tensor that is passed twice stays one tensor
+
+    def own(t: Any) -> Any:
+        if not (isinstance(t, Tensor) and t.is_inference()):
+            return t
+        if id(t) not in copies:
+            copies[id(t)] = compact_copy(t)
+        return copies[id(t)]
+
+    seqlens = x.seqlens
+    if isinstance(seqlens, flat.SEQLENS):
+        seqlens = dataclasses.replace(seqlens, **{k: own(t) for k, t in vars(seqlens).items()})
+    tensors = [own(t) for t in flat.differentiable(x)]
+    return flat.replace_differentiable(x._replace(mask=own(x.mask), seqlens=seqlens), tensors)
 
 
 def check_tensor(name: str, x: object, expected: str = "a tensor") -> None:

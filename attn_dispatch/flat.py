@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Tensors = tuple[Tensor | None, ...]
 
+SEQLENS = (Packed, KVLengths, Paged)
 DIFFERENTIABLE = 8  # the length of `differentiable`
 INPUTS = 12  # and with `constant` after it
 
@@ -97,6 +98,7 @@ def gradients(
     sources: Sequence[Tensor | None],
     grads: Sequence[Tensor | None],
     create_graph: bool = False,
+    retain_graph: bool | None = None,
 ) -> Tensors:
     """`torch.autograd.grad`, with None wherever a tensor is absent or needs no gradient."""
     pairs = [
@@ -109,6 +111,7 @@ def gradients(
         [end for end, _ in pairs],
         list(wanted.values()),
         [grad for _, grad in pairs],
+        retain_graph=retain_graph,
         create_graph=create_graph,
         materialize_grads=True,
     )

@@ -40,7 +40,8 @@ def allows_tf32() -> bool:
 
 def exporting() -> bool:
     # In torch 2.11, torch.compiler.is_exporting() is true under torch.compile too.
-    return torch.compiler._is_exporting_flag
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else bool(flag)
 
 
 def transformed() -> bool:
@@ -139,3 +140,53 @@ def unobserved() -> Iterator[None]:
 
     with _disable_current_modes():
         yield
+
+
+def torch_sdpa() -> Any:
+    """The very function that subclasses and modes know as SDPA."""
+    return torch._C._nn.scaled_dot_product_attention
+
+
+def function_modes() -> list[Any]:
+    """The `TorchFunctionMode`s in force."""
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+def overrides_functions(kind: Any) -> bool:
+    """Whether a tensor subclass has a `__torch_function__` of its own."""
+    owner = next(base for base in kind.__mro__ if "__torch_function__" in base.__dict__)
+    disabled = _C._disabled_torch_function_impl
+    return owner is not Tensor and owner.__dict__["__torch_function__"] is not disabled
+
+
+def overrides_operators(kind: Any) -> bool:
+    """Whether a tensor subclass has a `__torch_dispatch__`."""
+    return next(b for b in kind.__mro__ if "__torch_dispatch__" in b.__dict__) is not Tensor
+
+
+def forbid_fresh_draws(operator: Any) -> None:
+    """Keep the backward pass from rerunning the call just traced with other random numbers.
+
+    Under a memory budget the partitioner may recompute any node that is not marked, and it
+    replays the generator only for those that are marked for recomputation.
+    """
+    from torch._functorch import config
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    mode: Any = get_proxy_mode()
+    if mode is None:
+        return
+    graph = mode.tracer.graph
+    marks = graph.find_nodes(op="call_function", target=operator)[-1].meta
+    if marks.get("recompute") in (
+        CheckpointPolicy.MUST_RECOMPUTE,
+        CheckpointPolicy.PREFER_RECOMPUTE,
+    ):
+        return
+    notes = {**marks, **marks.get("custom", {})}  # a region may have a budget of its own
+    budgets = [value for name, value in notes.items() if "memory_budget" in str(name)]
+    saves_nothing = 0 in (budgets or [config.activation_memory_budget])  # whatever the mark says
+    marks["recompute"] = (
+        CheckpointPolicy.PREFER_RECOMPUTE if saves_nothing else CheckpointPolicy.MUST_SAVE
+    )

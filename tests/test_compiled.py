@@ -5,7 +5,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import attn_dispatch as ad
-from tests.oracle import assert_matches
+from attn_dispatch.compiled import dropout
+from tests.oracle import assert_close, assert_matches, formula
 from tests.plugins import plugin
 from tests.problems import is_eligible, qkv, random_problem, targets
 
@@ -90,10 +91,15 @@ def test_use_backend_inside_a_graph():
     assert [decision.because == "forced" for decision in decisions] == [True, False]
 
 
+def dropout_problem(device, dtype=torch.float32):
+    """With an identity for the values, the output is the weights that dropout left."""
+    query, key, _ = qkv((1, 2, 128, 64), kv_len=64, device=device, dtype=dtype)
+    return query, key, torch.eye(64).to(query).repeat(1, 2, 1, 1).requires_grad_()
+
+
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_backward_uses_the_forward_passs_dropout_mask(device, checkpointed):
-    query, key, _ = qkv((1, 2, 128, 64), kv_len=64, device=device, dtype=torch.bfloat16)
-    value = torch.eye(64).to(query).repeat(1, 2, 1, 1).requires_grad_()
+    query, key, value = dropout_problem(device, torch.bfloat16)
 
     def twice(*x):
         return torch.stack([ad.attention(*x, dropout_p=0.25) for _ in range(2)])
@@ -103,6 +109,82 @@ def test_backward_uses_the_forward_passs_dropout_mask(device, checkpointed):
     weights.sum().backward()
     assert not torch.equal(*weights)
     torch.testing.assert_close(value.grad[..., 0], weights.sum((0, 3)), atol=0.03, rtol=0.02)
+
+
+def assert_gradients_of_the_mask_drawn(weights, query, key, value, seed, p):
+    def gradients(dtype):
+        leaves = [x.detach().to(dtype).requires_grad_() for x in (query, key, value)]
+        undropped = formula(*leaves[:2], leaves[2].detach())
+        output = (undropped * (weights != 0) / (1 - p)) @ leaves[2]
+        return torch.autograd.grad(output, leaves, seed.to(dtype))
+
+    references = gradients(torch.float64), gradients(query.dtype)
+    for x, exact, plain in zip((query, key, value), *references, strict=True):
+        assert_close(x.grad, exact, plain, query.dtype)
+
+
+@pytest.fixture
+def no_rewinding(monkeypatch):
+    """Call it to make setting a global generator's state an error."""
+
+    def forbid():
+        for module in (torch, torch.cuda):
+            monkeypatch.setattr(module, "set_rng_state", lambda *_: pytest.fail("rewound"))
+
+    return forbid
+
+
+@pytest.mark.parametrize(("budget", "dynamic"), [(0.0, False), (0.5, False), (0.1, True)])
+def test_dropout_under_a_memory_budget(device, budget, dynamic, no_rewinding):
+    compiler = "inductor" if device == "cuda" else "aot_eager"  # C++ takes long to compile
+    tensors = [x.requires_grad_() for x in dropout_problem(device, torch.bfloat16)]
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        function = compiled(lambda *x: ad.attention(*x, dropout_p=0.5), compiler, dynamic=dynamic)
+        function(*tensors).sum().backward()  # compiling saves and restores the generator
+    for x in tensors:
+        x.grad = None
+    if budget:  # at 0 torch saves nothing, and itself replays the generator
+        no_rewinding()
+    weights = function(*tensors)
+    weights.backward(seed := torch.randn_like(weights))
+    assert_gradients_of_the_mask_drawn(weights, *tensors, seed, 0.5)
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.1])
+def test_dropout_in_a_frozen_layer_under_a_memory_budget(budget):
+    query, key, value = (x.detach() for x in dropout_problem("cpu"))
+    gain = torch.ones(64, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        output = compiled(lambda *x: ad.attention(*x, dropout_p=0.5) * gain)(query, key, value)
+        output.sum().backward()
+    torch.testing.assert_close(gain.grad, output.sum((0, 1, 2)))
+
+
+@targets()
+def test_every_backend_keeps_its_dropout_mask_for_as_long_as_the_graph(backend, device):
+    tensors = [x.requires_grad_() for x in dropout_problem(device, torch.bfloat16)]
+    layout = ad.BlockSparse(torch.ones(2, 1), 64)
+    forms = ({"dropout_p": 0.5}, {"dropout_p": 0.5, "attn_mask": layout})
+    options = next((form for form in forms if is_eligible(backend, *tensors, **form)), None)
+    if options is None:
+        pytest.skip(f"{backend} has no dropout")
+    function = compiled(lambda *x: ad.attention(*x, **options, backend=backend))
+    before = set(dropout._kept)
+    weights, later = function(*tensors), function(*tensors)
+    assert len(dropout._kept.keys() - before) == 2
+    weights.backward(seed := torch.randn_like(weights))
+    assert_gradients_of_the_mask_drawn(weights, *tensors, seed, 0.5)
+    del later
+    assert not dropout._kept.keys() - before
+
+
+def test_dropout_when_a_hook_keeps_copies_of_the_saved_tensors(device):
+    tensors = [x.requires_grad_() for x in dropout_problem(device, torch.bfloat16)]
+    function = compiled(lambda *x: ad.attention(*x, dropout_p=0.5))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+        weights = function(*tensors)
+    weights.backward(seed := torch.randn_like(weights))
+    assert_gradients_of_the_mask_drawn(weights, *tensors, seed, 0.5)
 
 
 def test_autocast(device):

@@ -41,11 +41,13 @@ def attention(x: Inputs, options: Options, backend: str | Sequence[str] | None) 
     wanted = wanted_gradients(x)
     operator = operators.training if wanted.training else operators.inference
     nonce = None
-    if options.dropout_p > 0 or x.sparse is not None:
+    if x.sparse is not None:
         operator = operators.uncaptured
     if options.dropout_p > 0:
+        operator = operators.with_dropout
         # Without an argument that differs, the compiler would merge two like calls into one.
-        nonce = torch.rand((), device=x.query.device)
+        # The sum gives a memory budget a node to weigh: with none, torch 2.11 fails to save ours.
+        nonce = torch.rand(8, device=x.query.device).sum()
     output, lse, kv, k_sum, _ = operator(
         *flat.differentiable(x), mask, first, second, third,
         None if x.sparse is None else x.sparse.layout, nonce,

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from attn_dispatch import flat, torch_private
-from attn_dispatch.arguments import LinearOptions, Options
+from attn_dispatch.arguments import LinearOptions, Options, compact_copy
 from attn_dispatch.backend import Backend, Inputs
 from attn_dispatch.block_sparse import BlockSparse
+from attn_dispatch.compiled import dropout
 from attn_dispatch.compiled.signature import (
     ARGUMENTS,
     TENSORS,
@@ -38,9 +39,6 @@ class _Served(NamedTuple):
 # By `_identity`. It is not in a tensor, since a CUDA graph can neither write to the host nor read
 # from the device. None where like calls were served differently: backward then runs forward again.
 _served: dict[Hashable, _Served | None] = {}
-# With dropout only the same backend will do, so a ticket on the CPU holds its place in this list,
-# and then the generator's state.
-_numbered: list[Backend] = []
 _layouts: dict[int, BlockSparse] = {}
 
 
@@ -91,10 +89,9 @@ def _plan(arguments: Sequence[Any], backend: Backend | None = None) -> tuple[Pla
     return plan, x
 
 
-def _generator_state(device: torch.device) -> Tensor:
-    if device.type in ("cpu", "meta"):
-        return torch.get_rng_state()
-    return torch.get_device_module(device).get_rng_state(device)  # type: ignore[no-any-return]
+def _copied(arguments: Sequence[Any]) -> list[Any]:
+    tensors = [None if t is None else compact_copy(t) for t in arguments[: flat.INPUTS]]
+    return [*tensors, *arguments[flat.INPUTS :]]
 
 
 def _laid_out(
@@ -113,16 +110,13 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
     s, device = Static(*arguments[TENSORS:]), arguments[0].device
     with torch_private.no_autocast(), torch.no_grad():
         plan, x = _plan(arguments)
-        seed = _generator_state(device) if s.dropout_p and s.wanted[0] else None
+        if s.wanted[0] and s.dropout_p:
+            found, ticket = dropout.forward(plan, x, lambda: _plan(_copied(arguments)))
+            return *_laid_out(found, plan, blank_results, arguments), ticket
         plan, outputs = plan.run(x)
     results = _laid_out(flat.results(outputs), plan, blank_results, arguments)
     if s.linear:
         results = unshared(results, arguments[: flat.DIFFERENTIABLE])
-    if seed is not None:
-        if plan.backend not in _numbered:
-            _numbered.append(plan.backend)
-        number = torch.tensor([_numbered.index(plan.backend)], dtype=torch.int32, device="cpu")
-        return *results, torch.cat([number, seed.int()])
     if s.wanted[0]:
         _note(arguments, _Served(plan.backend, outputs.lse is not None))
     return *results, torch.empty(0, dtype=torch.uint8, device=device)
@@ -132,41 +126,38 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     s, device = Static(*arguments[TENSORS:]), arguments[0].device
     ticket = torch.empty(0, dtype=torch.uint8, device=device)
     if s.wanted[0] and s.dropout_p:
-        with torch_private.unobserved():
-            seed = len(_generator_state(device))
-        ticket = torch.empty(1 + seed, dtype=torch.int32, device="cpu")
+        ticket = dropout.blank_ticket(device)
     return *blank_results(arguments, device), ticket
 
 
 def _run_backward(
     grads: Sequence[Tensor | None], results: Sequence[Tensor], ticket: Tensor, *arguments: Any
 ) -> list[Tensor]:
-    served = None if len(ticket) else _served.get(_identity(arguments))
-    backend = _numbered[int(ticket[0])] if len(ticket) else served.backend if served else None
     with torch_private.no_autocast(), torch.no_grad():
-        plan, x = _plan(arguments, backend)
-        call = plan.choice.call
-        if served and plan.has_backward:
-            output, lse, *state = results
-            kept = state if call.linear and call.linear.return_state else (None, None)
-            outputs = flat.outputs((output, lse if served.has_lse else None, *kept))
-            found = served.backend.backward(call, x, outputs, flat.output_grads(outputs, grads))
-            gradients = flat.differentiable(found)
+        if len(ticket):
+            plan, x = _plan(arguments, dropout.backend_of(ticket))
+            gradients = dropout.backward_of(ticket, plan, x)(x, results, tuple(grads))
         else:
-            gradients = _rerun(plan, x, grads, ticket[1:].to(torch.uint8))
+            plan, gradients = _without_dropout(arguments, results, grads)
     return unshared(_laid_out(gradients, plan, blank_gradients, arguments), grads)
 
 
-def _rerun(plan: Plan, x: Inputs, grads: Sequence[Tensor | None], seed: Tensor) -> flat.Tensors:
-    device = x.query.device
-    with trial.aside(device, training=True) if len(seed) else torch_private.autograd_restored():
-        if len(seed) and device.type == "cpu":
-            torch.set_rng_state(seed)
-        elif len(seed):
-            torch.get_device_module(device).set_rng_state(seed, device)
-        leaves = trial.as_leaves(plan.choice.call, x)
-        outputs = plan.outputs(leaves)
-        return flat.gradients(flat.results(outputs), flat.differentiable(leaves), grads)
+def _without_dropout(
+    arguments: Sequence[Any], results: Sequence[Tensor], grads: Sequence[Tensor | None]
+) -> tuple[Plan, flat.Tensors]:
+    served = _served.get(_identity(arguments))
+    plan, x = _plan(arguments, served.backend if served else None)
+    call = plan.choice.call
+    if served and plan.has_backward:
+        output, lse, *state = results
+        kept = state if call.linear and call.linear.return_state else (None, None)
+        outputs = flat.outputs((output, lse if served.has_lse else None, *kept))
+        found = served.backend.backward(call, x, outputs, flat.output_grads(outputs, grads))
+        return plan, flat.differentiable(found)
+    with torch_private.autograd_restored():
+        leaves = trial.as_leaves(call, x)
+        ends = flat.results(plan.outputs(leaves))
+        return plan, flat.gradients(ends, flat.differentiable(leaves), grads)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -216,9 +207,25 @@ _BACKWARD = (
 )
 _backward = _define("attention_backward", *_BACKWARD)
 # These stay outside Inductor's CUDA graphs: dropout reads the generator on the host, and a block
-# layout's tables are built there. The first tag makes a checkpoint replay the generator.
+# layout's tables are built there.
 _UNSAFE = torch.Tag.cudagraph_unsafe
-uncaptured = _define("uncaptured_attention", *_FORWARD, torch.Tag.nondeterministic_seeded, _UNSAFE)
+_RANDOM = torch.Tag.nondeterministic_seeded  # makes a checkpoint replay the generator
+uncaptured = _define("uncaptured_attention", *_FORWARD, _UNSAFE)
+_random = _define("random_attention", *_FORWARD, _RANDOM, _UNSAFE)
 _uncaptured_backward = _define("uncaptured_attention_backward", *_BACKWARD, _UNSAFE)
-for _operator in (training, uncaptured):
+for _operator in (training, uncaptured, _random):
     torch.library.register_autograd(_operator, _differentiate, setup_context=_save, lib=_library)
+
+
+def _draw_once(*arguments: Any) -> Any:
+    results = _random(*arguments)
+    torch_private.forbid_fresh_draws(_random)
+    return results
+
+
+# Dynamo records this operator whole, so that its Python runs while the backward graph is traced.
+_library.define("attention_with_dropout" + _FORWARD[0], tags=(_RANDOM,))
+_library.impl(
+    "attention_with_dropout", torch_private.outside_dynamo(_draw_once), "CompositeImplicitAutograd"
+)
+with_dropout = torch.ops.attn_dispatch.attention_with_dropout.default

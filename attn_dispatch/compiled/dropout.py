@@ -1,0 +1,114 @@
+"""How a compiled backward pass gets the dropout mask of its forward pass.
+
+The forward operator keeps what the backend saved for as long as the graph keeps its ticket, a
+tensor on the CPU. A hook that offloads saved tensors keeps a copy of the ticket instead. For that
+case alone the ticket also holds the generator's state, and the forward pass is replayed.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import flat, torch_private
+from attn_dispatch.backend import Backend, Inputs, Outputs
+from attn_dispatch.dispatch import trial
+from attn_dispatch.dispatch.plans import Plan
+from attn_dispatch.kernel_backend import KernelBackend
+
+# From the operator's inputs and results, and the gradients of those, to the inputs' gradients.
+Backward = Callable[[Inputs, Sequence[Tensor], flat.Tensors], flat.Tensors]
+
+_HEADER = 2  # a ticket's serial number and its backend's place in `_backends`
+_serials = itertools.count()
+_kept: dict[int, Backward] = {}
+_backends: list[Backend] = []
+
+
+def blank_ticket(device: torch.device) -> Tensor:
+    with torch_private.unobserved():
+        size = _HEADER + len(_generator_state(device))
+    return torch.empty(size, dtype=torch.int64, device="cpu")
+
+
+def forward(
+    plan: Plan, x: Inputs, on_copies: Callable[[], tuple[Plan, Inputs]]
+) -> tuple[flat.Tensors, Tensor]:
+    """The results and the ticket."""
+    if isinstance(plan.backend, KernelBackend) and plan.has_backward:
+        state = _generator_state(x.query.device)
+        served, outputs = plan.run(x)
+        if served is plan:
+            return flat.results(outputs), _ticket(plan.backend, state, _by_kernel(plan, outputs))
+    # The compiler writes over buffers that it believes dead, so a kept graph needs its own.
+    plan, x = on_copies()
+    state = _generator_state(x.query.device)
+    plan, results, backward = _by_graph(plan, x)
+    return results, _ticket(plan.backend, state, backward)
+
+
+def backend_of(ticket: Tensor) -> Backend:
+    return _backends[int(ticket[1])]
+
+
+def backward_of(ticket: Tensor, plan: Plan, x: Inputs) -> Backward:
+    return _kept.get(int(ticket[0])) or _replayed(plan, x, ticket[_HEADER:].to(torch.uint8))
+
+
+def _ticket(backend: Backend, state: Tensor, backward: Backward) -> Tensor:
+    if backend not in _backends:
+        _backends.append(backend)
+    serial = next(_serials)
+    header = torch.tensor([serial, _backends.index(backend)], device="cpu")
+    ticket = torch.cat([header, state.long()])
+    _kept[serial] = backward
+    weakref.finalize(ticket.untyped_storage(), _kept.pop, serial, None)
+    return ticket
+
+
+def _by_kernel(plan: Plan, outputs: Outputs) -> Backward:
+    saved, has_lse = outputs.saved, outputs.lse is not None
+
+    def differentiate(x: Inputs, results: Sequence[Tensor], grads: flat.Tensors) -> flat.Tensors:
+        given = Outputs(results[0], results[1] if has_lse else None, None, saved)
+        found = plan.backend.backward(plan.choice.call, x, given, flat.output_grads(given, grads))
+        return flat.differentiable(found)
+
+    return differentiate
+
+
+def _by_graph(plan: Plan, x: Inputs) -> tuple[Plan, flat.Tensors, Backward]:
+    # The caller's hooks are not to see this graph. Detaching keeps an output from holding it alive.
+    unhooked: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if torch_private.saved_tensor_hooks():
+        unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
+    with torch_private.autograd_restored(), unhooked:
+        leaves = trial.as_leaves(plan.choice.call, x)
+        plan, outputs = plan.run(leaves)
+    ends = flat.results(outputs)
+
+    def differentiate(x: Inputs, results: Sequence[Tensor], grads: flat.Tensors) -> flat.Tensors:
+        with torch_private.autograd_restored():
+            return flat.gradients(ends, flat.differentiable(leaves), grads, retain_graph=True)
+
+    return plan, tuple(None if end is None else end.detach().clone() for end in ends), differentiate
+
+
+def _replayed(plan: Plan, x: Inputs, state: Tensor) -> Backward:
+    device = x.query.device
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+        return _by_graph(plan, x)[2]
+
+
+def _generator_state(device: torch.device) -> Tensor:
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)  # type: ignore[no-any-return]
