@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch import flat, registry, torch_private
+from attn_dispatch import flat, registry, torch_private, unbatch
 from attn_dispatch.backend import Gradients, Inputs, Outputs, Runner
 from attn_dispatch.call import Call, Feature
 from attn_dispatch.strides import ALIGNMENT
+from attn_dispatch.unbatch import is_readable
 
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
 _grad_enabled = torch.is_grad_enabled
@@ -62,8 +63,11 @@ def by_torch(job: Job) -> Runner:
             return None
         if _grad_enabled():
             torch_private.replace_running_gradients(functools.partial(from_reference, grad))
-        if grad.stride() == strides and not torch_private.address(grad) % ALIGNMENT:
-            return None
+        try:
+            if grad.stride() == strides and not grad.data_ptr() % ALIGNMENT:
+                return None
+        except RuntimeError:  # a batch of gradients has no address
+            pass
         return grad.new_empty_strided(grad.shape, strides).copy_(grad), *grads[1:]
 
     def from_reference(grad: Tensor, query: Tensor, key: Tensor, value: Tensor) -> flat.Tensors:
@@ -112,8 +116,10 @@ class _Usual(torch.autograd.Function):
         outputs = _new(Outputs, (output, lse, None, tuple(saved)))
         if _grad_enabled():
             found = _differentiable_gradients(job, x, outputs, (grad, None, None, None))
-        else:
+        elif is_readable(grad):
             found = backward(x, outputs, _new(Outputs, (grad, None, None, ())))
+        else:
+            found = _gradients(job, x, outputs, (grad, None, None, None))
         return found[0], found[1], found[2], found[3], found[4], None, None
 
 
@@ -142,6 +148,12 @@ _apply_usual, _apply_general = map(torch_private.bare_apply, (_Usual, _General))
 
 
 def _gradients(job: Job, x: Inputs, outputs: Outputs, grads: flat.Tensors) -> flat.Tensors:
+    if all(map(is_readable, grads)):
+        return _kernel_gradients(job, x, outputs, grads)
+    return unbatch.each(functools.partial(_kernel_gradients, job, x, outputs), grads)
+
+
+def _kernel_gradients(job: Job, x: Inputs, outputs: Outputs, grads: flat.Tensors) -> flat.Tensors:
     return flat.differentiable(job.backward(x, outputs, flat.output_grads(outputs, grads)))
 
 
