@@ -1,18 +1,20 @@
 """`attention()` and `explain()`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn import functional
 
-from attn_dispatch import beams, compiled, torch_private
+from attn_dispatch import beams, compiled, flat, overrides, torch_private
 from attn_dispatch.arguments import (
     Masks,
     Options,
     check_tensor,
     checked_options,
+    savable,
     with_linear,
     with_masks,
 )
@@ -20,15 +22,20 @@ from attn_dispatch.arrange import arrange
 from attn_dispatch.backend import Inputs
 from attn_dispatch.call import Window
 from attn_dispatch.describe import describe, wanted_gradients
-from attn_dispatch.dispatch.choose import Choice
+from attn_dispatch.dispatch.choose import Choice, Forced
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.dispatch.plans import Plan, forced_by, keep, key_of, plans
 from attn_dispatch.frame import frame_of
 from attn_dispatch.machine import Gpu, imagined, machine_of
 from attn_dispatch.options import Linear, SeqLens
+from attn_dispatch.registry import REFERENCE
 from attn_dispatch.torch_private import PLAIN_TENSORS, dispatch_modes
 
+Names = str | Sequence[str] | None
+
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
+_grad_enabled = torch.is_grad_enabled
+_harmless_sdpa: object = None  # F.scaled_dot_product_attention, when it was last looked into
 
 
 def attention(
@@ -78,10 +85,39 @@ def attention(
     )  # fmt: skip
     if is_compiling():
         return _traced(*_sorted(Inputs(*tensors), Options(*options), attn_mask, linear), backend)
-    x = _new(Inputs, tensors)
-    if attn_mask is not None or linear is not None:
-        x, options = _sorted(x, _new(Options, options), attn_mask, linear)
+    # This runs on every call, so it is written flat.
+    plain = (
+        type(query) in PLAIN_TENSORS
+        and type(key) in PLAIN_TENSORS
+        and type(value) in PLAIN_TENSORS
+        and functional.scaled_dot_product_attention is _harmless_sdpa
+    )
+    if attn_mask is None and linear is None:
+        x = _new(Inputs, tensors)
+        if seqlens is not None or alibi_slopes is not None or sinks is not None:
+            plain = plain and _extras_are_plain(x)
+    else:
+        x, options = _sorted(_new(Inputs, tensors), _new(Options, options), attn_mask, linear)
+        plain = plain and _extras_are_plain(x)
+    if not plain:
+        return _looked_into(x, _new(Options, options), backend)
     return _planned(x, options, backend)
+
+
+def _extras_are_plain(x: Inputs) -> bool:
+    """Whether a kernel may read, and autograd save, the tensors beside query, key and value."""
+    _, _, _, mask, bias, _, seqlens, slopes, sinks, state = x
+    extras: tuple[Any, ...] = (mask, bias, slopes, sinks)
+    if seqlens is not None:
+        extras += flat.seqlens_tensors(seqlens) if isinstance(seqlens, flat.SEQLENS) else ()
+    if state is not None:
+        extras += state
+    for t in extras:
+        if t is not None and (
+            type(t) not in PLAIN_TENSORS or (_grad_enabled() and t.is_inference())
+        ):
+            return False
+    return True
 
 
 def _sorted(
@@ -100,15 +136,54 @@ def _is_nested_or_sharded(x: Inputs) -> bool:
     return False
 
 
-def _traced(x: Inputs, options: Options, backend: str | Sequence[str] | None) -> Any:
+def _traced(x: Inputs, options: Options, backend: Names) -> Any:
     if _is_nested_or_sharded(x):
         return _not_plain(x, options, backend)
+    overrides.refuse_context_parallel()
+    if overrides.with_own_sdpa(x) or overrides.with_own_operators(x):
+        return _overridden(x, options)
     if torch_private.functorch_active():
         return torch_private.outside_dynamo(_unplanned)(x, options, backend)
     return compiled.attention(x, options, backend)
 
 
-def _planned(x: Inputs, options: Options, backend: str | Sequence[str] | None) -> Any:
+def _looked_into(x: Inputs, options: Options, backend: Names) -> Any:
+    """A call in which something may have changed what SDPA means, or what memory holds."""
+    global _harmless_sdpa
+    if _is_nested_or_sharded(x):
+        return _not_plain(x, options, backend)
+    current = functional.scaled_dot_product_attention
+    overrides.refuse_context_parallel()
+    _harmless_sdpa = current
+    if overrides.with_own_sdpa(x) or overrides.with_own_operators(x):
+        return _overridden(x, options)
+    result = _planned(savable(x) if _grad_enabled() else x, options, backend)
+    kinds = overrides.subclasses(x[:3])
+    if not kinds or issubclass(kinds[0], torch.nn.Parameter):
+        return result
+    # As from any function of torch's, a subclass that overrides nothing comes back as itself.
+    return kinds[0].__torch_function__(lambda: result, kinds[:1])
+
+
+def _overridden(x: Inputs, options: Options) -> Any:
+    """A subclass's memory is not ours to read: it gets SDPA, or else torch's plain operators."""
+    options = checked_options(x, options)
+    if (extra := _beyond_sdpa(x, options)) is None:
+        return _as_sdpa(x, options, overrides.offer)
+    if kinds := overrides.with_own_sdpa(x):
+        raise TypeError(
+            f"{kinds[0].__name__} has its own __torch_function__, so the call goes to torch's "
+            f"SDPA, which cannot take {extra}. If its values can be read as they are, pass "
+            "x.as_subclass(torch.Tensor)"
+        )
+    return torch_private.outside_dynamo(_by_reference)(x, options)
+
+
+def _by_reference(x: Inputs, options: Options) -> Any:
+    return Plan(x, options, Forced((REFERENCE,), "a tensor subclass")).result(x)
+
+
+def _planned(x: Inputs, options: Options, backend: Names) -> Any:
     """Run by a kept plan if there is one."""
     plan = identity = None
     if type(x[0]) in PLAIN_TENSORS and not dispatch_modes():
@@ -121,9 +196,7 @@ def _planned(x: Inputs, options: Options, backend: str | Sequence[str] | None) -
     return plan.result(x)
 
 
-def _unplanned(
-    x: Inputs, options: Options, backend: str | Sequence[str] | None, key: Hashable = None
-) -> Any:
+def _unplanned(x: Inputs, options: Options, backend: Names, key: Hashable = None) -> Any:
     if _is_nested_or_sharded(x) or torch_private.jit_tracing():
         return _not_plain(x, options, backend)
     if rows := beams.as_rows(x, options):
@@ -141,17 +214,23 @@ def _unplanned(
     return (plans.get(key) or keep(key, Plan(x, options, forced))).result(x)
 
 
-def _not_plain(x: Inputs, options: Options, backend: str | Sequence[str] | None) -> Any:
+def _not_plain(x: Inputs, options: Options, backend: Names) -> Any:
     if hasattr(x.query, "device_mesh"):
         from attn_dispatch.parallel import dtensor  # slow to import
 
         if dtensor.splits_cleanly(x, options):
             return dtensor.attention(x, options, backend)
-    return _hand_to_sdpa(x, options)
-
-
-def _hand_to_sdpa(x: Inputs, options: Options) -> Tensor:
     options = checked_options(x, options)
+    if (extra := _beyond_sdpa(x, options)) is not None:
+        raise ValueError(
+            "nested tensors, torch.jit.trace, and DTensors that are not 4-D and sharded by "
+            f"batch or heads go to torch's own SDPA, which cannot take {extra}"
+        )
+    return _as_sdpa(x, options, torch_private.torch_sdpa())
+
+
+def _beyond_sdpa(x: Inputs, options: Options) -> str | None:
+    """The first argument that SDPA has no word for."""
     extras = {
         "a BlockSparse": x.sparse,
         "both a bool and an additive mask": x.bias if x.mask is not None else None,
@@ -166,20 +245,21 @@ def _hand_to_sdpa(x: Inputs, options: Options) -> Tensor:
     }
     for name, given in extras.items():
         if given is not None:
-            raise ValueError(
-                "nested tensors, torch.jit.trace, and DTensors that are not 4-D and sharded by "
-                f"batch or heads go to torch's own SDPA, which cannot take {name}"
-            )
+            return name
+    return None
+
+
+def _as_sdpa(x: Inputs, options: Options, sdpa: Callable[..., Any]) -> Any:
     bshd = options.layout == "bshd"
-    output: Tensor = torch_private.sdpa(
+    output = sdpa(
         *(tensor.transpose(-3, -2) if bshd else tensor for tensor in x[:3]),
-        x.bias if x.mask is None else x.mask,
-        options.dropout_p,
-        options.is_causal,
+        attn_mask=x.bias if x.mask is None else x.mask,
+        dropout_p=options.dropout_p,
+        is_causal=options.is_causal,
         scale=options.scale,
         enable_gqa=options.enable_gqa,
     )
-    return output.transpose(-3, -2) if bshd else output
+    return output.transpose(-3, -2).contiguous() if bshd else output
 
 
 def explain(

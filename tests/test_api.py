@@ -1,17 +1,20 @@
 """Whatever SDPA accepts gives the same result."""
 
+import functools
 import subprocess
 import sys
 
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.functional import hessian, jacobian
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attn_dispatch as ad
-from tests.oracle import formula
-from tests.problems import on, qkv
+from tests.oracle import assert_close, assert_matches, formula
+from tests.problems import on, qkv, targets
+from tests.test_compiled import options_for
 
 close = torch.testing.assert_close
 
@@ -100,6 +103,48 @@ def test_second_derivatives(backend):
     assert torch.autograd.gradgradcheck(on(backend), tensors)
 
 
+@pytest.mark.parametrize("options", [{}, {"return_lse": True}, {"softcap": 2.0}])
+def test_vectorized_jacobian(options):
+    tensors = qkv((1, 2, 3, 8), dtype=torch.float64)
+    found, wanted = (
+        jacobian(functools.partial(function, is_causal=True, **options), tensors, vectorize=many)
+        for function, many in ((ad.attention, True), (formula, False))
+    )
+    close(found, wanted)
+
+
+def test_vectorized_hessian():
+    query, key, value = qkv((1, 1, 3, 8), dtype=torch.float64)
+    found, wanted = (
+        hessian(lambda q, f=function: f(q, key, value).square().sum(), query, vectorize=many)
+        for function, many in ((ad.attention, True), (formula, False))
+    )
+    close(found, wanted)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@targets()
+def test_a_batch_of_gradients(backend, device):
+    tensors = qkv((1, 2, 128, 64), device=device, dtype=torch.bfloat16)
+    if (options := options_for(backend, tensors)) is None:
+        pytest.skip(f"{backend} has no gradients")
+    seeds = torch.randn(3, 1, 2, 128, 64).to(tensors[0])
+
+    def gradients(function, dtype):
+        leaves = [x.detach().to(dtype).requires_grad_() for x in tensors]
+        output = function(*leaves, **options)
+        return functools.partial(torch.autograd.grad, output, leaves, retain_graph=True)
+
+    exact, plain = (
+        [*map(torch.stack, zip(*map(gradients(formula, dtype), seeds.to(dtype)), strict=True))]
+        for dtype in (torch.float64, torch.bfloat16)
+    )
+    ours = gradients(on(backend), torch.bfloat16)
+    for found in (ours(seeds, is_grads_batched=True), torch.vmap(ours)(seeds)):
+        for each in zip(found, exact, plain, strict=True):
+            assert_close(*each, torch.bfloat16)
+
+
 def test_nested_tensors_go_to_sdpa():
     parts = [torch.randn(length, 2, 8) for length in (3, 5)]
     nested = torch.nested.nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
@@ -113,7 +158,8 @@ def test_nested_tensors_go_to_sdpa():
 def test_jit_trace_records_sdpa_even_for_a_call_seen_before():
     tensors = qkv()
     ad.attention(*tensors)
-    traced = torch.jit.trace(lambda *x: ad.attention(*x), tensors, check_trace=False)
+    # torch 2.16 keeps the tracer, but no longer under the name torch.jit.trace.
+    traced = torch.jit._trace.trace(lambda *x: ad.attention(*x), tensors, check_trace=False)
     assert "aten::scaled_dot_product_attention(" in str(traced.graph)
 
 
@@ -128,6 +174,29 @@ def test_an_inference_mode_call_does_not_spoil_a_later_training_call(empty_cache
     found = ad.attention(*(x.requires_grad_() for x in tensors))
     found.sum().backward()
     close(found.detach(), wanted)
+
+
+MADE_FOR_INFERENCE = {
+    "bool": lambda: {"attn_mask": torch.ones(16, 16, dtype=torch.bool).tril()},
+    "broadcast": lambda: {"attn_mask": (torch.arange(16) < 9).expand(1, 2, 16, 16)},
+    "float": lambda: {"attn_mask": torch.randn(16, 16)},
+    "sparse": lambda: {"attn_mask": ad.BlockSparse(torch.ones(1, 1), 16)},
+    "slopes": lambda: {"alibi_slopes": torch.rand(2), "sinks": torch.randn(2)},
+    "packed": lambda: {"seqlens": ad.Packed(*[torch.tensor([0, 7, 16])] * 2, 9, 9)},
+}
+
+
+@pytest.mark.parametrize("name", MADE_FOR_INFERENCE)
+def test_training_with_what_was_made_under_inference_mode(name):
+    tensors = qkv()
+    with torch.inference_mode():
+        options = MADE_FOR_INFERENCE[name]()
+        ad.attention(*tensors, **options)
+    plain = {name: x.clone() if torch.is_tensor(x) else x for name, x in options.items()}
+    for backend in (None, None, "naive"):  # the second call finds a kept plan
+        assert_matches(
+            lambda *x, b=backend, **_: ad.attention(*x, **options, backend=b), *tensors, **plain
+        )
 
 
 def python(code):

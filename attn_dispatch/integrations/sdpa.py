@@ -2,8 +2,7 @@
 
 import contextlib
 import sys
-import threading
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,12 +10,12 @@ from torch.backends.cuda import cudnn_sdp_enabled, flash_sdp_enabled, mem_effici
 from torch.compiler import config as compiler_config
 from torch.compiler import is_compiling
 from torch.nn import functional
+from torch.overrides import has_torch_function_unary
 
-from attn_dispatch import torch_private
+from attn_dispatch import overrides, torch_private
 from attn_dispatch.api import attention
 from attn_dispatch.registry import REFERENCE
 
-_lock = threading.Lock()
 _holders: set["patch_sdpa"] = set()
 _restore = contextlib.ExitStack()
 _is_on = False
@@ -35,8 +34,9 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch's function of this name, through `attn_dispatch.attention` while the patch is on."""
     # A module may have imported this name, and keep it. An export has to run without us.
-    if not _is_on or torch_private.exporting():
-        own: Tensor = torch_private.sdpa(
+    idle = not _is_on or torch_private.exporting()
+    if idle or (has_torch_function_unary(query) and overrides.mode_may_override()):
+        own: Tensor = (torch_private.torch_sdpa() if idle else overrides.offer)(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
         return own
@@ -59,13 +59,13 @@ class patch_sdpa:
     """
 
     def __init__(self) -> None:
-        with _lock:
+        with overrides.lock:
             if not _holders:
                 _switch_on()
             _holders.add(self)
 
     def undo(self) -> None:
-        with _lock:
+        with overrides.lock:
             _holders.discard(self)
             if not _holders:
                 _restore.close()
@@ -77,12 +77,38 @@ class patch_sdpa:
         self.undo()
 
 
+def _take_the_name() -> None:
+    from torch.nn.attention.bias import CausalBias  # slow to import
+
+    bias: Any = CausalBias
+    before, handler = functional.scaled_dot_product_attention, vars(bias)["__torch_function__"]
+    own = torch_private.torch_sdpa()
+
+    def recognise(cls: type, func: Any, *rest: Any, **named: Any) -> Any:
+        # CausalBias knows SDPA by the name that we take, and else passes for an empty tensor.
+        func = functional.scaled_dot_product_attention if func is own else func
+        return handler.__func__(cls, func, *rest, **named)
+
+    def give_back() -> None:
+        # context_parallel keeps its wrapper, and will put back our function, which is then idle.
+        if not overrides.context_parallel_on():
+            functional.scaled_dot_product_attention, bias.__torch_function__ = before, handler
+            overrides.stand_in = None
+
+    if before is scaled_dot_product_attention:
+        return
+    bias.__torch_function__ = classmethod(recognise)
+    functional.scaled_dot_product_attention = overrides.stand_in = scaled_dot_product_attention
+    _restore.callback(give_back)
+
+
 def _switch_on() -> None:
     def replace(owner: object, name: str, value: object) -> None:
         _restore.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
-    replace(functional, "scaled_dot_product_attention", scaled_dot_product_attention)
+    if not overrides.context_parallel_on():  # whose wrapper alone knows the other shards
+        _take_the_name()
     torch_private.script_as(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     replace(sys.modules[__name__], "_is_on", True)
     # torch's cache of compiled graphs does not look inside nn.MultiheadAttention, and would

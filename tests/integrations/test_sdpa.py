@@ -158,7 +158,7 @@ def test_compiled_multihead_attention():
 def test_exported_and_scripted_programs_hold_torchs_operator(strict):
     with ad.patch_sdpa():
         exported = torch.export.export(Attend(), (torch.randn(1, 2, 5, 8),), strict=strict)
-        scripted = torch.jit.script(Attend())
+        scripted = torch.jit._script.script(Attend())  # torch 2.16 has dropped the public name
     assert "aten.scaled_dot_product_attention" in str(exported.graph)
     assert "aten::scaled_dot_product_attention" in str(scripted.graph)
 
