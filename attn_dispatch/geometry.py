@@ -46,12 +46,30 @@ def rows_of(call: Call, inputs: Inputs) -> Rows:
             first = first if seqlens.starts is None else seqlens.starts[:, None]
         if from_the_end:
             position = position + end - call.q_len
+    return within_band(call, position, first, end)
+
+
+def within_band(call: Call, position: Tensor, first: Tensor, end: Tensor) -> Rows:
+    """Narrow each query's keys to its band. The three broadcast to (batch|1, q_len)."""
     left, right = call.band
     if left is not None:
         first = torch.maximum(first, position - left)
     if right is not None:
         end = torch.minimum(end, position + right + 1)
     return Rows(*(x[:, None, :, None] for x in torch.broadcast_tensors(position, first, end)))
+
+
+def unrestricted(call: Call) -> Call:
+    """The call without `seqlens`, the band and a layout, once something else stands for them."""
+    return call.but(
+        is_causal=False,
+        window=None,
+        align="top_left",
+        block=None,
+        seqlens=None,
+        packed_queries=False,
+        page_size=0,
+    )
 
 
 def existing_keys(call: Call, inputs: Inputs) -> Tensor | None:

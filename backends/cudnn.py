@@ -13,8 +13,6 @@ from . import repairs, torch_kernel
 from .repairs import round_up
 from .torch_kernel import TorchKernel, additive_mask, aten
 
-_forward = torch._scaled_dot_product_cudnn_attention
-
 
 def _is_native(call: Call) -> bool:
     return not (
@@ -37,7 +35,8 @@ class _HeadDims(Requirement):
             return False
         if dims == (192, 128):
             return cudnn >= (9, 11)
-        if call.training and dims != (256, 256) and (machine.sm != 90 or dims[0] != dims[1]):
+        trains_any_width = machine.sm == 90 and machine.torch < (2, 12) and dims[0] == dims[1]
+        if call.training and dims != (256, 256) and not trains_any_width:
             return False
         if machine.torch < (2, 12):
             return machine.sm == 90 and cudnn >= (9, 10)
@@ -54,11 +53,22 @@ def _unsafe_dropout(call: Call, machine: Machine) -> str | None:
         return f"cuDNN {version_text(machine.cudnn or ())}"
     if call.dropout_p * 16 % 1:
         return f"dropout_p {call.dropout_p}"
-    return "one query" if call.q_len == 1 else None
+    return "one query" if (call.max_q or call.q_len) == 1 else None
+
+
+def _decodes_wrongly(call: Call, machine: Machine) -> str | None:
+    """pytorch#193893. Paged queries that are packed run as a batch of `max_q` rows."""
+    cudnn = (*(machine.cudnn or ()), 0, 0, 0)[:3]
+    is_faulty = (9, 19, 0) <= cudnn <= (9, 25, 0) and cudnn != (9, 24, 1)
+    if is_faulty and (machine.sm or 0) // 10 in (10, 11) and (call.max_q or call.q_len) == 1:
+        return f"cuDNN {version_text(cudnn)} on sm{machine.sm}"
+    return None
 
 
 def _leaves_half_a_tile_open(call: Call, _: Machine) -> str | None:
     """Its backward pass then weighs 64 keys that do not exist, and overflows on low scores."""
+    if call.seqlens == "packed":  # its tiles have no such width
+        return None
     hidden = call.is_causal and _is_native(call) and call.q_len <= call.kv_len
     return (
         f"{call.kv_len} keys" if call.training and call.kv_len % 128 == 64 and not hidden else None
@@ -83,9 +93,19 @@ class Cudnn(TorchKernel):
                 and version_text(machine.cudnn or ()) + ("" if machine.cudnn else "none")
             ),
         ),
+        torch_kernel.operators(
+            "_scaled_dot_product_cudnn_attention",
+            "ops.aten._scaled_dot_product_cudnn_attention_backward",
+        ),
         DTypes(torch.float16, torch.bfloat16),
         _HeadDims(),
         SeqLen(min=2, of="kv"),
+        Rule(
+            "version",
+            "for one query on sm10x and sm11x, a cuDNN outside 9.19 to 9.25.0, or 9.24.1",
+            _decodes_wrongly,
+            fix="upgrade torch, which brings a newer cuDNN",
+        ),
         Rule(
             "seqlen",
             "to train without is_causal, a key length that is not 64 past a multiple of 128",
@@ -113,7 +133,7 @@ class Cudnn(TorchKernel):
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         bias = additive_mask(call, inputs)
         wants_lse = call.training or call.return_lse
-        result = _forward(
+        result = torch._scaled_dot_product_cudnn_attention(
             inputs.query, inputs.key, inputs.value, bias, wants_lse, call.dropout_p, call.is_causal,
             False, scale=call.scale,
         )  # fmt: skip

@@ -117,6 +117,31 @@ def _guard_cache(call: Call, inner: Inner) -> Runner:
     return paged
 
 
+def _packed_as_pages(call: Call, inner: Inner) -> Runner:
+    """Its packed kernels read whole tiles, into the next sequence. So each key becomes a page."""
+    if call.seqlens != "packed":
+        return inner(call)
+    run = inner(call.but(seqlens="paged", page_size=1, kv_len=call.max_k))
+
+    def paged(x: Inputs) -> Outputs:
+        assert isinstance(x.seqlens, Packed)
+        cu_q, cu_k = x.seqlens.cu_q, x.seqlens.cu_k
+        keys = torch.arange(call.max_k, dtype=cu_k.dtype, device=cu_k.device)
+        table = (cu_k[:-1, None] + keys).clamp_max_(call.kv_len - 1)
+        key, value = (part.transpose(0, 2) for part in (x.key, x.value))
+        return run(x._replace(key=key, value=value, seqlens=Paged(table, cu_k.diff(), cu_q)))
+
+    return paged
+
+
+def _unfit_packing(call: Call, _: Machine) -> str | None:
+    if call.seqlens != "packed":
+        return None
+    if call.training:
+        return "gradients"
+    return f"{call.sequences} by {call.max_k}" if call.sequences * call.max_k > 2**26 else None
+
+
 def _too_wide_for_blackwell(call: Call, machine: Machine) -> str | None:
     if (machine.sm or 0) < 100 or _width(call) <= 128 or _keeps_two_widths(call):
         return None
@@ -131,6 +156,8 @@ def _unfit_cache(call: Call, _: Machine) -> str | None:
         return "starts"
     if call.page_size and call.training:
         return "gradients through pages"
+    if call.page_size and call.band[0] is not None:  # a tile reaches into the pages behind it
+        return "a window over pages"
     return f"pages of {call.page_size}" if call.page_size in _key_tiles(call) else None
 
 
@@ -153,8 +180,14 @@ class FlashAttn4(KernelBackend):
         flash_common.RIGHT_ALIGNED,
         Rule(
             "feature",
-            "a cache without starts; pages without gradients, and not of its key tile's size",
+            "a cache without starts; pages without gradients or a window, and not of its key "
+            "tile's size",
             _unfit_cache,
+        ),
+        Rule(
+            "feature",
+            "packed sequences without gradients, their number times max_k at most 2^26",
+            _unfit_packing,
         ),
         flash_common.SEQUENCES_FIT_THE_GRID,
         torch_kernel.HEADS_FIT_THE_GRID,
@@ -166,7 +199,7 @@ class FlashAttn4(KernelBackend):
         *(Feature.LSE, Feature.BACKWARD, Feature.LSE_GRAD, Feature.SINKS_GRAD),
         Feature.DETERMINISTIC,
     }
-    repairs = (_guard_cache, _pad, repairs.realign)
+    repairs = (_packed_as_pages, _guard_cache, _pad, repairs.realign)
 
     def load(self) -> None:
         _interface()
@@ -193,7 +226,7 @@ class FlashAttn4(KernelBackend):
 
     def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
         def rows(x: Tensor | None) -> Tensor | None:
-            return None if x is None else (x[0] if call.packed_queries else x).contiguous()
+            return None if x is None else x.contiguous()
 
         tensors = (*inputs[:3], outputs.output, repairs.aligned(grads.output))
         found = _interface()._flash_attn_bwd(
@@ -243,14 +276,7 @@ def _lengths(call: Call, x: Inputs) -> dict[str, Tensor]:
         return {}
     if isinstance(seqlens, KVLengths):
         return {"seqused_k": seqlens.lengths}
-    if isinstance(seqlens, Packed):
-        zero, queries = _ends(call.q_len, seqlens.cu_q)
-        keys = queries if call.kv_len == call.q_len else _ends(call.kv_len, seqlens.cu_k)[1]
-        cu_k = seqlens.cu_k
-        return {
-            "cu_seqlens_q": torch.cat([zero, zero, seqlens.cu_q, queries, queries]),
-            "cu_seqlens_k": torch.cat([zero, cu_k[:1], cu_k, cu_k[-1:], keys]),
-        }
+    assert isinstance(seqlens, Paged)
     if seqlens.cu_q is None:
         return {"page_table": seqlens.block_table, "seqused_k": seqlens.lengths}
     zero, queries = _ends(call.q_len, seqlens.cu_q)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,12 +16,14 @@ from attn_dispatch.machine import Machine
 from attn_dispatch.options import LinearState
 from attn_dispatch.registry import register
 
+from . import tiles
 from .repairs import gather_pages, without_garbage
 
 # Scores held at once. Queries are worked through in slices of this many scores.
 SLICE_SCORES = {"cpu": 2**23, "cuda": 2**26}
 
 SliceFunction = Callable[..., tuple[Tensor, Tensor]]
+Result = TypeVar("Result")
 
 
 @register
@@ -32,24 +35,45 @@ class Naive(Backend):
 
     def prepare(self, call: Call) -> Runner:
         if Feature.EMPTY in call.features and not call.linear and call.head_dim * call.value_dim:
-            return functools.partial(_nothing_to_attend, call)
+            return functools.partial(nothing_to_attend, call)
         return gather_pages(call, lambda padded: functools.partial(_attend, padded))
 
     def run(self, call: Call, inputs: Inputs) -> Outputs:
         return self.prepare(call)(inputs)
 
     def estimate(self, call: Call, machine: Machine) -> float:
-        pairs = roofline.all_pairs(call)
-        compute = 2 * pairs * (call.head_dim + call.value_dim) / (0.7 * machine.float_flops)
-        memory = (48 * pairs + 5 * roofline.least_bytes(call)) / machine.bandwidth
-        return (compute + memory + 30 * machine.launch) * (4 if call.training else 1)
+        pairs, copied = roofline.all_pairs(call), 5 * roofline.least_bytes(call)
+        if call.seqlens == "packed":
+            tiled = tiles.tiled_call(call, tiles.size_of(call))
+            pairs, copied = roofline.all_pairs(tiled), copied + 12 * roofline.least_bytes(tiled)
+        return seconds(call, machine, pairs, copied, launches=100 if call.seqlens else 30)
+
+
+def seconds(call: Call, machine: Machine, pairs: float, copied: float, launches: float) -> float:
+    """The time of `softmax` on so many query-key pairs, beside copying so many bytes."""
+    compute = 2 * pairs * (call.head_dim + call.value_dim) / (0.7 * machine.float_flops)
+    memory = (48 * pairs + copied) / machine.bandwidth
+    return (compute + memory + launches * machine.launch) * (4 if call.training else 1)
+
+
+def slice_scores(call: Call) -> int:
+    return SLICE_SCORES.get(call.device, SLICE_SCORES["cpu"])
+
+
+def recomputed(call: Call, function: Callable[..., Result]) -> Callable[..., Result]:
+    """`function`, run again in the backward pass so that its scores are not kept."""
+    if not (torch.is_grad_enabled() and call.training) or call.transformed:
+        return function
+    return functools.partial(
+        checkpoint, function, use_reentrant=False, preserve_rng_state=call.dropout_p > 0
+    )
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _nothing_to_attend(call: Call, x: Inputs) -> Outputs:
+def nothing_to_attend(call: Call, x: Inputs) -> Outputs:
     # Sums of empty slices are exact zeros that keep every input in the graph.
     parts = (x.query, x.key, x.value, x.bias, x.sinks, x.alibi_slopes)
     zero = sum(part[..., :0].sum().to(call.dtype) for part in parts if part is not None)
@@ -60,24 +84,46 @@ def _nothing_to_attend(call: Call, x: Inputs) -> Outputs:
     return Outputs(x.query.new_zeros(*rows, call.value_dim) + zero, lse + zero)
 
 
-def _attend(call: Call, inputs: Inputs) -> Outputs:
+def widened(call: Call, x: Inputs) -> Inputs:
     wide = _wide(call.dtype)
-    x = without_garbage(call, inputs)
-    x = Inputs(x.query.to(wide), x.key.to(wide), x.value.to(wide), *x[3:])
-    output, lse, state, _ = _linear(call, x) if call.linear else _softmax(call, x)
-    return Outputs(output.to(call.dtype), lse, state)
+    return Inputs(x.query.to(wide), x.key.to(wide), x.value.to(wide), *x[3:])
+
+
+def _attend(call: Call, inputs: Inputs) -> Outputs:
+    if call.linear:
+        found = _linear(call, widened(call, without_garbage(call, inputs)))
+    elif call.seqlens == "packed" and Feature.EMPTY not in call.features:
+        found = _packed(call, widened(call, inputs))
+    else:
+        restricted = call.seqlens is not None or call.band != (None, None)
+        x = widened(call, without_garbage(call, inputs))
+        found = softmax(call, x, geometry.rows_of(call, x), restricted)
+    return Outputs(found.output.to(call.dtype), found.lse, found.state)
+
+
+def _packed(call: Call, x: Inputs) -> Outputs:
+    size = tiles.size_of(call)
+    source = tiles.Tiles(call, x, size)
+    held = max(size.height, call.head_dim + call.value_dim)  # for each key: scores, or its copy
+    step = max(1, slice_scores(call) // (call.heads * held * size.width))
+
+    def attend(start: int) -> Outputs:
+        stop = min(start + step, size.tiles)
+        part = tiles.tiled_call(call, size._replace(tiles=stop - start))
+        return softmax(part, *source.take(start, stop), restricted=True)
+
+    function = attend if step >= size.tiles else recomputed(call, attend)
+    parts = [function(start)[:2] for start in range(0, size.tiles, step)]
+    output, lse = (torch.cat(pieces) for pieces in zip(*parts, strict=True))
+    return source.packed(Outputs(output, lse))
 
 
 def _by_slices(call: Call, function: SliceFunction, *per_row: Tensor | None) -> Outputs:
     """Apply `function` to slices of tensors whose third dimension is the query, or 1."""
-    budget = SLICE_SCORES.get(call.device, SLICE_SCORES["cpu"])
-    step = max(1, budget // max(1, call.batch * call.heads * call.kv_len))
+    step = max(1, slice_scores(call) // max(1, call.batch * call.heads * call.kv_len))
     if step >= call.q_len:
         return Outputs(*function(*per_row))
-    if torch.is_grad_enabled() and call.training and not call.transformed:
-        function = functools.partial(
-            checkpoint, function, use_reentrant=False, preserve_rng_state=call.dropout_p > 0
-        )
+    function = recomputed(call, function)
 
     def slices(x: Tensor | None) -> Sequence[Tensor | None]:
         if x is None or x.shape[2] == 1:
@@ -97,9 +143,9 @@ def _grouped(left: Tensor, right: Tensor) -> Tensor:
     return product.reshape(batch, heads, rows, right.shape[3])
 
 
-def _softmax(call: Call, x: Inputs) -> Outputs:
+def softmax(call: Call, x: Inputs, places: geometry.Rows, restricted: bool) -> Outputs:
+    """Attention on widened tensors. Unless `restricted`, `places` hides no key."""
     keys = torch.arange(call.kv_len, device=x.query.device)
-    restricted = call.seqlens is not None or call.band != (None, None)
 
     def attend(
         query: Tensor, mask: Tensor | None, bias: Tensor | None, index: Tensor, *bounds: Tensor
@@ -124,7 +170,7 @@ def _softmax(call: Call, x: Inputs) -> Outputs:
         return _weighted_sum(call, scores, x)
 
     index = torch.arange(call.q_len, device=keys.device)[None, None]
-    return _by_slices(call, attend, x.query, x.mask, x.bias, index, *geometry.rows_of(call, x))
+    return _by_slices(call, attend, x.query, x.mask, x.bias, index, *places)
 
 
 def _weighted_sum(call: Call, scores: Tensor, x: Inputs) -> tuple[Tensor, Tensor]:

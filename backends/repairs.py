@@ -14,8 +14,11 @@ from attn_dispatch import geometry
 from attn_dispatch.backend import Inputs, Outputs, Runner
 from attn_dispatch.call import Call, Shape
 from attn_dispatch.kernel_backend import Repair
+from attn_dispatch.lengths import pages_in_use
 from attn_dispatch.options import KVLengths, Paged
 from attn_dispatch.strides import is_aligned
+
+from . import tiles
 
 Inner = Callable[[Call], Runner]
 
@@ -137,9 +140,19 @@ def split_batch(limit: Callable[[Call], int]) -> Repair:
     return repair
 
 
+def tile_size(call: Call) -> tiles.Size:
+    """Tiles that every kernel is right on: lengths from 16, and none 64 past a multiple of 128."""
+    size = tiles.size_of(call, least=16)
+    return size._replace(width=size.width + 8 * (size.width % 128 == 64))
+
+
 def dense_mask_shape(call: Call) -> Shape:
     """The largest shape that one mask for all of a call's restrictions can have."""
-    by_row = call.band != (None, None) or call.seqlens == "packed" or call.block
+    if call.seqlens == "packed":
+        size = tile_size(call)
+        heads = call.heads if call.block else call.mask_shape[1] if call.mask_shape else 1
+        return size.tiles, heads, size.height, size.width
+    by_row = call.band != (None, None) or call.block
     shape = (call.batch if call.seqlens else 1, 1, call.q_len if by_row else 1, call.kv_len)
     if call.block:
         shape = (call.batch, call.heads, *shape[2:])
@@ -152,9 +165,10 @@ def as_dense_mask(is_native: Callable[[Call], bool]) -> Repair:
     def repair(call: Call, inner: Inner) -> Runner:
         if is_native(call):
             return inner(call)
+        if call.seqlens == "packed":
+            return _as_masked_tiles(call, inner)
         shape = dense_mask_shape(call)
-        plain = call.but(is_causal=False, window=None, align="top_left", block=None)
-        run = inner(plain.but(mask_shape=shape, seqlens=None, packed_queries=False))
+        run = inner(geometry.unrestricted(call).but(mask_shape=shape))
 
         def masked(x: Inputs) -> Outputs:
             keys = torch.arange(call.kv_len, device=x.key.device)
@@ -169,6 +183,19 @@ def as_dense_mask(is_native: Callable[[Call], bool]) -> Repair:
         return masked
 
     return repair
+
+
+def _as_masked_tiles(call: Call, inner: Inner) -> Runner:
+    size = tile_size(call)
+    run = inner(tiles.tiled_call(call, size).but(mask_shape=dense_mask_shape(call)))
+
+    def tiled(x: Inputs) -> Outputs:
+        source = tiles.Tiles(call, x, size)
+        x, rows = source.take(0, size.tiles)
+        mask = rows.sees(torch.arange(size.width, device=x.key.device))
+        return source.packed(run(x._replace(mask=mask if x.mask is None else mask & x.mask)))
+
+    return tiled
 
 
 def without_garbage(call: Call, x: Inputs) -> Inputs:
@@ -192,17 +219,27 @@ def gather_pages(call: Call, inner: Inner) -> Runner:
         padded = padded.but(
             batch=call.sequences, q_len=call.max_q, mask_shape=mask, bias_shape=bias
         )
-    run = inner(padded)
+    skips_pages = call.packed_queries or call.band != (None, None)
+    run = inner(padded.but(has_starts=skips_pages))
 
     def gathered(x: Inputs) -> Outputs:
         paged = x.seqlens
         assert isinstance(paged, Paged)
         pages = paged.block_table.clamp(0, x.key.shape[0] - 1)
         key, value = (pool[pages].transpose(1, 2).flatten(2, 3) for pool in (x.key, x.value))
-        x = x._replace(key=key, value=value, seqlens=KVLengths(paged.lengths))
+        lengths = _keys_in_use(call, paged) if skips_pages else KVLengths(paged.lengths)
+        x = x._replace(key=key, value=value, seqlens=lengths)
         return run(x) if paged.cu_q is None else _run_unpacked(call, run, x, paged.cu_q)
 
     return gathered
+
+
+def _keys_in_use(call: Call, paged: Paged) -> KVLengths:
+    """A page that no query sees may have been freed. Those in use lie in one run."""
+    in_use = pages_in_use(call, paged)
+    starts = (in_use.cumsum(1) == 0).sum(1, dtype=torch.int32) * call.page_size
+    ends = starts + in_use.sum(1, dtype=torch.int32) * call.page_size
+    return KVLengths(paged.lengths.minimum(ends), starts)
 
 
 def _run_unpacked(call: Call, run: Runner, x: Inputs, cu_q: Tensor) -> Outputs:
@@ -215,7 +252,8 @@ def _run_unpacked(call: Call, run: Runner, x: Inputs, cu_q: Tensor) -> Outputs:
     def spread(packed: Tensor) -> Tensor:
         return packed[0].expand(-1, call.q_len, -1)[:, slots].transpose(0, 1)
 
-    mask, bias = (None if part is None else spread(part) for part in (x.mask, x.bias))
+    mask = None if x.mask is None else spread(x.mask)
+    bias = None if x.bias is None else spread(x.bias).where(own, 0)
     output, lse, *_ = run(x._replace(query=spread(x.query).where(own, 0), mask=mask, bias=bias))
     rows = torch.arange(call.q_len, device=cu_q.device)
     sequence, belongs = geometry.sequence_of(rows, cu_q)

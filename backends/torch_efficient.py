@@ -21,8 +21,6 @@ from .torch_kernel import GRID_LIMIT, TorchKernel, additive_mask, aten, lengths,
 LSE_ROWS = 32  # the kernel pads its LSE to a multiple of this
 NO_MASK, TOP_LEFT, BOTTOM_RIGHT = range(3)
 
-_dense_forward = torch._scaled_dot_product_efficient_attention
-
 
 def _is_native(call: Call) -> bool:
     """The kernel's own causal masks and packing, where they leave no row without a key."""
@@ -35,6 +33,8 @@ def _is_native(call: Call) -> bool:
         return not (masked or call.dropout_p or uneven or call.sequences > GRID_LIMIT)
     if call.q_len > call.kv_len and (call.window or call.align == "bottom_right") and banded:
         return False
+    if call.training and call.window and call.align == "bottom_right":
+        return False  # torch 2.11's backward kernel counts a window's left edge from the top left
     return not (banded and masked and (call.return_lse or call.bias_grad or call.window))
 
 
@@ -50,6 +50,11 @@ class TorchEfficient(TorchKernel):
     )
     requires = (
         Sm(min=50, max=121),
+        torch_kernel.operators(
+            "_scaled_dot_product_efficient_attention",
+            "ops.aten._efficient_attention_forward",
+            "ops.aten._efficient_attention_backward",
+        ),
         DTypes(torch.float16, torch.bfloat16, torch.float32),
         BF16_NEEDS_SM80,
         HeadDim(max=65536),
@@ -73,8 +78,10 @@ class TorchEfficient(TorchKernel):
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         additive, packed = additive_mask(call, inputs), inputs.seqlens
         bias, wants_lse = _expanded(call, additive), call.training or call.return_lse
+        # With no LSE, a lone query on keys whose heads have a stride of 0 loses its causal mask.
+        wants_lse = wants_lse or inputs.key.stride(1) == 0
         if packed is None and call.window is None and _mask_type(call) != BOTTOM_RIGHT:
-            output, lse, *seeds = _dense_forward(
+            output, lse, *seeds = torch._scaled_dot_product_efficient_attention(
                 inputs.query, inputs.key, inputs.value, bias, wants_lse, call.dropout_p,
                 call.is_causal, scale=call.scale,
             )  # fmt: skip

@@ -16,8 +16,6 @@ from . import flash_common, repairs, torch_kernel
 from .flash_common import from_kernel, to_kernel
 from .torch_kernel import GRID_LIMIT, TorchKernel, aten, zero_idle_rows
 
-_dense_forward = torch._scaled_dot_product_flash_attention
-
 
 def _too_wide_to_train(call: Call, machine: Machine) -> str | None:
     dim = max(call.head_dim, call.value_dim)
@@ -39,6 +37,11 @@ class TorchFlash(TorchKernel):
             "unavailable",
             "a torch built with it",
             lambda _, machine: machine.sm and not machine.torch_has_flash and "a build without",
+        ),
+        torch_kernel.operators(
+            "_scaled_dot_product_flash_attention",
+            "ops.aten._flash_attention_forward",
+            "ops.aten._flash_attention_backward",
         ),
         DTypes(torch.float16, torch.bfloat16),
         HeadDim(max=256),
@@ -66,7 +69,7 @@ class TorchFlash(TorchKernel):
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         query, key, value = inputs[:3]
         if call.window is None and inputs.seqlens is None:
-            result = _dense_forward(
+            result = torch._scaled_dot_product_flash_attention(
                 query, key, value, call.dropout_p, call.is_causal, False, scale=call.scale
             )
             output, lse, seeds = result[0], result[1], result[6:8]

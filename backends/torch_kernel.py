@@ -18,7 +18,8 @@ from attn_dispatch.options import Packed
 from attn_dispatch.requirements import Rule
 from attn_dispatch.strides import ALIGNMENT, is_aligned
 
-from .repairs import dense_mask_shape, round_up
+from . import tiles
+from .repairs import dense_mask_shape, round_up, tile_size
 
 aten: Any = torch.ops.aten
 
@@ -51,6 +52,21 @@ DROPOUT_LIMITS = Rule(
 )
 
 
+def operators(*paths: str) -> Rule:
+    """Private operators, by their paths under `torch`. Any release may drop one."""
+
+    def missing(*_: object) -> str:
+        absent = (path for path in paths if not _exists(path))
+        return ", ".join(f"no torch.{path}" for path in absent)
+
+    return Rule("unavailable", "a torch with its operators", missing)
+
+
+def _exists(path: str) -> bool:
+    name = path.removeprefix("ops.aten.")
+    return hasattr(torch if name == path else aten, name)
+
+
 def _inexact_in_float32(call: Call, _: Machine) -> str | None:
     if not call.training or call.dtype != torch.float32:
         return None
@@ -79,6 +95,9 @@ BIAS_HAS_THE_QUERY_DTYPE = Rule(
 
 def mask_elements(call: Call, is_native: bool) -> int:
     """The size of the additive mask that the kernel is handed."""
+    if call.seqlens == "packed" and not is_native:
+        count, heads, height, width = dense_mask_shape(call)
+        return count * max(heads, call.bias_shape[1] if call.bias_shape else 1) * height * width
     shapes = (call.mask_shape if is_native else dense_mask_shape(call), call.bias_shape)
     given = [shape for shape in shapes if shape]
     if not given:
@@ -89,12 +108,20 @@ def mask_elements(call: Call, is_native: bool) -> int:
     return int(batch * heads * rows * call.kv_len)
 
 
+def _as_run(call: Call, is_native: bool) -> Call:
+    """The call with the sizes that the kernel gets."""
+    is_tiled = call.seqlens == "packed" and not is_native
+    return tiles.tiled_call(call, tile_size(call)) if is_tiled else call
+
+
 def mask_fits(is_native: Callable[[Call], bool]) -> Rule:
     """Bounds the memory of a mask that we build, and the offsets into any."""
 
     def offence(call: Call, _: object) -> object:
         native = is_native(call)
         size = mask_elements(call, native)
+        if (tiled := _as_run(call, native)) is not call:  # its keys are copied into each tile
+            size = max(size, int(roofline.key_bytes(tiled)) // 8)
         return size > (INDEX_LIMIT if native else BUILT_MASK_LIMIT) and f"{size} elements"
 
     return Rule("seqlen", "a mask under 2^31 elements, or 2^29 if it has to be built", offence)
@@ -120,6 +147,7 @@ def estimate(call: Call, machine: Machine, is_native: bool, efficiency: float) -
     """A mask is built, then read for every head, and hides no work from the kernel."""
     mask_bytes = mask_elements(call, is_native) * call.dtype.itemsize
     copied = not is_native and call.seqlens
+    call = _as_run(call, is_native)
     pairs = None if is_native else roofline.all_pairs(call)
     if machine.sm and call.q_len > DECODE_QUERIES:
         pairs = roofline.tiled_pairs(call, 128, pairs)
@@ -134,10 +162,19 @@ def estimate(call: Call, machine: Machine, is_native: bool, efficiency: float) -
     )
 
 
+def _is_readable(call: Call, bias: Tensor) -> bool:
+    if bias.shape[3] != call.kv_len:
+        return False
+    if call.device == "cpu":
+        return bias.stride(3) == 1
+    # A row's last vector is read whole, and what lies beside a view may be NaN.
+    return call.kv_len % 8 == 0 and is_aligned(bias)
+
+
 def additive_mask(call: Call, x: Inputs) -> Tensor | None:
     """The mask and the bias as one tensor, with whole rows that start on 16 bytes."""
     mask, bias = x.mask, x.bias
-    if mask is None and (bias is None or (bias.shape[3] == call.kv_len and is_aligned(bias))):
+    if mask is None and (bias is None or _is_readable(call, bias)):
         return bias
     shapes = [part.shape[:3] for part in (mask, bias) if part is not None]
     padded = (*map(max, shapes[0], shapes[-1]), round_up(call.kv_len, 8))

@@ -1,25 +1,26 @@
 """torch's own choice of kernel, on every device but NVIDIA's."""
 
+import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from attn_dispatch import roofline, torch_private
+from attn_dispatch import geometry, roofline, torch_private
 from attn_dispatch.backend import Gradients, Inputs, Outputs, Runner
-from attn_dispatch.call import Call, Feature
+from attn_dispatch.call import Call, Feature, Shape
 from attn_dispatch.machine import Machine
 from attn_dispatch.registry import register
 from attn_dispatch.requirements import Devices, Rule
 
-from . import repairs, torch_kernel
+from . import pieces, repairs, torch_kernel
 from .repairs import Inner
 from .torch_kernel import TorchKernel, additive_mask, aten
 
 # With fewer keys than its vectors are wide, the CPU kernel turns a NaN row to zeros.
 VECTOR_WIDTH = 16
-
-_cpu_forward = torch._scaled_dot_product_flash_attention_for_cpu
+KEPT_SHAPES = 1024  # of pieces, for each call
 
 
 def _has_cpu_kernel(call: Call) -> bool:
@@ -29,8 +30,76 @@ def _has_cpu_kernel(call: Call) -> bool:
 def _is_native(call: Call) -> bool:
     if call.seqlens or call.block or call.window or (call.is_causal and call.align != "top_left"):
         return False
-    both = call.is_causal and (call.mask_shape or call.bias_shape)
-    return not both or (_has_cpu_kernel(call) and not call.return_lse)
+    return not call.is_causal or _takes_causal(call)
+
+
+def _takes_causal(call: Call) -> bool:
+    """Whether `is_causal` can go beside the call's masks."""
+    masked = call.mask_shape or call.bias_shape or call.block
+    return not masked or (_has_cpu_kernel(call) and not call.return_lse)
+
+
+def _is_cut(call: Call) -> bool:
+    has_dead_work = call.seqlens or call.band != (None, None)
+    return bool(has_dead_work) and not _is_native(call) and pieces.can_cut(call)
+
+
+def _in_pieces(call: Call, inner: Inner) -> Runner:
+    """Hand the kernel a sequence at a time, and under a band a few queries at a time."""
+    if not _is_cut(call):
+        return inner(call)
+    plain, takes_causal = geometry.unrestricted(call), _takes_causal(call)
+
+    @functools.lru_cache(KEPT_SHAPES)
+    def runner(query: Shape, kv_len: int, causal: bool, *masks: Shape | None) -> Runner:
+        sizes = {"batch": query[0], "q_len": query[2], "kv_len": kv_len}
+        dtype = masks[1] and (call.bias_dtype or call.dtype)
+        shapes = {"mask_shape": masks[0], "bias_shape": masks[1], "bias_dtype": dtype}
+        # Slices of a mask and of its keys need not be aligned, which only the CPU allows.
+        aligned = call.aligned and call.device == "cpu"
+        return inner(plain.but(is_causal=causal, aligned=aligned, **sizes, **shapes))
+
+    def is_causal(piece: pieces.Piece) -> bool:
+        left = call.band[0]
+        starts_on_the_diagonal = takes_causal and call.is_causal and piece.position == 0
+        return starts_on_the_diagonal and (left is None or left >= piece.q_len - 1)
+
+    def run(x: Inputs) -> Outputs:
+        cut = pieces.cut(call, x, whole_if_causal=takes_causal)
+        banded = [piece for piece in cut if not is_causal(piece) and piece.hides_keys(call)]
+        bands = _band_masks(call, banded, x.query.device)
+
+        def attend(piece: pieces.Piece, x: Inputs) -> Outputs:
+            query, key, value, mask, bias = x[:5]
+            if (band := bands.get(piece)) is not None:
+                if bias is None:
+                    bias = band
+                else:
+                    mask = band if mask is None else mask & band
+            shapes = (None if part is None else tuple(part.shape) for part in (mask, bias))
+            kernel = runner(query.shape, piece.kv_len, is_causal(piece), *shapes)
+            return kernel(Inputs(query, key, value, mask, bias))
+
+        return pieces.run(call, x, cut, attend)
+
+    return run
+
+
+def _band_masks(
+    call: Call, cut: Sequence[pieces.Piece], device: torch.device
+) -> dict[pieces.Piece, Tensor]:
+    """Views of one mask. It is additive, as the kernel wants, unless the call has a bias."""
+    if not cut:
+        return {}
+    origin = max(piece.position for piece in cut)
+    width = origin + max(piece.kv_len - piece.position for piece in cut)
+    height, (left, right) = max(piece.q_len for piece in cut), call.band
+    mask = torch.ones(1, 1, height, width, dtype=torch.bool, device=device)
+    mask = mask if left is None else mask.triu_(origin - left)
+    mask = mask if right is None else mask.tril_(origin + right)
+    if not call.bias_shape:
+        mask = torch.full_like(mask, -math.inf, dtype=call.dtype).masked_fill_(mask, 0)
+    return {p: mask[:, :, : p.q_len].narrow(3, origin - p.position, p.kv_len) for p in cut}
 
 
 def _through_sdpa(call: Call, inner: Inner) -> Runner:
@@ -64,7 +133,8 @@ def _dense_rows(call: Call, inner: Inner) -> Runner:
 
     It lays its output out like the query, so no other dimension of the query may tie for innermost.
     """
-    dense = not call.seqlens and all(strides[3] == 1 for strides in call.strides)
+    copied = call.seqlens and call.device != "cpu"
+    dense = not copied and all(strides[3] == 1 for strides in call.strides)
     if dense and call.strides:
         outer = zip((call.batch, call.heads, call.q_len), call.strides[0], strict=False)
         dense = all(size == 1 or stride > 1 for size, stride in outer)
@@ -89,6 +159,10 @@ class TorchSdpa(TorchKernel):
     )
     requires = (
         Devices("cpu", "mps", "xpu", "rocm"),
+        torch_kernel.operators(
+            "_scaled_dot_product_flash_attention_for_cpu",
+            "ops.aten._scaled_dot_product_flash_attention_for_cpu_backward",
+        ),
         Rule(
             "feature",
             "for an LSE: the CPU, no dropout and no gradient for the mask",
@@ -96,10 +170,11 @@ class TorchSdpa(TorchKernel):
         ),
         Rule("dtype", "an additive mask in the query's dtype", _bias_is_rounded),
         torch_kernel.EXACT_FLOAT32_GRADIENTS,
-        torch_kernel.mask_fits(_is_native),
+        torch_kernel.mask_fits(lambda call: _is_native(call) or _is_cut(call)),
     )
     repairs = (
         _dense_rows,
+        _in_pieces,
         repairs.gather_pages,
         repairs.as_dense_mask(_is_native),
         _through_sdpa,
@@ -116,14 +191,16 @@ class TorchSdpa(TorchKernel):
             mask = torch.zeros(1, 1, 1, call.kv_len, dtype=wide, device="cpu")
         causal, scale = call.is_causal, call.scale
         return lambda x: Outputs(
-            *_cpu_forward(x[0], x[1], x[2], 0.0, causal, attn_mask=mask, scale=scale)
+            *torch._scaled_dot_product_flash_attention_for_cpu(
+                x[0], x[1], x[2], 0.0, causal, attn_mask=mask, scale=scale
+            )
         )
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         mask = additive_mask(call, inputs)
         if mask is None:
             return self.bind(call)(inputs)
-        output, lse = _cpu_forward(
+        output, lse = torch._scaled_dot_product_flash_attention_for_cpu(
             *inputs[:3], 0.0, call.is_causal, attn_mask=mask, scale=call.scale
         )
         return Outputs(output, torch_kernel.mark_empty_rows(lse, mask) if call.return_lse else lse)
@@ -139,7 +216,16 @@ class TorchSdpa(TorchKernel):
         return Gradients(query, key, value)
 
     def estimate(self, call: Call, machine: Machine) -> float:
-        if call.device == "cpu" and not _has_cpu_kernel(call):  # SDPA stores the scores
-            pairs = roofline.all_pairs(call)
-            return roofline.seconds(call, machine, pairs=pairs, extra_bytes=64 * pairs, launches=20)
-        return torch_kernel.estimate(call, machine, _is_native(call), 0.7)
+        stores_scores = call.device == "cpu" and not _has_cpu_kernel(call)
+        if not (stores_scores or _is_cut(call)):
+            return torch_kernel.estimate(call, machine, _is_native(call), 0.7)
+        pairs, count = pieces.work(call) if _is_cut(call) else (roofline.all_pairs(call), 1)
+        copied = 2 * roofline.key_bytes(call) if call.page_size else 0
+        return roofline.seconds(
+            call,
+            machine,
+            efficiency=0.5 if stores_scores else 0.7,
+            pairs=pairs,
+            extra_bytes=copied + 64 * pairs * stores_scores,
+            launches=(20 if stores_scores else 6) * count,
+        )

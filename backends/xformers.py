@@ -74,6 +74,16 @@ def _suits_flash(call: Call) -> bool:
     )
 
 
+def _family(call: Call) -> Any:
+    """The module whose operators must run the call, or None to let xformers pick."""
+    if not _suits_flash(call):
+        return fmha().cutlass
+    # FlashAttention 3 reads whole tiles, into the next sequence. CUTLASS's backward kernel
+    # misplaces a window that is aligned to the bottom right.
+    misplaced = call.training and call.window and call.align == "bottom_right"
+    return fmha().flash if call.seqlens or misplaced else None
+
+
 def _is_native(call: Call) -> bool:
     if _suits_flash(call):
         return True
@@ -132,7 +142,8 @@ class Xformers(TorchKernel):
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         additive, packed = additive_mask(call, inputs), inputs.seqlens
         given = _inputs(call, inputs, additive)
-        operator, context = None if _suits_flash(call) else fmha().cutlass.FwOp, None
+        family, context = _family(call), None
+        operator = family and family.FwOp
         if call.training or call.return_lse:
             output, context = fmha()._memory_efficient_attention_forward_requires_grad(
                 given, operator
@@ -161,11 +172,9 @@ class Xformers(TorchKernel):
             rng_state=seeds[0] if len(seeds) == 1 else seeds or None,
         )
         given = _inputs(call, x, additive_mask(call, x))
+        family = _family(call)
         found = fmha()._memory_efficient_attention_backward(
-            context,
-            given,
-            grad.transpose(1, 2),
-            None if _suits_flash(call) else fmha().cutlass.BwOp,
+            context, given, grad.transpose(1, 2), family and family.BwOp
         )
         query, key, value = (t.transpose(1, 2) for t in (found.dq, found.dk, found.dv))
         if isinstance(x.seqlens, Packed):
