@@ -12,6 +12,7 @@ from attn_dispatch.registry import register
 from attn_dispatch.requirements import Devices, Rule
 
 from . import naive, pieces, torch_kernel
+from .torch_sdpa import TorchSdpa
 
 
 @register
@@ -36,6 +37,12 @@ class ChunkedSoftmax(Backend):
             "feature",
             "the CPU for seqlens",
             lambda call, machine: not pieces.can_cut(call) and machine.platform,
+        ),
+        # It does the same work several times slower, so timing it would only delay first calls.
+        Rule(
+            "feature",
+            "a call that torch_sdpa refuses",
+            lambda call, machine: TorchSdpa().serves(call, machine) and "one that it serves",
         ),
     )
 

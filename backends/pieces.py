@@ -15,6 +15,7 @@ from attn_dispatch import geometry, roofline
 from attn_dispatch.backend import Inputs, Outputs
 from attn_dispatch.call import Call
 from attn_dispatch.options import KVLengths, Packed, Paged
+from attn_dispatch.strides import rows_like
 
 from .naive import nothing_to_attend
 
@@ -84,20 +85,18 @@ def cut(call: Call, x: Inputs, whole_if_causal: bool = False) -> list[Piece]:
         stop = q_len if left is None else min(kv_len + left - position, q_len)
         is_causal = right == 0 and position <= 0 and (left is None or left >= position + stop - 1)
         step = q_len if whole_if_causal and is_causal else height
-        for top in range(start, stop if kv_len > 0 else 0, step):
-            rows, at = min(step, stop - top), position + top
+        for done in range(start, stop if kv_len > 0 else 0, step):
+            rows, at = min(step, stop - done), position + done
             first = 0 if left is None else max(at - left, 0)
             end = kv_len if right is None else min(at + rows + right, kv_len)
-            parts = (rows, key + first, end - first, at - first)
-            if batch == 1 or not call.packed_queries or (rows, end - first) == (q_len, kv_len):
-                pieces.append(Piece(sequence, batch, row + top, *parts))
-                continue
-            pieces += (
-                Piece(
-                    sequence + i, 1, row + top + i * q_len, rows, parts[1] + i * kv_len, *parts[2:]
+            top, first, keys, at = row + done, key + first, end - first, at - first
+            if batch == 1 or not call.packed_queries or (rows, keys) == (q_len, kv_len):
+                pieces.append(Piece(sequence, batch, top, rows, first, keys, at))
+            else:  # parts of packed sequences do not lie side by side
+                pieces += (
+                    Piece(sequence + i, 1, top + i * q_len, rows, first + i * kv_len, keys, at)
+                    for i in range(batch)
                 )
-                for i in range(batch)
-            )
     return pieces
 
 
@@ -144,8 +143,10 @@ def run(call: Call, x: Inputs, pieces: Sequence[Piece], attend: Attend) -> Outpu
         return nothing_to_attend(call, x)
     rows = [_place(call, piece, piece.row, piece.q_len) for piece in pieces]
     taken = zip(pieces, _inputs(call, x, pieces, rows), strict=True)
-    results = (_laid_end_to_end(call, attend(*each)) for each in taken)
-    output = x.query.new_zeros(*x.query.shape[:3], call.value_dim)
+    results = (_laid_end_to_end(call, piece, attend(piece, own)) for piece, own in taken)
+    output = rows_like(x.query, call.value_dim)
+    if sum(piece.batch * piece.q_len for piece in pieces) < call.batch * call.q_len:
+        output.zero_()
     lse = None
     if call.return_lse:
         wide = torch.promote_types(call.dtype, torch.float32)
@@ -170,9 +171,9 @@ def _place(call: Call, piece: Piece, start: int, length: int) -> tuple[slice, ..
     return slice(piece.sequence, piece.sequence + piece.batch), ALL, slice(start, start + length)
 
 
-def _laid_end_to_end(call: Call, outputs: Outputs) -> tuple[Tensor, Any]:
+def _laid_end_to_end(call: Call, piece: Piece, outputs: Outputs) -> tuple[Tensor, Any]:
     output, lse = outputs.output, outputs.lse if call.return_lse else None
-    if not call.packed_queries or len(output) == 1:
+    if not call.packed_queries or piece.batch == 1:
         return output, lse
     lse = None if lse is None else lse.transpose(0, 1).flatten(1)[None]
     return output.transpose(0, 1).flatten(1, 2)[None], lse

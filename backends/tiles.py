@@ -70,14 +70,14 @@ class Tiles:
         self._sequence = self._sequence.clamp_max(call.sequences - 1)
         self._bounds = [bound[0, 0, :, 0] for bound in geometry.rows_of(call, x)]
 
-    def _range(self, *bounds: int) -> Tensor:
-        return torch.arange(*bounds, device=self._cu_q.device)  # type: ignore[call-overload,no-any-return]
+    def _range(self, stop: int) -> Tensor:
+        return torch.arange(stop, device=self._cu_q.device)
 
     def take(self, start: int, stop: int) -> tuple[Inputs, geometry.Rows]:
         """These tiles' tensors, and what each of their queries sees."""
         call, x, (_, height, width) = self._call, self._x, self._size
         sequence = self._sequence[start:stop, None]
-        place = self._range(start, stop)[:, None] - self._first_tile[sequence]
+        place = start + self._range(stop - start)[:, None] - self._first_tile[sequence]
         rows = self._cu_q[sequence] + place * height + self._range(height)
         own_rows = rows < self._cu_q[sequence + 1]
         rows = rows % call.q_len

@@ -48,19 +48,25 @@ def _in_pieces(call: Call, inner: Inner) -> Runner:
     """Hand the kernel a sequence at a time, and under a band a few queries at a time."""
     if not _is_cut(call):
         return inner(call)
-    plain, takes_causal = geometry.unrestricted(call), _takes_causal(call)
+    plain, takes_causal, left = geometry.unrestricted(call), _takes_causal(call), call.band[0]
 
     @functools.lru_cache(KEPT_SHAPES)
-    def runner(query: Shape, kv_len: int, causal: bool, *masks: Shape | None) -> Runner:
-        sizes = {"batch": query[0], "q_len": query[2], "kv_len": kv_len}
-        dtype = masks[1] and (call.bias_dtype or call.dtype)
-        shapes = {"mask_shape": masks[0], "bias_shape": masks[1], "bias_dtype": dtype}
-        # Slices of a mask and of its keys need not be aligned, which only the CPU allows.
-        aligned = call.aligned and call.device == "cpu"
-        return inner(plain.but(is_causal=causal, aligned=aligned, **sizes, **shapes))
+    def runner(
+        batch: int, q_len: int, kv_len: int, causal: bool, mask: Shape | None, bias: Shape | None
+    ) -> Runner:
+        piece = plain.but(
+            batch=batch,
+            q_len=q_len,
+            kv_len=kv_len,
+            is_causal=causal,
+            mask_shape=mask,
+            bias_shape=bias,
+            bias_dtype=bias and (call.bias_dtype or call.dtype),
+            aligned=call.aligned and call.device == "cpu",  # which alone reads any slice
+        )
+        return inner(piece)
 
     def is_causal(piece: pieces.Piece) -> bool:
-        left = call.band[0]
         starts_on_the_diagonal = takes_causal and call.is_causal and piece.position == 0
         return starts_on_the_diagonal and (left is None or left >= piece.q_len - 1)
 
@@ -71,13 +77,15 @@ def _in_pieces(call: Call, inner: Inner) -> Runner:
 
         def attend(piece: pieces.Piece, x: Inputs) -> Outputs:
             query, key, value, mask, bias = x[:5]
-            if (band := bands.get(piece)) is not None:
+            if bands and (band := bands.get(piece)) is not None:
                 if bias is None:
                     bias = band
                 else:
                     mask = band if mask is None else mask & band
-            shapes = (None if part is None else tuple(part.shape) for part in (mask, bias))
-            kernel = runner(query.shape, piece.kv_len, is_causal(piece), *shapes)
+            mask_shape = None if mask is None else mask.shape
+            bias_shape = None if bias is None else bias.shape
+            sizes = (piece.batch, piece.q_len, piece.kv_len)
+            kernel = runner(*sizes, is_causal(piece), mask_shape, bias_shape)
             return kernel(Inputs(query, key, value, mask, bias))
 
         return pieces.run(call, x, cut, attend)

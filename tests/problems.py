@@ -46,12 +46,12 @@ def on(backend):
     return functools.partial(ad.attention, backend=backend)
 
 
-def check_if_eligible(backend, query, key, value, **options):
+def check_if_eligible(backend, query, key, value, through=on, **options):
     """Compare with the formula, with gradients if the backend has them. False if it refuses."""
     for backward in (True, False):
         if is_eligible(backend, query, key, value, backward, **options):
             with torch.set_grad_enabled(backward):
-                assert_matches(on(backend), query, key, value, backward=backward, **options)
+                assert_matches(through(backend), query, key, value, backward=backward, **options)
             return True
     return False
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from tests.oracle import assert_matches
+from tests.oracle import assert_matches, formula
 from tests.problems import check_or_skip, on, qkv, skip_unless_eligible, targets
 
 softmax_backends = targets("chunked_linear", "cuda_linear", "gather_sparse", "triton_sparse")
@@ -214,6 +214,23 @@ def test_how_many_keys_each_query_sees(backend, device, q_len, kv_len, options, 
     skip_unless_eligible(backend, query, key, value, backward=False, **options)
     output = ad.attention(query, key, value, **options, backend=backend)
     assert (output[0, 0] > 0).sum(-1).tolist() == counts
+
+
+@softmax_backends
+@pytest.mark.parametrize("left", [0, 40])
+def test_gradients_under_a_narrow_window_at_the_bottom_right(backend, device, left):
+    batch, kv_heads = (1, 1) if device == "cpu" else (2, 5)
+    tensors = training(qkv((batch, 4 * kv_heads, 257, 128), 641, kv_heads, device=device))
+    options = {"window": (left, 0), "align": "bottom_right", "scale": 0.07, "enable_gqa": True}
+    skip_unless_eligible(backend, *tensors, **options)
+    if left:
+        assert_matches(on(backend), *tensors, **options)
+        return
+    # One key has all the weight, so dq and dk are differences of equal sums: 0, but for rounding.
+    seed = torch.randn_like(tensors[0])
+    found = gradients(ad.attention(*tensors, **options, backend=backend), tensors, seed)
+    wanted = gradients(formula(*(x.double() for x in tensors), **options), tensors, seed.double())
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
 
 @softmax_backends

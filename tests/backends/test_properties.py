@@ -5,32 +5,44 @@ import pytest
 import attn_dispatch as ad
 from attn_dispatch import registry
 from attn_dispatch.requirements import Installed
+from tests.disguises import disguised, harder_problem
 from tests.oracle import assert_matches
-from tests.problems import check_if_eligible, random_problem, targets
+from tests.problems import check_if_eligible, on, random_problem, targets
 
 SHARDS = 8
 SEEDS = 400  # for each shard
 # Problems for each shard. Each new kind of call costs a backend that compiles some seconds.
-QUOTA, COMPILING_QUOTA = 20, 2
+QUOTA, COMPILING_QUOTA, CPU_SWEEP_QUOTA = 20, 2, 5
+
+
+def check_shard(backend, device, shard, quota, problem, through):
+    compiles = any(isinstance(need, Installed) for need in registry.backends()[backend].requires)
+    checked, failures = 0, []
+    for seed in range(shard * SEEDS, (shard + 1) * SEEDS):
+        tensors, options = problem(seed, device)
+        try:
+            checked += check_if_eligible(backend, *tensors, through=through, **options)
+        except Exception as error:
+            checked += 1
+            call = ad.explain(*tensors, **options).call
+            failures.append(f"seed {seed}: {call}: {type(error).__name__}: {error}")
+        if checked == (COMPILING_QUOTA if compiles else quota):
+            break
+    assert not failures, "\n".join(failures)
+    assert checked, f"no random problem reaches {backend}: widen tests/problems.py"
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 @targets()
 def test_backend_matches_the_formula(backend, device, shard):
-    compiles = any(isinstance(need, Installed) for need in registry.backends()[backend].requires)
-    checked, failures = 0, []
-    for seed in range(shard * SEEDS, (shard + 1) * SEEDS):
-        tensors, options = random_problem(seed, device)
-        try:
-            checked += check_if_eligible(backend, *tensors, **options)
-        except Exception as error:
-            checked += 1
-            call = ad.explain(*tensors, **options).call
-            failures.append(f"seed {seed}: {call}: {type(error).__name__}: {error}")
-        if checked == (COMPILING_QUOTA if compiles else QUOTA):
-            break
-    assert not failures, "\n".join(failures)
-    assert checked, f"no random problem reaches {backend}: widen tests/problems.py"
+    check_shard(backend, device, shard, QUOTA, random_problem, on)
+
+
+@pytest.mark.parametrize("shard", range(SHARDS, 2 * SHARDS))
+@targets()
+def test_sweep_of_options_strides_and_values(backend, device, shard):
+    quota = CPU_SWEEP_QUOTA if device == "cpu" else QUOTA
+    check_shard(backend, device, shard, quota, harder_problem, disguised)
 
 
 @pytest.mark.parametrize("seed", range(12))

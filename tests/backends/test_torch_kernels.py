@@ -1,6 +1,7 @@
 """The kernels that ship in torch: their operators' signatures, and our rules beside torch's."""
 
 import itertools
+import runpy
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attn_dispatch as ad
 from attn_dispatch import registry
+from tests.oracle import assert_matches
 from tests.problems import qkv
 
 ALLOWED_BY_TORCH = {
@@ -76,6 +78,51 @@ def test_rules_for_gpus_that_are_not_here(name, gpu, dim, train, code):
     tensors = qkv((1, 2, 128, dim), dtype=torch.float16, device="meta", requires_grad=train)
     reasons = ad.explain(*tensors, gpu=gpu).rejected.get(name, ())
     assert [reason.code for reason in reasons] == ([code] if code else [])
+
+
+@pytest.mark.parametrize(
+    ("sm", "cudnn", "queries", "refused"),
+    [
+        (100, "9.18.1", 1, False),
+        (100, "9.19", 1, True),
+        (103, "9.24.0", 1, True),
+        (103, "9.24.1", 1, False),
+        (110, "9.25.0", 1, True),
+        (110, "9.25.1", 1, False),
+        (100, "9.19.0", 2, False),
+        (90, "9.19.0", 1, False),
+        (120, "9.19.0", 1, False),
+    ],
+)
+def test_cudnn_releases_that_are_wrong_for_one_query(sm, cudnn, queries, refused):
+    tensors = qkv((1, 2, queries, 64), kv_len=512, dtype=torch.float16, device="meta")
+    reasons = ad.explain(*tensors, gpu=ad.Gpu(sm=sm, cudnn=cudnn)).rejected.get("cudnn", ())
+    assert [reason.code for reason in reasons] == ["version"] * refused
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [
+        ("cudnn", "_scaled_dot_product_cudnn_attention"),
+        ("torch_flash", "_scaled_dot_product_flash_attention"),
+        ("torch_efficient", "_scaled_dot_product_efficient_attention"),
+        ("torch_sdpa", "_scaled_dot_product_flash_attention_for_cpu"),
+    ],
+)
+def test_a_missing_operator_rejects_its_backend_alone(name, operator, monkeypatch):
+    tensors = qkv((1, 2, 128, 64), dtype=torch.float16)
+    gpu = None if name == "torch_sdpa" else "sm90"
+    before = ad.explain(*tensors, gpu=gpu).eligible.keys()
+    monkeypatch.delattr(torch, operator)
+    monkeypatch.setattr(registry, "_backends", registry.backends())  # put back afterwards
+    runpy.run_module(f"attn_dispatch.backends.{name}")  # as a first import would
+    decision = ad.explain(*tensors, gpu=gpu)
+    assert before - decision.eligible.keys() == {name}
+    assert [(why.code, why.got) for why in decision.rejected[name]] == [
+        ("unavailable", f"no torch.{operator}")
+    ]
+    assert_matches(ad.attention, *tensors)
 
 
 @pytest.mark.gpu

@@ -39,7 +39,9 @@ def test_packed_sequences_that_are_empty_or_leave_rows_over(backend):
         ((0, 0, 0, 0), (0, 300, 500, 800)),
     ]:
         packed = ad.Packed(indices(*cu_q), indices(*cu_k), 250, 300)
-        assert_matches(on(backend), *tensors, seqlens=packed, **options)
+        backward = backend != "flash_attn4"
+        with torch.set_grad_enabled(backward):
+            assert_matches(on(backend), *tensors, backward=backward, seqlens=packed, **options)
 
 
 @pytest.mark.gpu
