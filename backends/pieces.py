@@ -62,9 +62,11 @@ def height_of(call: Call) -> int:
 def work(call: Call) -> tuple[float, float]:
     """About how many query-key pairs the pieces hold, and how many pieces there are."""
     pairs, sequences = roofline.live_pairs(call.but(density=1.0)), max(call.sequences, 1)
+    queries = call.q_len / sequences if call.packed_queries else call.q_len
+    if _merges(call) and queries == call.max_q <= height_of(call) and call.packed_queries:
+        sequences = math.ceil(call.q_len / MERGED_ROWS)
     if call.band == (None, None):
         return pairs, sequences
-    queries = call.q_len / sequences if call.packed_queries else call.q_len
     height = min(height_of(call), queries)
     edges = sum(side is not None for side in call.band)
     hidden = call.batch * call.heads * call.q_len * height * edges / 2
@@ -120,15 +122,20 @@ def _sequences(call: Call, x: Inputs) -> Iterator[Piece]:
             yield Piece(sequence, 1, row, q_len, key, end - key, position)
 
 
+def _merges(call: Call) -> bool:
+    """Whether like sequences are a view with a batch dimension. Pages and masks' blocks are not."""
+    masked = call.mask_shape or call.bias_shape or call.block
+    return not (call.page_size or (call.seqlens == "packed" and masked))
+
+
 def _merged(call: Call, sequences: Iterator[Piece]) -> list[Piece]:
-    packed = call.seqlens == "packed"
-    if call.page_size or (packed and (call.mask_shape or call.bias_shape or call.block)):
+    if not _merges(call):
         return list(sequences)
     merged: list[Piece] = []
     for piece in sequences:
         if merged and piece.q_len == merged[-1].q_len:
             sequence, batch, row, q_len, key, kv_len, position = merged[-1]
-            shift = batch if packed else 0
+            shift = batch if call.packed_queries else 0
             following = (row + shift * q_len, q_len, key + shift * kv_len, kv_len, position)
             if piece == (sequence + batch, 1, *following) and shift * q_len < MERGED_ROWS:
                 merged[-1] = Piece(sequence, batch + 1, row, q_len, key, kv_len, position)

@@ -45,7 +45,8 @@ def disguised(backend):
         rng = random.Random(f"disguise {torch.initial_seed()}")
         sizes = (1, 1, 1)
         if "linear" not in options:
-            sizes = rng.choice([sizes, (16, 16, 1), (1 / 16, 16, 64), (16, 1, 1 / 16)])
+            big = 4 if query.dtype == torch.float16 else 256  # gradients shrink by its square
+            sizes = rng.choice([sizes, (big, big, 1), (1 / big, big, big), (big, 1, 1 / big)])
             options["scale"] = options.get("scale", query.shape[3] ** -0.5) / sizes[0] / sizes[1]
         tensors = [among_nan(x * n, rng) for x, n in zip((query, key, value), sizes, strict=True)]
         masks = attn_mask if isinstance(attn_mask, tuple) else (attn_mask,)

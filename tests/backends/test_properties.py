@@ -4,6 +4,7 @@ import pytest
 
 import attn_dispatch as ad
 from attn_dispatch import registry
+from attn_dispatch.backends import pieces
 from attn_dispatch.requirements import Installed
 from tests.disguises import disguised, harder_problem
 from tests.oracle import assert_matches
@@ -43,6 +44,15 @@ def test_backend_matches_the_formula(backend, device, shard):
 def test_sweep_of_options_strides_and_values(backend, device, shard):
     quota = CPU_SWEEP_QUOTA if device == "cpu" else QUOTA
     check_shard(backend, device, shard, quota, harder_problem, disguised)
+
+
+def test_sweep_of_the_repairs_that_a_gpu_uses(monkeypatch):
+    def with_seqlens(seed, device):
+        problems = (harder_problem(SEEDS * seed + i, device) for i in range(SEEDS))
+        return next(problem for problem in problems if "seqlens" in problem[1])
+
+    monkeypatch.setattr(pieces, "can_cut", lambda _: False)
+    check_shard("torch_sdpa", "cpu", 1, QUOTA, with_seqlens, disguised)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -7,14 +7,16 @@ import pytest
 import torch
 
 import attn_dispatch as ad
+from attn_dispatch.backends import pieces
 from tests.oracle import assert_matches
 from tests.problems import is_eligible, on, targets
 
 HEADS, KV_HEADS, DIM, PAGE = 4, 2, 64, 16
+KINDS = ["packed", "packed unevenly", "lengths", "starts", "paged", "paged, queries packed"]
+FORMS = ["plain", "causal, with an LSE", "window", "bias", "mask", "soft cap"]
 # These have tests of their own.
-backends = targets(
-    "chunked_linear", "cuda_linear", "gather_sparse", "triton_decode", "triton_fused", "triton_sparse"
-)  # fmt: skip
+TRITON = ("triton_decode", "triton_fused", "triton_sparse")
+backends = targets("chunked_linear", "cuda_linear", "gather_sparse", *TRITON)
 
 
 class Batch(NamedTuple):
@@ -95,14 +97,7 @@ def eligible_pass(backend, tensors, options):
     pytest.skip(f"{backend} refuses this call")
 
 
-@backends
-@pytest.mark.parametrize(
-    "form", ["plain", "causal, with an LSE", "window", "bias", "mask", "soft cap"]
-)
-@pytest.mark.parametrize(
-    "kind", ["packed", "packed unevenly", "lengths", "starts", "paged", "paged, queries packed"]
-)
-def test_nothing_outside_a_sequence_reaches_it(backend, device, kind, form):
+def check_strangers(backend, device, kind, form):
     batch = batch_of(kind, device)
     tensors = tensors_of(batch, device, torch.float32 if device == "cpu" else torch.bfloat16)
     options, seed = options_of(form, batch, tensors[0]), torch.randn_like(tensors[0])
@@ -111,9 +106,7 @@ def test_nothing_outside_a_sequence_reaches_it(backend, device, kind, form):
     clean = results(backend, tensors, seed, options, backward)
     queries, keys = (x[:, None, :, None].to(device) for x in (batch.queries, batch.keys))
     for poison in (math.nan, math.inf):
-        dirty = [
-            x.where(own, poison) for x, own in zip(tensors, (queries, keys, keys), strict=True)
-        ]
+        dirty = [tensors[0].where(queries, poison), *(x.where(keys, poison) for x in tensors[1:])]
         if form == "bias":
             own = queries & batch.columns.to(device)
             options["attn_mask"] = options["attn_mask"].where(own, poison)
@@ -122,6 +115,20 @@ def test_nothing_outside_a_sequence_reaches_it(backend, device, kind, form):
             torch.testing.assert_close(
                 [x.where(own, 0) for x in parts], [x.where(own, 0) for x in wanted]
             )
+
+
+@backends
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_outside_a_sequence_reaches_it(backend, device, kind, form):
+    check_strangers(backend, device, kind, form)
+
+
+@pytest.mark.parametrize("form", FORMS[:-1])
+@pytest.mark.parametrize("kind", KINDS)
+def test_nor_through_the_repairs_that_a_gpu_uses(kind, form, monkeypatch):
+    monkeypatch.setattr(pieces, "can_cut", lambda _: False)
+    check_strangers("torch_sdpa", "cpu", kind, form)
 
 
 @backends
@@ -139,14 +146,12 @@ def test_pages_behind_a_window_may_have_been_freed(backend, device, kind, softca
     torch.testing.assert_close(results(backend, tensors, seed, options, backward), clean)
 
 
-@backends
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["naive", "cudnn", "torch_efficient", "torch_flash"])
 @pytest.mark.parametrize("kind", ["packed unevenly", "starts", "paged, queries packed"])
-def test_keeping_them_apart_costs_no_sync(backend, device, kind):
-    if device == "cpu":
-        pytest.skip("only a GPU syncs")
-    batch = batch_of(kind, device)
-    tensors = tensors_of(batch, device, torch.bfloat16)
+def test_keeping_them_apart_costs_no_sync(backend, kind):
+    batch = batch_of(kind, "cuda")
+    tensors = tensors_of(batch, "cuda", torch.bfloat16)
     options, seed = options_of("window", batch, tensors[0]), torch.randn_like(tensors[0])
     backward = eligible_pass(backend, tensors, options)
     first = results(backend, tensors, seed, options, backward)
