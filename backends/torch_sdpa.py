@@ -7,11 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attn_dispatch import geometry, roofline, torch_private
+from attn_dispatch import geometry, registry, roofline, torch_private
 from attn_dispatch.backend import Gradients, Inputs, Outputs, Runner
 from attn_dispatch.call import Call, Feature, Shape
 from attn_dispatch.machine import Machine
-from attn_dispatch.registry import register
 from attn_dispatch.requirements import Devices, Rule
 
 from . import pieces, repairs, torch_kernel
@@ -64,6 +63,8 @@ def _in_pieces(call: Call, inner: Inner) -> Runner:
             bias_dtype=bias and (call.bias_dtype or call.dtype),
             aligned=call.aligned and call.device == "cpu",  # which alone reads any slice
         )
+        if kv_len == 1 and call.training and call.dtype == torch.float32:
+            return registry.reference().prepare(piece)  # see EXACT_FLOAT32_GRADIENTS
         return inner(piece)
 
     def is_causal(piece: pieces.Piece) -> bool:
@@ -155,7 +156,7 @@ def _bias_is_rounded(call: Call, _: Machine) -> torch.dtype | None:
     return None if call.bias_dtype in kept else call.bias_dtype
 
 
-@register
+@registry.register
 class TorchSdpa(TorchKernel):
     """torch's own choice on CPU, MPS, XPU and ROCm."""
 

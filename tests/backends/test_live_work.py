@@ -116,3 +116,10 @@ def test_pieces_that_are_recomputed_keep_their_dropout(backend, monkeypatch):
     weights = on(backend)(query, key, value, **options)
     seed = torch.randn_like(weights)
     torch.testing.assert_close(torch.autograd.grad(weights, value, seed)[0], weights.mT @ seed)
+
+
+def test_a_sequence_of_one_key_gives_it_no_gradient():
+    query, key, value = qkv((2, 2, 200, 128), kv_len=40, requires_grad=True)
+    output = on("torch_sdpa")(query, key, value, seqlens=ad.KVLengths(torch.tensor([1, 40])))
+    found = torch.autograd.grad(output, key, torch.randn_like(output))[0]
+    assert found[1].all() and not found[0].any()

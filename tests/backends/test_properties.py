@@ -48,8 +48,9 @@ def test_sweep_of_options_strides_and_values(backend, device, shard):
 
 def test_sweep_of_the_repairs_that_a_gpu_uses(monkeypatch):
     def with_seqlens(seed, device):
+        # Not float32, in which a sequence of one key tests the kernel's rounding, not the repairs.
         problems = (harder_problem(SEEDS * seed + i, device) for i in range(SEEDS))
-        return next(problem for problem in problems if "seqlens" in problem[1])
+        return next(p for p in problems if "seqlens" in p[1] and p[0][0].dtype != torch.float32)
 
     monkeypatch.setattr(pieces, "can_cut", lambda _: False)
     check_shard("torch_sdpa", "cpu", 1, QUOTA, with_seqlens, disguised)
