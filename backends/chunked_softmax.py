@@ -14,6 +14,8 @@ from attn_dispatch.requirements import Devices, Rule
 from . import naive, pieces, torch_kernel
 from .torch_sdpa import TorchSdpa
 
+KEPT_SCORES = 2**16  # a call with more recomputes them in the backward pass
+
 
 @register
 class ChunkedSoftmax(Backend):
@@ -48,7 +50,8 @@ class ChunkedSoftmax(Backend):
 
     def run(self, call: Call, inputs: Inputs) -> Outputs:
         attend = functools.partial(_attend, call)
-        if pieces.work(call)[0] > naive.slice_scores(call):
+        # Recomputing dropout rewinds the generator, which a first-use check must never do.
+        if pieces.work(call)[0] > (naive.slice_scores(call) if call.dropout_p else KEPT_SCORES):
             attend = naive.recomputed(call, attend)
         return pieces.run(call, inputs, pieces.cut(call, inputs), attend)
 

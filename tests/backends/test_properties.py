@@ -1,6 +1,7 @@
 """Every registered backend, on random calls that it claims, against the float64 formula."""
 
 import pytest
+import torch
 
 import attn_dispatch as ad
 from attn_dispatch import registry
