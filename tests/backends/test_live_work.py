@@ -63,8 +63,8 @@ def work_of(backend, tokens, training, seqlens=None, **options):
 def test_ten_times_the_tokens_take_at_most_twelve_times_the_work(backend, form, training):
     def work(times):
         if form == "window":
-            return work_of(backend, 320 * times, training, window=(31, 0))
-        return work_of(backend, 128 * times, training, packed([48, 80] * times), is_causal=True)
+            return work_of(backend, 640 * times, training, window=(31, 0))
+        return work_of(backend, 512 * times, training, packed([200, 312] * times), is_causal=True)
 
     assert work(10).total < 12 * work(1).total
 
