@@ -189,7 +189,8 @@ def _planned(x: Inputs, options: Options, backend: Names) -> Any:
     if type(x[0]) in PLAIN_TENSORS and not dispatch_modes():
         try:
             plan = plans.get(identity := key_of(x, options, backend))
-        except (AttributeError, TypeError, RuntimeError):  # the slow path finds out why
+        except (AttributeError, TypeError, RuntimeError) as error:  # the slow path finds out why
+            reraise_interruption(error)
             identity = None
     if plan is None:
         return _unplanned(x, _new(Options, options), backend, identity)

@@ -47,7 +47,7 @@ class CudaLinear(KernelBackend):
     requires = (
         Needs(Feature.LINEAR),
         Sm(min=75, max=121),
-        Installed("cuda-core", min="0.5"),
+        Installed("cuda-bindings", min="12"),
         DTypes(torch.float16, torch.bfloat16, torch.float32),
         Rule(
             "head_dim", f"at most {MAX_FEATURES} features and value dim {MAX_VALUE_DIM}", _too_wide
