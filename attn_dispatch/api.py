@@ -25,6 +25,7 @@ from attn_dispatch.describe import describe, wanted_gradients
 from attn_dispatch.dispatch.choose import Choice, Forced
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.dispatch.plans import Plan, forced_by, keep, key_of, plans
+from attn_dispatch.errors import reraise_interruption
 from attn_dispatch.frame import frame_of
 from attn_dispatch.machine import Gpu, imagined, machine_of
 from attn_dispatch.options import Linear, SeqLens

@@ -4,7 +4,6 @@ Dynamo traces the questions in this module, so they keep to plain Python.
 """
 
 import contextlib
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,8 +13,9 @@ from torch.nn import functional
 
 from attn_dispatch import flat, torch_private
 from attn_dispatch.backend import Inputs
+from attn_dispatch.locks import ForkSafeLock
 
-lock = threading.RLock()  # held to change F.scaled_dot_product_attention
+lock = ForkSafeLock()  # held to change F.scaled_dot_product_attention
 stand_in: Any = None  # what `patch_sdpa()` has put there
 _borrowers = 0
 
@@ -84,14 +84,14 @@ def _name_given_back() -> Iterator[None]:
     Only with the patch lifted are both true. Other threads meanwhile get torch's own kernels.
     """
     global _borrowers
-    with lock:
+    with lock.current:
         _borrowers += 1
         if functional.scaled_dot_product_attention is stand_in:
             functional.scaled_dot_product_attention = torch_private.torch_sdpa()
     try:
         yield
     finally:
-        with lock:
+        with lock.current:
             _borrowers -= 1
             lifted = functional.scaled_dot_product_attention is torch_private.torch_sdpa()
             if lifted and stand_in is not None and not _borrowers:

@@ -1,6 +1,5 @@
 """`Report`: a program's attention calls, what served them, and what could be faster."""
 
-import threading
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -11,7 +10,9 @@ from attn_dispatch.advice import hints, seconds_gained
 from attn_dispatch.call import Call, Feature, dtype_name
 from attn_dispatch.dispatch.buckets import bucket_of, kind_of
 from attn_dispatch.dispatch.decision import Decision
+from attn_dispatch.locks import ForkSafeLock
 
+_lock = ForkSafeLock()
 REMEMBERED_DECISIONS = 4096
 
 
@@ -63,12 +64,11 @@ class Report:
         self._rows: dict[Hashable, Row] = {}
         # A repeated call brings the same object. Holding it keeps its id from being reused.
         self._seen: dict[int, tuple[Decision, Row]] = {}
-        self._lock = threading.Lock()
         for decision in decisions:
             self.append(decision)
 
     def append(self, decision: Decision) -> None:
-        with self._lock:
+        with _lock.current:
             seen = self._seen.get(id(decision))
             row = self._place(decision) if seen is None else seen[1]
             row.count += 1
@@ -84,7 +84,7 @@ class Report:
         return row
 
     def _sorted_rows(self) -> list[Row]:
-        with self._lock:
+        with _lock.current:
             return sorted(self._rows.values(), key=lambda row: -row.count)
 
     def to_dict(self) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def attention(x: Inputs, options: Options, backend: str | Sequence[str] | None) 
         nonce = torch.rand(8, device=x.query.device).sum()
     output, lse, kv, k_sum, _ = operator(
         *flat.differentiable(x), mask, first, second, third,
-        None if x.sparse is None else x.sparse.layout, nonce,
+        None if x.sparse is None else x.sparse.blocks.data, nonce,
         0 if x.sparse is None else x.sparse.block,
         kind, max_q, max_k, options.dropout_p, options.is_causal,
         scale if scale is None or scale > 0 else -scale if scale < 0 else 1.0,

@@ -61,7 +61,7 @@ def _sparse_of(layout: Tensor, block: int) -> BlockSparse:
     if known is None or known.derived("stamp", lambda: None) != stamp:
         if known is None:
             weakref.finalize(layout, _layouts.pop, id(layout), None)
-        known = _layouts[id(layout)] = BlockSparse(layout, block)
+        known = _layouts[id(layout)] = BlockSparse.from_blocks(layout, block)
         known.derived("stamp", lambda: stamp)
     return known
 

@@ -13,13 +13,6 @@ from attn_dispatch.call import Call
 
 
 @contextlib.contextmanager
-def aside(device: torch.device, training: bool) -> Iterator[None]:
-    """`shielded`, for code that sets the random state: that is put back afterwards."""
-    with forked_rng(device), shielded(training):
-        yield
-
-
-@contextlib.contextmanager
 def shielded(training: bool) -> Iterator[None]:
     """Keep saved-tensor hooks, dispatch modes and autocast from what runs inside."""
     with (

@@ -59,13 +59,13 @@ class patch_sdpa:
     """
 
     def __init__(self) -> None:
-        with overrides.lock:
+        with overrides.lock.current:
             if not _holders:
                 _switch_on()
             _holders.add(self)
 
     def undo(self) -> None:
-        with overrides.lock:
+        with overrides.lock.current:
             _holders.discard(self)
             if not _holders:
                 _restore.close()

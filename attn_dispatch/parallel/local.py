@@ -72,13 +72,7 @@ def regrouped(keys: Tensor, dim: int, heads: range, group: int) -> Tensor:
 
 def sparse_part(sparse: BlockSparse, batch: range, heads: range) -> BlockSparse:
     """The layout for some batch entries and heads. It is kept, and its tables with it."""
-    if all(size == 1 for size in sparse.layout.shape[:-2]):
+    entries, grids = sparse.blocks.sizes[:2]
+    if entries == grids == 1:
         return sparse
-
-    def build() -> BlockSparse:
-        grid = sparse.grid(sparse.layout.device)
-        for dim, rows in enumerate((batch, heads)):
-            grid = grid if grid.shape[dim] == 1 else part_of(grid, dim, rows)
-        return BlockSparse(grid, sparse.block)
-
-    return sparse.derived(("part", batch, heads), build)
+    return sparse.members(range(1) if entries == 1 else batch, range(1) if grids == 1 else heads)

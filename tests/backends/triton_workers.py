@@ -41,6 +41,21 @@ def _worker(interpret):
 
 def _set_mode(interpret):
     os.environ["TRITON_INTERPRET"] = interpret
+    if interpret == "1":
+        _let_scalars_index()
+
+
+def _let_scalars_index():
+    """Triton 3.6's interpreter takes int() of an array of one, which NumPy refuses from 2.4."""
+    from triton.runtime import interpreter
+
+    usual = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        usual(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
 
 
 def _compile_launches(sm, function, args, kwargs):
