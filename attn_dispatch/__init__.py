@@ -4,21 +4,11 @@ from pathlib import Path as _Path
 
 from attn_dispatch import parallel
 from attn_dispatch.api import attention, explain
-from attn_dispatch.backend import Backend, Gradients, Inputs, Outputs
-from attn_dispatch.block_sparse import BlockSparse
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.config import configure
-from attn_dispatch.dispatch.decision import Decision
-from attn_dispatch.errors import ConfigError, NoBackendError
-from attn_dispatch.favor import Favor
-from attn_dispatch.forcing import use_backend
-from attn_dispatch.integrations.sdpa import patch_sdpa
-from attn_dispatch.machine import Gpu, Machine
-from attn_dispatch.merge import merge
-from attn_dispatch.options import KVLengths, Linear, LinearState, Packed, Paged
-from attn_dispatch.recording import record
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import (
+from attn_dispatch.contract.backend import Backend, Gradients, Inputs, Outputs
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Gpu, Machine
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import (
     Devices,
     DTypes,
     HeadDim,
@@ -28,6 +18,17 @@ from attn_dispatch.requirements import (
     SeqLen,
     Sm,
 )
+from attn_dispatch.dispatch.decision import Decision
+from attn_dispatch.errors import ConfigError, NoBackendError
+from attn_dispatch.integrations.sdpa import patch_sdpa
+from attn_dispatch.merge import merge
+from attn_dispatch.options.block_sparse import BlockSparse
+from attn_dispatch.options.favor import Favor
+from attn_dispatch.options.linear import Linear, LinearState
+from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
+from attn_dispatch.reporting.recording import record
+from attn_dispatch.settings.config import configure
+from attn_dispatch.settings.forcing import use_backend
 
 __all__ = [
     "Backend",

@@ -8,8 +8,18 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from attn_dispatch import beams, compiled, flat, overrides, torch_private
-from attn_dispatch.arguments import (
+from attn_dispatch import compiled, torch_private
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.call import Window
+from attn_dispatch.contract.machine import Gpu, imagined, machine_of
+from attn_dispatch.contract.registry import REFERENCE
+from attn_dispatch.dispatch.choose import Choice, Forced
+from attn_dispatch.dispatch.decision import Decision
+from attn_dispatch.dispatch.plans import Plan, forced_by, keep, key_of, plans
+from attn_dispatch.errors import reraise_interruption
+from attn_dispatch.frontend import beams, overrides
+from attn_dispatch.frontend.arguments import (
     Masks,
     Options,
     check_tensor,
@@ -18,18 +28,11 @@ from attn_dispatch.arguments import (
     with_linear,
     with_masks,
 )
-from attn_dispatch.arrange import arrange
-from attn_dispatch.backend import Inputs
-from attn_dispatch.call import Window
-from attn_dispatch.describe import describe, wanted_gradients
-from attn_dispatch.dispatch.choose import Choice, Forced
-from attn_dispatch.dispatch.decision import Decision
-from attn_dispatch.dispatch.plans import Plan, forced_by, keep, key_of, plans
-from attn_dispatch.errors import reraise_interruption
-from attn_dispatch.frame import frame_of
-from attn_dispatch.machine import Gpu, imagined, machine_of
-from attn_dispatch.options import Linear, SeqLens
-from attn_dispatch.registry import REFERENCE
+from attn_dispatch.frontend.arrange import arrange
+from attn_dispatch.frontend.describe import describe, wanted_gradients
+from attn_dispatch.frontend.frame import frame_of
+from attn_dispatch.options.linear import Linear
+from attn_dispatch.options.seqlens import SeqLens
 from attn_dispatch.torch_private import PLAIN_TENSORS, dispatch_modes
 
 Names = str | Sequence[str] | None
@@ -218,7 +221,7 @@ def _unplanned(x: Inputs, options: Options, backend: Names, key: Hashable = None
 
 def _not_plain(x: Inputs, options: Options, backend: Names) -> Any:
     if hasattr(x.query, "device_mesh"):
-        from attn_dispatch.parallel import dtensor  # slow to import
+        from attn_dispatch.frontend import dtensor  # slow to import
 
         if dtensor.splits_cleanly(x, options):
             return dtensor.attention(x, options, backend)

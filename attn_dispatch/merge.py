@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from attn_dispatch.arguments import FLOATS, check_tensor
+from attn_dispatch.frontend.arguments import FLOATS, check_tensor
 
 
 def merge(

@@ -11,14 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attn_dispatch import roofline, torch_private
-from attn_dispatch.backend import Gradients, Inputs, Outputs
-from attn_dispatch.call import Call, Feature, LinearSpec
-from attn_dispatch.kernel_backend import KernelBackend
-from attn_dispatch.machine import Machine
-from attn_dispatch.options import LinearState
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import Needs
+from attn_dispatch import torch_private
+from attn_dispatch.contract import roofline
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.call import Call, Feature, LinearSpec
+from attn_dispatch.contract.kernel_backend import KernelBackend
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import Needs
+from attn_dispatch.options.linear import LinearState
 
 CHUNK = 64  # tokens that attend to each other directly, not through the state
 # The size of one temporary: a CPU wants it in cache, and a GPU wants few launches.

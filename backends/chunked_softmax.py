@@ -4,14 +4,15 @@ import functools
 
 import torch
 
-from attn_dispatch import geometry, roofline
-from attn_dispatch.backend import Backend, Inputs, Outputs
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.machine import Machine
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import Devices, Rule
+from attn_dispatch.contract import geometry, roofline
+from attn_dispatch.contract.backend import Backend, Inputs, Outputs
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import Devices, Rule
 
-from . import naive, pieces, torch_kernel
+from . import naive
+from ._shared import pieces, torch_kernel
 from .torch_sdpa import TorchSdpa
 
 KEPT_SCORES = 2**16  # a call with more recomputes them in the backward pass

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from attn_dispatch.backend import Gradients, Inputs, Outputs
-from attn_dispatch.call import Call
-from attn_dispatch.machine import Machine, version_text
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import DTypes, Rejection, Requirement, Rule, SeqLen, Sm
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.machine import Machine, version_text
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import DTypes, Rejection, Requirement, Rule, SeqLen, Sm
 
-from . import repairs, torch_kernel
-from .repairs import round_up
-from .torch_kernel import TorchKernel, additive_mask, aten
+from ._shared import repairs, torch_kernel
+from ._shared.repairs import round_up
+from ._shared.torch_kernel import TorchKernel, additive_mask, aten
 
 
 def _is_native(call: Call) -> bool:

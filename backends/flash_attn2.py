@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attn_dispatch import geometry, roofline
-from attn_dispatch.backend import Gradients, Inputs, Outputs
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.machine import Machine
-from attn_dispatch.options import KVLengths, Packed, Paged
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import DTypes, HeadDim, Installed, Rule, Sm
+from attn_dispatch.contract import geometry, roofline
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import DTypes, HeadDim, Installed, Rule, Sm
+from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
 
-from . import flash_common, repairs, torch_kernel
-from .flash_common import from_kernel, is_cached, kernel_qkv, to_kernel
-from .torch_kernel import TorchKernel, zero_idle_rows
+from ._shared import flash_common, repairs, torch_kernel
+from ._shared.flash_common import from_kernel, is_cached, kernel_qkv, to_kernel
+from ._shared.torch_kernel import TorchKernel, zero_idle_rows
 
 PAGE_MULTIPLE = 256
 WIDE_DROPOUT_BYTES = 144 * 1024  # of shared memory, for a backward pass past head dim 192

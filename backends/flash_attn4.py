@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch import config, roofline
-from attn_dispatch.backend import Gradients, Inputs, Outputs, Runner
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.kernel_backend import KernelBackend
-from attn_dispatch.machine import Machine
-from attn_dispatch.options import KVLengths, Packed, Paged
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import DTypes, HeadDim, Installed, Rule, Sm
+from attn_dispatch.contract import roofline
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs, Runner
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.kernel_backend import KernelBackend
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import DTypes, HeadDim, Installed, Rule, Sm
+from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
+from attn_dispatch.settings import config
 
-from . import flash_common, repairs, torch_kernel
-from .flash_common import from_kernel, is_cached, kernel_qkv, to_kernel
-from .repairs import Inner, round_up
+from ._shared import flash_common, repairs, torch_kernel
+from ._shared.flash_common import from_kernel, is_cached, kernel_qkv, to_kernel
+from ._shared.repairs import Inner, round_up
 
 CACHE_SWITCH = "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"
 CACHE_FOLDER = "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR"

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attn_dispatch import geometry, roofline
-from attn_dispatch.backend import Gradients, Inputs, Outputs
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.grids import Grid, is_readable
-from attn_dispatch.kernel_backend import KernelBackend
-from attn_dispatch.machine import Machine
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import Needs
+from attn_dispatch.contract import geometry, roofline
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.kernel_backend import KernelBackend
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import Needs
+from attn_dispatch.options.grids import Grid, is_readable
 
-from .repairs import without_garbage
+from ._shared.repairs import without_garbage
 
 # Elements of scores, keys and values in one piece: a CPU wants them in its cache, and an
 # accelerator wants few launches.

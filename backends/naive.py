@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from attn_dispatch import geometry, roofline
-from attn_dispatch.backend import Backend, Inputs, Outputs, Runner
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.machine import Machine
-from attn_dispatch.options import LinearState
-from attn_dispatch.registry import register
+from attn_dispatch.contract import geometry, roofline
+from attn_dispatch.contract.backend import Backend, Inputs, Outputs, Runner
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.registry import register
+from attn_dispatch.options.linear import LinearState
 
-from . import tiles
-from .repairs import gather_pages, without_garbage
+from ._shared import tiles
+from ._shared.repairs import gather_pages, without_garbage
 
 # Scores held at once. Queries are worked through in slices of this many scores.
 SLICE_SCORES = {"cpu": 2**23, "cuda": 2**26}

@@ -6,17 +6,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attn_dispatch import geometry, roofline
-from attn_dispatch.backend import Gradients, Inputs, Outputs
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.machine import Machine
-from attn_dispatch.options import Packed
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import BF16_NEEDS_SM80, DTypes, HeadDim, Sm
+from attn_dispatch.contract import geometry, roofline
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import BF16_NEEDS_SM80, DTypes, HeadDim, Sm
+from attn_dispatch.options.seqlens import Packed
 
-from . import repairs, torch_kernel
-from .repairs import round_up
-from .torch_kernel import GRID_LIMIT, TorchKernel, additive_mask, aten, lengths, zero_idle_rows
+from ._shared import repairs, torch_kernel
+from ._shared.repairs import round_up
+from ._shared.torch_kernel import (
+    GRID_LIMIT,
+    TorchKernel,
+    additive_mask,
+    aten,
+    lengths,
+    zero_idle_rows,
+)
 
 LSE_ROWS = 32  # the kernel pads its LSE to a multiple of this
 NO_MASK, TOP_LEFT, BOTTOM_RIGHT = range(3)

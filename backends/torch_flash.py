@@ -5,16 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from attn_dispatch.backend import Gradients, Inputs, Outputs
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.machine import Machine
-from attn_dispatch.options import Packed
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import DTypes, HeadDim, Rule, Sm
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import DTypes, HeadDim, Rule, Sm
+from attn_dispatch.options.seqlens import Packed
 
-from . import flash_common, repairs, torch_kernel
-from .flash_common import from_kernel, to_kernel
-from .torch_kernel import GRID_LIMIT, TorchKernel, aten, zero_idle_rows
+from ._shared import flash_common, repairs, torch_kernel
+from ._shared.flash_common import from_kernel, to_kernel
+from ._shared.torch_kernel import GRID_LIMIT, TorchKernel, aten, zero_idle_rows
 
 
 def _too_wide_to_train(call: Call, machine: Machine) -> str | None:

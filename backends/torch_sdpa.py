@@ -7,15 +7,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attn_dispatch import geometry, registry, roofline, torch_private
-from attn_dispatch.backend import Gradients, Inputs, Outputs, Runner
-from attn_dispatch.call import Call, Feature, Shape
-from attn_dispatch.machine import Machine
-from attn_dispatch.requirements import Devices, Rule
+from attn_dispatch import torch_private
+from attn_dispatch.contract import geometry, registry, roofline
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs, Runner
+from attn_dispatch.contract.call import Call, Feature, Shape
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.requirements import Devices, Rule
 
-from . import pieces, repairs, torch_kernel
-from .repairs import Inner
-from .torch_kernel import TorchKernel, additive_mask, aten
+from ._shared import pieces, repairs, torch_kernel
+from ._shared.repairs import Inner
+from ._shared.torch_kernel import TorchKernel, additive_mask, aten
 
 # With fewer keys than its vectors are wide, the CPU kernel turns a NaN row to zeros.
 VECTOR_WIDTH = 16

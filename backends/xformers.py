@@ -11,17 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch import geometry, roofline
-from attn_dispatch.backend import Gradients, Inputs, Outputs
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.machine import Machine, installed
-from attn_dispatch.options import Packed
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import BF16_NEEDS_SM80, DTypes, HeadDim, Installed, Rule, Sm
+from attn_dispatch.contract import geometry, roofline
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Machine, installed
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import (
+    BF16_NEEDS_SM80,
+    DTypes,
+    HeadDim,
+    Installed,
+    Rule,
+    Sm,
+)
+from attn_dispatch.options.seqlens import Packed
 
-from . import flash_common, repairs, torch_kernel
-from .repairs import round_up
-from .torch_kernel import GRID_LIMIT, TorchKernel, additive_mask, zero_idle_rows
+from ._shared import flash_common, repairs, torch_kernel
+from ._shared.repairs import round_up
+from ._shared.torch_kernel import GRID_LIMIT, TorchKernel, additive_mask, zero_idle_rows
 
 HOST_LAUNCHES = 20  # its own dispatch, on top of a kernel that is usually torch's
 

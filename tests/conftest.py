@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch import registry
+from attn_dispatch.contract import registry
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from attn_dispatch import machine
 from attn_dispatch.backends import flash_attn2, flash_attn4, xformers
+from attn_dispatch.contract import machine
 
 ROOT = Path(__file__).parent.parent
 SYMBOL = "_ZN3c105ErrorC2ENS_14SourceLocationESs"  # c10::Error, under the old C++ string ABI

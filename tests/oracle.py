@@ -5,8 +5,9 @@ import math
 
 import torch
 
-from attn_dispatch.block_sparse import BlockSparse
-from attn_dispatch.options import KVLengths, LinearState, Packed, Paged
+from attn_dispatch.options.block_sparse import BlockSparse
+from attn_dispatch.options.linear import LinearState
+from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
 
 
 def formula(

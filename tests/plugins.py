@@ -3,7 +3,7 @@
 import time
 
 import attn_dispatch as ad
-from attn_dispatch import registry
+from attn_dispatch.contract import registry
 
 
 def plugin(name, *, guess=1e-9, delay=0.0, effect=None, **attributes):

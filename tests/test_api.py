@@ -12,9 +12,9 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attn_dispatch as ad
+from tests.compiled.test_compiled import options_for
 from tests.oracle import assert_close, assert_matches, formula
 from tests.problems import on, qkv, targets
-from tests.test_compiled import options_for
 
 close = torch.testing.assert_close
 

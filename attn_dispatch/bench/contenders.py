@@ -7,13 +7,14 @@ from functools import partial
 import torch
 from torch.nn.attention import SDPBackend
 
-from attn_dispatch import Decision, registry
+from attn_dispatch import Decision
 from attn_dispatch.bench.peers import flash, flex, linear, sdpa
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
 from attn_dispatch.bench.results import ATTENTION, SDPA, Kind, Status
 from attn_dispatch.bench.workloads import UsageError, matching
-from attn_dispatch.machine import installed
-from attn_dispatch.requirements import Installed
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.machine import installed
+from attn_dispatch.contract.requirements import Installed
 
 SDPA_NO_CUDNN, EAGER = "sdpa_no_cudnn", "eager"
 OPTIONAL_PACKAGES = ("flash-attn", "flash-attn-4", "xformers", "fla-core")

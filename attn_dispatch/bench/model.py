@@ -21,7 +21,7 @@ from attn_dispatch.bench.results import ATTENTION, Result, Timing
 from attn_dispatch.bench.routing import Routing
 from attn_dispatch.bench.timing import Lane, Track, running
 from attn_dispatch.bench.workloads import FIRST_GENERATE, ModelSpec, UsageError, unknown
-from attn_dispatch.machine import installed
+from attn_dispatch.contract.machine import installed
 
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 CACHE_VARIABLES = (

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attn_dispatch import BlockSparse
 from attn_dispatch.bench.workloads import CallSpec
-from attn_dispatch.grids import SMALL_GRID, checked_shape
+from attn_dispatch.options.grids import SMALL_GRID, checked_shape
 
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of (batch, head, query, key) indices
 SLICE_ELEMENTS = 2**26

@@ -20,7 +20,7 @@ from attn_dispatch.bench.results import Record, Result, Setup, Timing
 from attn_dispatch.bench.timing import Track
 from attn_dispatch.bench.worker import TaskError, Worker
 from attn_dispatch.bench.workloads import FIRST_GENERATE, CallSpec, Case, ModelSpec, UsageError
-from attn_dispatch.machine import installed, machine_of, version_text
+from attn_dispatch.contract.machine import installed, machine_of, version_text
 
 Value = TypeVar("Value")
 

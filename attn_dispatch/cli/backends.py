@@ -7,13 +7,13 @@ from typing import Annotated
 import torch
 import typer
 
-from attn_dispatch import registry
-from attn_dispatch.backend import Backend
 from attn_dispatch.bench.workloads import UsageError
-from attn_dispatch.call import Call, Feature
 from attn_dispatch.cli import options
 from attn_dispatch.cli.output import say, say_json
-from attn_dispatch.machine import Machine, imagined, machine_of
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.backend import Backend
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Machine, imagined, machine_of
 
 MACHINE_CODES = ("device", "sm", "version", "unavailable")
 

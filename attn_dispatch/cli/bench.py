@@ -16,7 +16,7 @@ from attn_dispatch.bench.workloads import UsageError
 from attn_dispatch.cli import conclusions, options, report
 from attn_dispatch.cli.options import words
 from attn_dispatch.cli.output import progress, say, say_json
-from attn_dispatch.machine import installed
+from attn_dispatch.contract.machine import installed
 
 ALL_MODES = (*workloads.CALL_MODES, *workloads.MODEL_MODES)
 MAX_DEFAULT_JOBS = 12

@@ -17,7 +17,7 @@ from attn_dispatch.bench.timing import Track
 from attn_dispatch.bench.workloads import CallSpec, Case
 from attn_dispatch.cli import options
 from attn_dispatch.cli.output import duration, progress, say, say_json
-from attn_dispatch.machine import machine_of
+from attn_dispatch.contract.machine import machine_of
 
 SECONDS_A_CALL = 0.1
 

@@ -12,7 +12,7 @@ import typer
 from attn_dispatch.bench.workloads import UsageError
 from attn_dispatch.cli.output import say, say_json
 from attn_dispatch.integrations.sdpa import patch_sdpa
-from attn_dispatch.recording import report_on_process
+from attn_dispatch.reporting.recording import report_on_process
 
 # Whatever follows SCRIPT is the script's, even if it looks like one of our options.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}

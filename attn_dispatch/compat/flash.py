@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.api import attention
-from attn_dispatch.arguments import check_tensor
-from attn_dispatch.options import Packed, Paged, SeqLens
+from attn_dispatch.frontend.arguments import check_tensor
+from attn_dispatch.options.seqlens import Packed, Paged, SeqLens
 
 WindowSize = Sequence[int | None]
 

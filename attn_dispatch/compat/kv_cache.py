@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn_dispatch.api import attention
 from attn_dispatch.compat.flash import WindowSize, check_rank, translated
-from attn_dispatch.options import KVLengths, Paged, SeqLens
+from attn_dispatch.options.seqlens import KVLengths, Paged, SeqLens
 
 
 @torch.no_grad()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.api import attention
-from attn_dispatch.arguments import check_tensor
-from attn_dispatch.options import Packed, Paged
+from attn_dispatch.frontend.arguments import check_tensor
+from attn_dispatch.options.seqlens import Packed, Paged
 
 _TOP_LEFT = {"is_causal": True}
 _BOTTOM_RIGHT = {"is_causal": True, "align": "bottom_right"}

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from attn_dispatch import flat
-from attn_dispatch.arguments import LinearOptions, Options, checked_options
-from attn_dispatch.arrange import arrange, restore
-from attn_dispatch.backend import Inputs
 from attn_dispatch.compiled import operators
-from attn_dispatch.describe import wanted_gradients
-from attn_dispatch.forcing import thread_state
-from attn_dispatch.frame import frame_of
-from attn_dispatch.options import KVLengths, Packed, Paged
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.frontend.arguments import LinearOptions, Options, checked_options
+from attn_dispatch.frontend.arrange import arrange, restore
+from attn_dispatch.frontend.describe import wanted_gradients
+from attn_dispatch.frontend.frame import frame_of
+from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
+from attn_dispatch.settings.forcing import thread_state
 
 
 def attention(x: Inputs, options: Options, backend: str | Sequence[str] | None) -> Any:

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch import flat, torch_private
-from attn_dispatch.backend import Backend, Inputs, Outputs
+from attn_dispatch import torch_private
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Backend, Inputs, Outputs
+from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.plans import Plan
-from attn_dispatch.kernel_backend import KernelBackend
 
 # From the operator's inputs and results, and the gradients of those, to the inputs' gradients.
 Backward = Callable[[Inputs, Sequence[Tensor], flat.Tensors], flat.Tensors]

@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch import flat, torch_private
-from attn_dispatch.arguments import LinearOptions, Options, compact_copy
-from attn_dispatch.backend import Backend, Inputs
-from attn_dispatch.block_sparse import BlockSparse
+from attn_dispatch import torch_private
 from attn_dispatch.compiled import dropout
 from attn_dispatch.compiled.signature import (
     ARGUMENTS,
@@ -21,10 +18,14 @@ from attn_dispatch.compiled.signature import (
     conformed,
     unshared,
 )
-from attn_dispatch.describe import Wanted
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Backend, Inputs
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.choose import Forced
 from attn_dispatch.dispatch.plans import MOST_PLANS, Plan, forced_by, keep, key_of, plans
+from attn_dispatch.frontend.arguments import LinearOptions, Options, compact_copy
+from attn_dispatch.frontend.describe import Wanted
+from attn_dispatch.options.block_sparse import BlockSparse
 
 _RESULTS = 4
 

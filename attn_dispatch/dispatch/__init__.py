@@ -1,0 +1,1 @@
+"""Choosing a backend for a call: eligibility, measuring, checking and remembering."""

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from attn_dispatch import flat, registry
-from attn_dispatch.backend import Backend, Inputs
-from attn_dispatch.call import Call
+from attn_dispatch.contract import flat, registry
+from attn_dispatch.contract.backend import Backend, Inputs
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.machine import Machine
 from attn_dispatch.dispatch import draws, trial
 from attn_dispatch.dispatch.problem import Problem, shrunk
-from attn_dispatch.machine import Machine
 
 _RESULTS = ("output", "LSE", "state", "state")
 _GRADIENTS = ("query", "key", "value", "bias", "sinks", "ALiBi", "state", "state")

@@ -3,17 +3,18 @@
 import functools
 from typing import NamedTuple
 
-from attn_dispatch import config, registry
-from attn_dispatch.backend import Backend, Inputs
-from attn_dispatch.call import Call
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.backend import Backend, Inputs
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.requirements import Rejection
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.buckets import bucket_of, kind_of
 from attn_dispatch.dispatch.decision import Because, Decision
 from attn_dispatch.dispatch.ledger import PLANNED_SHAPES, Ledger, Ranking
 from attn_dispatch.dispatch.rank import BackendFailure, Contest
 from attn_dispatch.dispatch.store import Store
-from attn_dispatch.machine import Machine
-from attn_dispatch.requirements import Rejection
+from attn_dispatch.settings import config
 
 _REPLANNING = Rejection(
     "setup",

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-from attn_dispatch.call import Call, dtype_name
-from attn_dispatch.machine import Machine
-from attn_dispatch.requirements import Rejection
+from attn_dispatch.contract.call import Call, dtype_name
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.requirements import Rejection
 
 Because = Literal["forced", "rule", "measured", "estimated"]
 

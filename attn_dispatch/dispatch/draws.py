@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from attn_dispatch import torch_private
+from attn_dispatch.contract.locks import ForkSafeLock
 from attn_dispatch.dispatch.trial import forked_rng
-from attn_dispatch.locks import ForkSafeLock
 
 SEED = 0x5EED_0A77
 

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from attn_dispatch.backend import Backend
-from attn_dispatch.call import Call
+from attn_dispatch.contract.backend import Backend
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.requirements import Rejection
+from attn_dispatch.dispatch import remedies
 from attn_dispatch.dispatch.store import Store
-from attn_dispatch.doctor import remedies
 from attn_dispatch.errors import logger
-from attn_dispatch.frame import DECODE_QUERIES
-from attn_dispatch.requirements import Rejection
+from attn_dispatch.frontend.frame import DECODE_QUERIES
 
 PLANNED_SHAPES = 2  # for each bucket
 EVERY_KIND = ""

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from attn_dispatch import flat
-from attn_dispatch.backend import Backend, Inputs
-from attn_dispatch.call import Call
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Backend, Inputs
+from attn_dispatch.contract.call import Call
 from attn_dispatch.dispatch import trial
 
 ROUNDS = 5

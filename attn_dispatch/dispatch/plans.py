@@ -8,20 +8,22 @@ import torch
 from torch import Tensor
 from torch.nn.attention import current_flash_attention_impl
 
-from attn_dispatch import config, flat, registry, torch_private
-from attn_dispatch.arguments import Options, checked_options
-from attn_dispatch.arrange import arrange, restore
-from attn_dispatch.backend import Backend, Inputs, Outputs, Runner
-from attn_dispatch.describe import Wanted, describe, wanted_gradients
+from attn_dispatch import torch_private
+from attn_dispatch.contract import flat, registry
+from attn_dispatch.contract.backend import Backend, Inputs, Outputs, Runner
+from attn_dispatch.contract.lengths import check_lengths
+from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.dispatch.choose import Choice, Forced
 from attn_dispatch.dispatch.rank import can_run_trials
 from attn_dispatch.errors import NoBackendError, logger, reraise_interruption
-from attn_dispatch.forcing import forced_names
-from attn_dispatch.frame import frame_of
-from attn_dispatch.lengths import check_lengths
-from attn_dispatch.machine import machine_of
-from attn_dispatch.options import Packed
-from attn_dispatch.recording import recordings
+from attn_dispatch.frontend.arguments import Options, checked_options
+from attn_dispatch.frontend.arrange import arrange, restore
+from attn_dispatch.frontend.describe import Wanted, describe, wanted_gradients
+from attn_dispatch.frontend.frame import frame_of
+from attn_dispatch.options.seqlens import Packed
+from attn_dispatch.reporting.recording import recordings
+from attn_dispatch.settings import config
+from attn_dispatch.settings.forcing import forced_names
 from attn_dispatch.torch_private import any_autocast, deterministic, transformed
 
 MOST_PLANS = 4096

@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from attn_dispatch.backend import Inputs
-from attn_dispatch.block_sparse import BlockSparse
-from attn_dispatch.call import Call, Shape
-from attn_dispatch.options import KVLengths, LinearState, Packed, Paged, SeqLens
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.call import Call, Shape
+from attn_dispatch.options.block_sparse import BlockSparse
+from attn_dispatch.options.linear import LinearState
+from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
 
 
 def shrunk(call: Call, lengths: bool) -> Call:

@@ -8,16 +8,18 @@ from dataclasses import dataclass
 import torch
 from torch.nn.attention import current_flash_attention_impl
 
-from attn_dispatch import config, registry, torch_private
-from attn_dispatch.backend import Backend, Inputs
-from attn_dispatch.call import Call
+from attn_dispatch import torch_private
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.backend import Backend, Inputs
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.locks import ForkSafeLock
+from attn_dispatch.contract.machine import Machine
 from attn_dispatch.dispatch import measure, trial
 from attn_dispatch.dispatch.check import check
 from attn_dispatch.dispatch.ledger import Ledger, Ranking
 from attn_dispatch.dispatch.store import identity
 from attn_dispatch.errors import reraise_interruption
-from attn_dispatch.locks import ForkSafeLock
-from attn_dispatch.machine import Machine
+from attn_dispatch.settings import config
 
 # A candidate is measured when its estimate is within this of the best.
 PLAUSIBLE_FACTOR = 4.0

@@ -9,11 +9,11 @@ from pathlib import Path
 import filelock
 import torch
 
-from attn_dispatch.backend import Backend
+from attn_dispatch.contract.backend import Backend
+from attn_dispatch.contract.locks import ForkSafeLock
+from attn_dispatch.contract.machine import Machine, installed, version_text
+from attn_dispatch.contract.requirements import Installed
 from attn_dispatch.errors import logger, reraise_interruption
-from attn_dispatch.locks import ForkSafeLock
-from attn_dispatch.machine import Machine, installed, version_text
-from attn_dispatch.requirements import Installed
 
 FORMAT = 1
 LOCK_SECONDS = 10

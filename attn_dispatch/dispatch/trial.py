@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch import flat, torch_private
-from attn_dispatch.backend import Inputs
-from attn_dispatch.call import Call
+from attn_dispatch import torch_private
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.call import Call
 
 
 @contextlib.contextmanager

@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from attn_dispatch.contract.registry import normalise
 from attn_dispatch.doctor.findings import Finding, failure
 from attn_dispatch.doctor.probe import Job
 from attn_dispatch.doctor.settings import INVALID
 from attn_dispatch.errors import ConfigError, choices
-from attn_dispatch.registry import normalise
 
 MOST_PROCESSES = 4  # each holds a CUDA context
 

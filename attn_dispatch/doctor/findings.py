@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from attn_dispatch.doctor.remedies import remedy
+from attn_dispatch.dispatch.remedies import remedy
 
 # "absent" is not installed, or not for this machine. Only "broken" fails the command.
 Status = Literal["ok", "absent", "warning", "broken"]

@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import torch
 
-from attn_dispatch import config, registry
-from attn_dispatch.backend import Backend
-from attn_dispatch.call import Call, LinearSpec
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.backend import Backend
+from attn_dispatch.contract.call import Call, LinearSpec
+from attn_dispatch.contract.machine import Machine, installed, machine_of
+from attn_dispatch.contract.requirements import Installed
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.check import check
+from attn_dispatch.dispatch.remedies import package_of
 from attn_dispatch.doctor.findings import Finding, failure
-from attn_dispatch.doctor.remedies import package_of
 from attn_dispatch.errors import ConfigError
-from attn_dispatch.machine import Machine, installed, machine_of
-from attn_dispatch.requirements import Installed
+from attn_dispatch.settings import config
 
 
 class Job(NamedTuple):

@@ -4,9 +4,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from attn_dispatch import config
 from attn_dispatch.doctor.findings import Finding
 from attn_dispatch.errors import ConfigError
+from attn_dispatch.settings import config
 
 INVALID = "settings"  # the subject of the finding that they cannot be read
 

@@ -12,9 +12,15 @@ from pathlib import Path
 
 import torch
 
+from attn_dispatch.contract.machine import (
+    installed,
+    machine_of,
+    parse_sm,
+    parse_version,
+    version_text,
+)
+from attn_dispatch.dispatch.remedies import OTHER_TORCH, SUPPORTED, reinstall
 from attn_dispatch.doctor.findings import Finding, Status, failure
-from attn_dispatch.doctor.remedies import OTHER_TORCH, SUPPORTED, reinstall
-from attn_dispatch.machine import installed, machine_of, parse_sm, parse_version, version_text
 
 TOOL_SECONDS = 20
 

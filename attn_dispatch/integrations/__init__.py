@@ -1,0 +1,1 @@
+"""Other libraries' attention, sent through `attention()`."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
-from attn_dispatch.options import Packed
+from attn_dispatch.options.seqlens import Packed
 
 
 class Documents:

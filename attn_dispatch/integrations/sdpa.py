@@ -12,9 +12,10 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.overrides import has_torch_function_unary
 
-from attn_dispatch import overrides, torch_private
+from attn_dispatch import torch_private
 from attn_dispatch.api import attention
-from attn_dispatch.registry import REFERENCE
+from attn_dispatch.contract.registry import REFERENCE
+from attn_dispatch.frontend import overrides
 
 _holders: set["patch_sdpa"] = set()
 _restore = contextlib.ExitStack()

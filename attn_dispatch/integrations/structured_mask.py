@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch.call import Window
-from attn_dispatch.geometry import sequence_of
-from attn_dispatch.options import KVLengths, Packed
+from attn_dispatch.contract.call import Window
+from attn_dispatch.contract.geometry import sequence_of
+from attn_dispatch.options.seqlens import KVLengths, Packed
 
 
 class Structure(NamedTuple):

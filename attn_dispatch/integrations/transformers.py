@@ -14,12 +14,12 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.utils.output_capturing import _active_collector
 
 from attn_dispatch.api import attention
+from attn_dispatch.contract.registry import REFERENCE
 from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
 from attn_dispatch.integrations.transformers_calls import NAME, watch_calls
 from attn_dispatch.integrations.transformers_masks import build_mask
 from attn_dispatch.merge import merge
-from attn_dispatch.options import Packed
-from attn_dispatch.registry import REFERENCE
+from attn_dispatch.options.seqlens import Packed
 
 __all__ = ["register"]
 

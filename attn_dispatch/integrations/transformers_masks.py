@@ -14,11 +14,11 @@ from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils.import_utils import is_cuda_stream_capturing, is_jit_tracing, is_tracing
 
-from attn_dispatch.call import Window
+from attn_dispatch.contract.call import Window
 from attn_dispatch.integrations.documents import Documents, first_seen, packed
 from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
 from attn_dispatch.integrations.transformers_calls import documents_for
-from attn_dispatch.options import KVLengths, Packed
+from attn_dispatch.options.seqlens import KVLengths, Packed
 
 MaskFunction = Callable[..., Any]
 

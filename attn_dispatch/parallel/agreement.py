@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attn_dispatch.block_sparse import BlockSparse
+from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.parallel.peers import Peers
 
 MOST_LENGTHS = 3  # every kind of call sends as many, so that unlike calls still compare

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch.backend import Inputs, Outputs
+from attn_dispatch.contract.backend import Inputs, Outputs
 from attn_dispatch.parallel import local
 from attn_dispatch.parallel.local import Job
 from attn_dispatch.parallel.peers import Peers

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from attn_dispatch import torch_private
-from attn_dispatch.arguments import Masks, checked_count
-from attn_dispatch.arrange import restore
-from attn_dispatch.call import Window
+from attn_dispatch.contract.call import Window
+from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.dispatch.decision import Decision
-from attn_dispatch.machine import machine_of
-from attn_dispatch.options import Linear, SeqLens
+from attn_dispatch.frontend.arguments import Masks, checked_count
+from attn_dispatch.frontend.arrange import restore
+from attn_dispatch.options.linear import Linear
+from attn_dispatch.options.seqlens import SeqLens
 from attn_dispatch.parallel.agreement import agree, fact, length_of
 from attn_dispatch.parallel.peers import Peers
 from attn_dispatch.parallel.strategy import STRATEGIES, checked_strategy, decide, decide_to_run
 from attn_dispatch.parallel.whole import Arguments, checked
 from attn_dispatch.parallel.zigzag import Zigzag, zigzag_of
-from attn_dispatch.recording import recordings
+from attn_dispatch.reporting.recording import recordings
 
 if TYPE_CHECKING:
     from attn_dispatch.parallel.peers import Group

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch import registry
-from attn_dispatch.backend import Inputs, Outputs
-from attn_dispatch.options import LinearState
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.backend import Inputs, Outputs
+from attn_dispatch.options.linear import LinearState
 from attn_dispatch.parallel import local
 from attn_dispatch.parallel.local import Job
 from attn_dispatch.parallel.peers import Peers

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from attn_dispatch import api
-from attn_dispatch.arguments import Options
-from attn_dispatch.backend import Inputs
-from attn_dispatch.block_sparse import BlockSparse
-from attn_dispatch.call import Call
-from attn_dispatch.options import Linear
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.call import Call
+from attn_dispatch.frontend.arguments import Options
+from attn_dispatch.options.block_sparse import BlockSparse
+from attn_dispatch.options.linear import Linear
 from attn_dispatch.parallel.zigzag import Zigzag, part_of
 
 Names = str | Sequence[str] | None

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.backend import Gradients, Inputs
-from attn_dispatch.machine import machine_of
+from attn_dispatch.contract.backend import Gradients, Inputs
+from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.parallel.partials import Merged
 from attn_dispatch.parallel.peers import Steps, T, Transfer
 from attn_dispatch.parallel.ring import Rank, ring_inputs

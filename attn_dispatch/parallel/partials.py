@@ -8,14 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch import flat, torch_private
-from attn_dispatch.arguments import Options
-from attn_dispatch.backend import Gradients, Inputs, Outputs
-from attn_dispatch.describe import Wanted
+from attn_dispatch import torch_private
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.kernel_backend import KernelBackend
+from attn_dispatch.contract.machine import installed
 from attn_dispatch.dispatch.plans import Plan, forced_by, keep, key_of, plans
 from attn_dispatch.errors import logger, reraise_interruption
-from attn_dispatch.kernel_backend import KernelBackend
-from attn_dispatch.machine import installed
+from attn_dispatch.frontend.arguments import Options
+from attn_dispatch.frontend.describe import Wanted
 from attn_dispatch.parallel import local
 from attn_dispatch.parallel.zigzag import part_of
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import attn_dispatch as ad
 from attn_dispatch.bench.timing import synchronize
-from attn_dispatch.call import dtype_name
+from attn_dispatch.contract.call import dtype_name
 from attn_dispatch.parallel import ring
 from attn_dispatch.parallel.lockstep import LocalRing, Watch
 from attn_dispatch.parallel.partials import Merged

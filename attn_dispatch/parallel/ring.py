@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from attn_dispatch import torch_private
-from attn_dispatch.arguments import Options
-from attn_dispatch.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.frontend.arguments import Options
 from attn_dispatch.parallel import local
 from attn_dispatch.parallel.local import Job
 from attn_dispatch.parallel.partials import Merged, fold

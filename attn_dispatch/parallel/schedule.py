@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from attn_dispatch.call import Call, Window
+from attn_dispatch.contract.call import Call, Window
 from attn_dispatch.parallel.zigzag import Zigzag
 
 

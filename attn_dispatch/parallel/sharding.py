@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.arguments import check_tensor
+from attn_dispatch.frontend.arguments import check_tensor
 from attn_dispatch.parallel.agreement import agree, fact, length_of
 from attn_dispatch.parallel.peers import Peers
 from attn_dispatch.parallel.zigzag import Zigzag, zigzag_of

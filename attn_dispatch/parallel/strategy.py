@@ -6,14 +6,14 @@ Every rank must choose alike, so the estimates are for a nominal machine and not
 import functools
 import logging
 
-from attn_dispatch import roofline
-from attn_dispatch.call import Call, Feature
+from attn_dispatch.contract import roofline
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.requirements import Rejection
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.errors import ConfigError, NoBackendError, choices, logger
-from attn_dispatch.machine import Machine
 from attn_dispatch.parallel import all_to_all, linear, ring
 from attn_dispatch.parallel.local import Job
-from attn_dispatch.requirements import Rejection
 
 STRATEGIES = {"all_to_all": all_to_all, "ring": ring, "state": linear}
 CHOOSABLE = ("auto", "all_to_all", "ring")

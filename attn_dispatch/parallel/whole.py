@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attn_dispatch.arguments import (
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.call import Window
+from attn_dispatch.dispatch.plans import forced_by
+from attn_dispatch.frontend.arguments import (
     Masks,
     Options,
     check_tensor,
@@ -13,13 +16,11 @@ from attn_dispatch.arguments import (
     with_linear,
     with_masks,
 )
-from attn_dispatch.arrange import arrange
-from attn_dispatch.backend import Inputs
-from attn_dispatch.call import Window
-from attn_dispatch.describe import describe, wanted_gradients
-from attn_dispatch.dispatch.plans import forced_by
-from attn_dispatch.frame import Frame, frame_of
-from attn_dispatch.options import Linear, Paged, SeqLens
+from attn_dispatch.frontend.arrange import arrange
+from attn_dispatch.frontend.describe import describe, wanted_gradients
+from attn_dispatch.frontend.frame import Frame, frame_of
+from attn_dispatch.options.linear import Linear
+from attn_dispatch.options.seqlens import Paged, SeqLens
 from attn_dispatch.parallel.local import Job, Names
 
 

@@ -4,13 +4,13 @@ import functools
 
 import torch
 
-from attn_dispatch import roofline
-from attn_dispatch.backend import Gradients, Inputs, Outputs
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.kernel_backend import KernelBackend
-from attn_dispatch.machine import Machine, machine_of
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import DTypes, Installed, Needs, Rule, Sm
+from attn_dispatch.contract import roofline
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.kernel_backend import KernelBackend
+from attn_dispatch.contract.machine import Machine, machine_of
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import DTypes, Installed, Needs, Rule, Sm
 
 from .passes import Passes
 from .plan import forward_plan

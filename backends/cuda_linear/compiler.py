@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attn_dispatch import config
+from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.errors import logger, reraise_interruption
-from attn_dispatch.machine import machine_of
+from attn_dispatch.settings import config
 
-from ..launching import driver
+from .._runtime import driver
 
 SOURCES = Path(__file__).parent / "csrc"
 OPTIONS = {"std": "c++17"}

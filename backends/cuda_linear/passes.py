@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.backend import Gradients, Inputs, Outputs
-from attn_dispatch.call import Call
-from attn_dispatch.flat import Tensors
-from attn_dispatch.machine import Machine
-from attn_dispatch.options import LinearState
-from attn_dispatch.strides import rows_like
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.flat import Tensors
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.strides import rows_like
+from attn_dispatch.options.linear import LinearState
 
-from ..launching.replay import Body, Recordings
+from .._runtime.replay import Body, Recordings
 from . import plan
 from .scan import Scan, is_precise, operands
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch.call import Call, dtype_name
-from attn_dispatch.options import LinearState
+from attn_dispatch.contract.call import Call, dtype_name
+from attn_dispatch.options.linear import LinearState
 
-from ..launching import replay
-from ..launching.replay import Pointer
+from .._runtime import replay
+from .._runtime.replay import Pointer
 from . import compiler
 from .compiler import Constants, Kernel
 from .plan import Grid, Plan

@@ -5,13 +5,13 @@ from types import ModuleType
 
 import torch
 
-from attn_dispatch import roofline
-from attn_dispatch.backend import Inputs, Outputs, Runner
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.kernel_backend import KernelBackend
-from attn_dispatch.machine import Machine
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import (
+from attn_dispatch.contract import roofline
+from attn_dispatch.contract.backend import Inputs, Outputs, Runner
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.kernel_backend import KernelBackend
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import (
     BF16_NEEDS_SM80,
     DTypes,
     HeadDim,
@@ -21,7 +21,7 @@ from attn_dispatch.requirements import (
     Sm,
 )
 
-from ..repairs import pad_head_dim
+from .._shared.repairs import pad_head_dim
 from .plan import MAX_LENGTH, MAX_PACKED_SEQUENCES
 
 # Past both of these, a call fills the GPU without splits, and the fused kernels are faster.

@@ -5,16 +5,16 @@ import functools
 import torch
 from torch import Tensor
 
-from attn_dispatch import flat
-from attn_dispatch.backend import Inputs, Outputs, Runner
-from attn_dispatch.call import Call
-from attn_dispatch.machine import machine_of
-from attn_dispatch.strides import rows_like
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Inputs, Outputs, Runner
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.machine import machine_of
+from attn_dispatch.contract.strides import rows_like
 
-from ..launching.replay import Recordings
-from ..triton_common import launch
-from ..triton_common.launch import View, view
-from ..triton_common.lengths import assert_lengths
+from .._runtime import launch
+from .._runtime.launch import View, view
+from .._runtime.replay import Recordings
+from .._tiled.host.lengths import assert_lengths
 from .arguments import Cache, Options
 from .kernel import decode
 from .plan import Plan, plan_for

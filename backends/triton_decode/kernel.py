@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..triton_common.scores import LOG2_E, tanh
+from .._tiled.device.scores import LOG2_E, tanh
 from . import masks, merge, schedule
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from attn_dispatch.call import Call
-from attn_dispatch.machine import Machine
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.machine import Machine
 
 from .arguments import Sizes, Variant
 

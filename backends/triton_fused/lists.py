@@ -8,9 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ..triton_common import launch
-from ..triton_common.arguments import Lists, Problem, Variant
-from ..triton_common.masks import CELL, HIDES, SHOWS, Cells
+from .._runtime import launch
+from .._tiled.arguments import Lists, Problem, Variant
+from .._tiled.host.masks import CELL, HIDES, SHOWS, Cells
 
 MAX_ENTRIES = 2**28  # a gigabyte. Past it, every tile in the band is visited.
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import torch
 
-from attn_dispatch.block_sparse import BlockSparse
-from attn_dispatch.call import Call
-from attn_dispatch.machine import machine_of
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.machine import machine_of
+from attn_dispatch.options.block_sparse import BlockSparse
 
-from ..triton_common.arguments import Bits, Route, Variant, Walk
-from ..triton_common.kernel import Kernel
-from ..triton_common.masks import scan_bias, scan_mask
-from ..triton_common.passes import Plan
-from ..triton_common.readable import Operands
+from .._tiled.arguments import Bits, Route, Variant, Walk
+from .._tiled.host.kernel import Kernel
+from .._tiled.host.masks import scan_bias, scan_mask
+from .._tiled.host.passes import Plan
+from .._tiled.host.readable import Operands
 from .lists import MAX_ENTRIES, list_tiles
 
 WORTH_LISTING = 128  # with fewer keys, finding the hidden tiles costs more than it can save

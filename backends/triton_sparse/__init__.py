@@ -6,17 +6,17 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from attn_dispatch import roofline
-from attn_dispatch.backend import Inputs
-from attn_dispatch.call import Call, Feature
-from attn_dispatch.machine import Machine
-from attn_dispatch.registry import register
-from attn_dispatch.requirements import HeadDim, Needs
+from attn_dispatch.contract import roofline
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.requirements import HeadDim, Needs
 
-from ..triton_common.backend import FEATURES, REQUIRES, TiledBackend, seconds
+from .._tiled.backend import FEATURES, REQUIRES, TiledBackend, seconds
 
 if TYPE_CHECKING:
-    from ..triton_common.passes import Plan
+    from .._tiled.host.passes import Plan
 
 
 @register

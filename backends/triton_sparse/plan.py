@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import torch
 
-from attn_dispatch.backend import Inputs
-from attn_dispatch.block_sparse import BlockSparse
-from attn_dispatch.call import Call
-from attn_dispatch.machine import machine_of
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.machine import machine_of
+from attn_dispatch.options.block_sparse import BlockSparse
 
-from ..launching import replay
-from ..triton_common.arguments import Route, Variant, Walk
-from ..triton_common.kernel import Kernel
-from ..triton_common.masks import scan_mask
-from ..triton_common.passes import Plan
-from ..triton_common.readable import Operands
+from .._runtime import replay
+from .._tiled.arguments import Route, Variant, Walk
+from .._tiled.host.kernel import Kernel
+from .._tiled.host.masks import scan_mask
+from .._tiled.host.passes import Plan
+from .._tiled.host.readable import Operands
 from . import tables
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch.grids import Grid, cells_at, coordinates, spread, suits_dense
+from attn_dispatch.options.grids import Grid, cells_at, coordinates, spread, suits_dense
 
-from ..triton_common.arguments import WIDEST_STEP, WORD, Bits, Lists, Route, Splits, Walk
+from .._tiled.arguments import WIDEST_STEP, WORD, Bits, Lists, Route, Splits, Walk
 
 # The time of a square tile for each of its pairs. Small tiles reread keys more often.
 PAIR_COST = {16: 3.5, 32: 1.9, 64: 1.15, 128: 1.0}

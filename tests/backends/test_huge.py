@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch import registry
+from attn_dispatch.contract import registry
 from tests.oracle import assert_close, formula
 
 pytestmark = pytest.mark.gpu

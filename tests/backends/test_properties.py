@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch import registry
-from attn_dispatch.backends import pieces
-from attn_dispatch.requirements import Installed
+from attn_dispatch.backends._shared import pieces
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.requirements import Installed
 from tests.disguises import disguised, harder_problem
 from tests.oracle import assert_matches
 from tests.problems import check_if_eligible, on, random_problem, targets

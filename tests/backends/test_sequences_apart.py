@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.backends import pieces
+from attn_dispatch.backends._shared import pieces
 from tests.oracle import assert_matches
 from tests.problems import is_eligible, on, targets
 

@@ -9,16 +9,16 @@ from unittest import mock
 
 import torch
 
-from attn_dispatch.arguments import Options, checked_options, with_masks
-from attn_dispatch.arrange import arrange, restore
-from attn_dispatch.backend import Inputs
 from attn_dispatch.backends.triton_fused import TritonFused
 from attn_dispatch.backends.triton_sparse import TritonSparse
-from attn_dispatch.block_sparse import BlockSparse
-from attn_dispatch.describe import describe, wanted_gradients
-from attn_dispatch.frame import frame_of
-from attn_dispatch.machine import imagined
-from attn_dispatch.options import KVLengths, Packed
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.machine import imagined
+from attn_dispatch.frontend.arguments import Options, checked_options, with_masks
+from attn_dispatch.frontend.arrange import arrange, restore
+from attn_dispatch.frontend.describe import describe, wanted_gradients
+from attn_dispatch.frontend.frame import frame_of
+from attn_dispatch.options.block_sparse import BlockSparse
+from attn_dispatch.options.seqlens import KVLengths, Packed
 from tests import oracle
 
 
@@ -39,7 +39,7 @@ def attention(
 @contextlib.contextmanager
 def tiles_of(sm, interpreted=False):
     """Choose tiles as that card would."""
-    from attn_dispatch.backends.triton_common import tiles
+    from attn_dispatch.backends._tiled.host import tiles
     from attn_dispatch.backends.triton_fused import plan as fused
     from attn_dispatch.backends.triton_sparse import plan as sparse
 

@@ -61,8 +61,7 @@ def _let_scalars_index():
 def _compile_launches(sm, function, args, kwargs):
     from triton.backends.compiler import GPUTarget
 
-    from attn_dispatch.backends.launching import replay
-    from attn_dispatch.backends.triton_common import launch
+    from attn_dispatch.backends._runtime import launch, replay
 
     used = []
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from attn_dispatch import registry
 from attn_dispatch.bench.contenders import Lineup, choose_lineup
 from attn_dispatch.bench.session import Plan, Session
 from attn_dispatch.bench.timing import Track
 from attn_dispatch.bench.worker import TaskError, Worker
 from attn_dispatch.bench.workloads import CALL_MODES, Case
+from attn_dispatch.contract import registry
 from tests.bench.cases import CPU, spec_of
 
 PLUGIN = """

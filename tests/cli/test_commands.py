@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 import attn_dispatch as ad
-from attn_dispatch import registry
 from attn_dispatch.bench.results import Result, Timing
 from attn_dispatch.cli import app, main
 from attn_dispatch.cli.backends import support_table
-from attn_dispatch.requirements import Rule
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.requirements import Rule
 
 WORKLOADS = """
 suite = ["small"]

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch import compat, registry
+from attn_dispatch import compat
 from attn_dispatch.backends.xformers import fmha
-from attn_dispatch.machine import installed
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.machine import installed
 from tests.oracle import formula
 from tests.problems import qkv
 

@@ -11,10 +11,10 @@ from torch.nn import attention as torch_attention
 from torch.utils.checkpoint import checkpoint
 
 import attn_dispatch as ad
-from attn_dispatch import registry
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.dispatch import rank, trial
 from attn_dispatch.dispatch.check import DisagreementError, check
-from attn_dispatch.machine import machine_of
 from tests import installs
 from tests.oracle import formula
 from tests.plugins import chosen, only, plugin

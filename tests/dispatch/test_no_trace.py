@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch import locks
+from attn_dispatch.contract import locks
 from attn_dispatch.dispatch import store
 from tests.oracle import formula
 from tests.plugins import chosen, only, plugin

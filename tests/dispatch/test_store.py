@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch import registry
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.machine import imagined, machine_of
 from attn_dispatch.dispatch.store import FORMAT, Store, identity
-from attn_dispatch.machine import imagined, machine_of
 from tests.oracle import formula
 from tests.plugins import only, plugin
 from tests.problems import qkv

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.doctor import probe, remedies, settings, system
-from attn_dispatch.machine import installed
+from attn_dispatch.contract.machine import installed
+from attn_dispatch.dispatch import remedies
+from attn_dispatch.doctor import probe, settings, system
 from tests.installs import ROOT
 from tests.plugins import plugin
 

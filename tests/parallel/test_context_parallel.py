@@ -11,7 +11,7 @@ from torch.distributed.tensor.experimental import context_parallel
 from torch.overrides import TorchFunctionMode
 
 import attn_dispatch as ad
-from attn_dispatch import overrides
+from attn_dispatch.frontend import overrides
 from tests.oracle import formula
 from tests.problems import qkv
 

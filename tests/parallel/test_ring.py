@@ -10,6 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 import attn_dispatch as ad
+from attn_dispatch.contract import registry
 from attn_dispatch.parallel import partials, rehearse
 from attn_dispatch.parallel.lockstep import LocalRing
 from attn_dispatch.parallel.partials import Merged
@@ -95,7 +96,7 @@ def test_a_backward_that_ignores_the_lse_is_not_trusted_with_it():
         features = set(ad.Feature)
 
         def run(self, call, inputs):
-            return ad.registry.reference().run(call, inputs)
+            return registry.reference().run(call, inputs)
 
         def backward(self, call, inputs, outputs, grads):
             with torch.enable_grad():

@@ -14,7 +14,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # Ranks are forked from a process that has done the slow imports, so each costs almost nothing.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["attn_dispatch.parallel.dtensor", "torch._dynamo", "pytest"])
+_context.set_forkserver_preload(["attn_dispatch.frontend.dtensor", "torch._dynamo", "pytest"])
 
 
 class World:

@@ -1,4 +1,4 @@
-from attn_dispatch.call import Call, LinearSpec
+from attn_dispatch.contract.call import Call, LinearSpec
 
 ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 

@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from attn_dispatch.backends._runtime import driver
 from attn_dispatch.backends.cuda_linear import compiler, scan
-from attn_dispatch.backends.launching import driver
 
 # A misaligned access is a fault on a GPU, so it is one here too.
 FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE"

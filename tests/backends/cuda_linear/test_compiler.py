@@ -9,7 +9,7 @@ import torch
 import attn_dispatch as ad
 from attn_dispatch.backends.cuda_linear import compiler, plan, scan
 from attn_dispatch.backends.cuda_linear.scan import PREFIX, Vectors
-from attn_dispatch.machine import imagined
+from attn_dispatch.contract.machine import imagined
 from tests.backends.cuda_linear.calls import ARCHITECTURES, linear_call
 
 ELF = b"\x7fELF"

@@ -10,9 +10,9 @@ import torch
 import attn_dispatch as ad
 from attn_dispatch import torch_private
 from attn_dispatch.backends import cuda_linear
+from attn_dispatch.backends._runtime import driver
 from attn_dispatch.backends.cuda_linear import compiler
-from attn_dispatch.backends.launching import driver
-from attn_dispatch.machine import imagined
+from attn_dispatch.contract.machine import imagined
 from tests.backends import linear_cases
 from tests.backends.cuda_linear.emulator import Emulator
 from tests.backends.linear_cases import Case

@@ -8,7 +8,7 @@ import torch
 import attn_dispatch as ad
 from attn_dispatch.backends import cuda_linear
 from attn_dispatch.backends.cuda_linear import compiler
-from attn_dispatch.machine import imagined
+from attn_dispatch.contract.machine import imagined
 from tests.backends import linear_cases
 from tests.backends.linear_cases import Case
 from tests.oracle import assert_close

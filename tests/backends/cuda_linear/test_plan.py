@@ -6,7 +6,7 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch.backends.cuda_linear import plan
-from attn_dispatch.machine import imagined
+from attn_dispatch.contract.machine import imagined
 from tests.backends.cuda_linear.calls import ARCHITECTURES, linear_call
 
 

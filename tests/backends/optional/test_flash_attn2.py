@@ -12,7 +12,7 @@ import torch
 import attn_dispatch as ad
 from attn_dispatch import compat
 from attn_dispatch.backends.flash_attn2 import FlashAttn2
-from attn_dispatch.machine import installed
+from attn_dispatch.contract.machine import installed
 from tests.backends.optional import flash_attn2_stand_in as stand_in
 from tests.installs import install, on_the_path
 from tests.oracle import assert_matches

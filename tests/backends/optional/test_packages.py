@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.machine import installed
+from attn_dispatch.contract.machine import installed
 from tests.installs import install, on_the_path
 from tests.oracle import assert_matches
 from tests.problems import check_if_eligible, on, qkv

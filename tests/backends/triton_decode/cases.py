@@ -8,13 +8,13 @@ from unittest import mock
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.arguments import Options, checked_options, with_masks
-from attn_dispatch.arrange import arrange, restore
-from attn_dispatch.backend import Inputs
 from attn_dispatch.backends.triton_decode import TritonDecode
-from attn_dispatch.describe import Wanted, describe
-from attn_dispatch.frame import frame_of
-from attn_dispatch.machine import imagined
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.machine import imagined
+from attn_dispatch.frontend.arguments import Options, checked_options, with_masks
+from attn_dispatch.frontend.arrange import arrange, restore
+from attn_dispatch.frontend.describe import Wanted, describe
+from attn_dispatch.frontend.frame import frame_of
 from tests.oracle import assert_matches
 
 FROM_THE_END = {"is_causal": True, "align": "bottom_right"}

@@ -1,0 +1,1 @@
+"""What a backend sees: the call, its tensors, the machine, and the registry."""

@@ -1,0 +1,108 @@
+"""The contract between the dispatcher and a backend."""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence, Set
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from attn_dispatch.contract import roofline
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.requirements import Rejection, Requirement
+from attn_dispatch.options.linear import LinearState
+from attn_dispatch.options.seqlens import SeqLens
+
+if TYPE_CHECKING:
+    from attn_dispatch.options.block_sparse import BlockSparse
+
+
+class Inputs(NamedTuple):
+    """A call's tensors. They may have any strides."""
+
+    query: Tensor  # (batch, heads, q_len, head_dim)
+    key: Tensor  # (batch or pages, kv_heads, kv_len or page_size, head_dim)
+    value: Tensor  # (batch or pages, kv_heads, kv_len or page_size, value_dim)
+    mask: Tensor | None = None  # bool, (batch|1, heads|1, q_len|1, kv_len|1)
+    bias: Tensor | None = None  # any float dtype, shaped as a mask
+    sparse: "BlockSparse | None" = None
+    seqlens: SeqLens | None = None  # contiguous int32 tensors; lengths are (sequences,)
+    alibi_slopes: Tensor | None = None  # contiguous float32 or float64, (batch|1, heads)
+    sinks: Tensor | None = None  # contiguous float32 or float64, (heads,)
+    state: LinearState | None = None
+
+
+class Outputs(NamedTuple):
+    """What a backend computed; or, passed to `backward`, the gradients of those."""
+
+    output: Tensor  # (batch, heads, q_len, value_dim)
+    # (batch, heads, q_len), float32 or float64. Needed when the call asks for it, and kept for
+    # `backward` either way. A linear backend may put any statistic of that shape here.
+    lse: Tensor | None = None
+    state: LinearState | None = None
+    # Whatever else `backward` would like back. Compiled graphs drop it, unless there is dropout.
+    saved: tuple[Tensor | None, ...] = ()
+
+
+class Gradients(NamedTuple):
+    """The gradients of a call's inputs, each shaped as its input."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None = None
+    sinks: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    state: LinearState | None = None
+
+
+Runner = Callable[[Inputs], Outputs]
+
+
+class Backend(abc.ABC):
+    """One way to compute attention. Subclass it, and decorate the class with `register`."""
+
+    name: str
+    requires: Sequence[Requirement] = ()
+    features: Set[Feature] = frozenset()
+    plans_per_shape = False  # whether each new exact shape costs tens of milliseconds
+    asserts_lengths = False  # whether its kernels check the values in `seqlens` themselves
+
+    @abc.abstractmethod
+    def run(self, call: Call, inputs: Inputs) -> Outputs:
+        """Compute the call, differentiably if `Feature.BACKWARD` is listed."""
+
+    def load(self) -> None:  # noqa: B027
+        """Optional. Import the kernel library: `doctor` calls this where it cannot call `run`."""
+
+    def prepare(self, call: Call) -> Runner:
+        """Bind `run` to a call. The result is kept, so work done here is done once."""
+        return functools.partial(self.run, call)
+
+    def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
+        """Optional. Without it, compiled graphs rerun `run` with the same seed."""
+        raise NotImplementedError
+
+    def has_backward(self, call: Call) -> bool:
+        """Whether `backward` serves this call."""
+        return type(self).backward is not Backend.backward
+
+    def estimate(self, call: Call, machine: Machine) -> float:
+        """Seconds that the call should take. It decides who is worth measuring."""
+        return roofline.seconds(call, machine)
+
+    def rejections(self, call: Call, machine: Machine) -> tuple[Rejection, ...]:
+        """Every reason why this backend cannot serve the call."""
+        reasons = [found for need in self.requires if (found := need.check(call, machine))]
+        reasons += (
+            Rejection("feature", f"a call without {feature}", feature.value)
+            for feature in sorted(call.features - self.features)
+        )
+        return tuple(reasons)
+
+    def serves(self, call: Call, machine: Machine) -> bool:
+        """Whether `rejections` is empty, found quickly."""
+        if not call.features <= self.features:
+            return False
+        return not any(need.check(call, machine) for need in self.requires)

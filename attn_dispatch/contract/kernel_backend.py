@@ -1,0 +1,65 @@
+"""Backends made of a forward and a backward kernel."""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+
+from attn_dispatch.contract.autograd import Backward, Job, by_torch, joined
+from attn_dispatch.contract.backend import Backend, Inputs, Outputs, Runner
+from attn_dispatch.contract.call import Call
+
+# A repair takes a call, and a way to prepare the rest of the chain for a call of its choosing.
+# Where it is not needed it returns `inner(call)`, and so costs nothing at run time.
+Repair = Callable[[Call, Callable[[Call], Runner]], Runner]
+
+
+class KernelBackend(Backend):
+    """Write `forward` and `backward`; autograd, second derivatives and compiled graphs follow.
+
+    `backward` takes its weights from the output and LSE that it is given: the ring merges them.
+    """
+
+    repairs: Sequence[Repair] = ()  # differentiable, outermost first
+
+    @abc.abstractmethod
+    def forward(self, call: Call, inputs: Inputs) -> Outputs:
+        """Run the kernel. Autograd does not watch. When training, return the LSE too."""
+
+    def bind(self, call: Call) -> Runner:
+        """Bind `forward` to a call. Override it to work out launch settings once."""
+        return functools.partial(self.forward, call)
+
+    def bind_backward(self, call: Call) -> Backward:
+        """Likewise for `backward`."""
+        return functools.partial(self.backward, call)
+
+    def torch_differentiates(self, call: Call) -> bool:
+        """Whether the output comes straight from one of torch's attention operators."""
+        return False
+
+    def run(self, call: Call, inputs: Inputs) -> Outputs:
+        return self.prepare(call)(inputs)
+
+    def prepare(self, call: Call) -> Runner:
+        return self._chain(self._differentiable)(call)
+
+    def has_backward(self, call: Call) -> bool:
+        # `backward` undoes `forward` alone, so it serves calls that no repair has touched.
+        bare = functools.partial(self.forward, call)
+        return super().has_backward(call) and self._chain(lambda _: bare)(call) is bare
+
+    def _chain(self, last: Callable[[Call], Runner]) -> Callable[[Call], Runner]:
+        for repair in reversed(self.repairs):
+            last = functools.partial(_link, repair, last)
+        return last
+
+    def _differentiable(self, call: Call) -> Runner:
+        forward = self.bind(call)
+        if not call.training:
+            return forward
+        join = by_torch if self.torch_differentiates(call) else joined
+        return join(Job(self.name, call, forward, self.bind_backward(call)))
+
+
+def _link(repair: Repair, inner: Callable[[Call], Runner], call: Call) -> Runner:
+    return repair(call, inner)

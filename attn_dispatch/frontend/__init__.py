@@ -1,0 +1,1 @@
+"""From `attention()`'s arguments to a `Call` and 4-D tensors, and back."""

@@ -1,0 +1,237 @@
+"""`attention()`'s arguments, sorted into tensors and options, and checked one by one.
+
+Dynamo traces this module, so it keeps to plain Python.
+"""
+
+import dataclasses
+import math
+import numbers
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import torch_private
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.call import Window
+from attn_dispatch.options.block_sparse import BlockSparse
+from attn_dispatch.options.linear import Linear, LinearState
+
+Mask = Tensor | BlockSparse
+Masks = Mask | tuple[Mask | None, ...] | None
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class LinearOptions(NamedTuple):
+    feature_map: Literal["elu", "relu"] | None
+    normalize: bool
+    eps: float
+    return_state: bool
+
+
+class Options(NamedTuple):
+    """The arguments that are not tensors."""
+
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+    layout: str = "bhsd"
+    align: str = "top_left"
+    window: Window | None = None
+    softcap: float | None = None
+    return_lse: bool = False
+    linear: LinearOptions | None = None
+
+
+def with_masks(x: Inputs, options: Options, masks: Masks) -> tuple[Inputs, Options]:
+    """Merge `attn_mask` into at most one bool mask, one bias and one BlockSparse."""
+    mask = bias = sparse = None
+    for part in masks if isinstance(masks, (tuple, list)) else (masks,):
+        if part is None:
+            continue
+        if isinstance(part, BlockSparse):
+            sparse = part if sparse is None else _intersection(sparse, part)
+            continue
+        if type(part) is not Tensor:
+            if torch_private.is_instance(part, "torch.nn.attention.bias", "CausalBias"):
+                options, part = _from_causal_bias(x, options, part)
+                if part is None:
+                    continue
+            check_tensor("attn_mask", part, "a tensor, a BlockSparse or a tuple of these")
+        if part.dtype == torch.bool:
+            mask = part if mask is None else _combinable(mask, part) & part
+        elif part.dtype in FLOATS:
+            bias = part if bias is None else _combinable(bias, part) + part
+        else:
+            raise TypeError(f"attn_mask must be bool (True attends) or float, got {part.dtype}")
+    return Inputs(x.query, x.key, x.value, mask, bias, sparse, *x[6:]), options
+
+
+def _intersection(first: BlockSparse, second: BlockSparse) -> BlockSparse:
+    return first.derived(("and", second), lambda: first & second)
+
+
+def _combinable(first: Tensor, second: Tensor) -> Tensor:
+    pairs = zip(first.shape[::-1], second.shape[::-1], strict=False)
+    if any(a != b and a != 1 and b != 1 for a, b in pairs) or first.device != second.device:
+        raise ValueError(
+            f"the parts of attn_mask do not combine: {tuple(first.shape)} on {first.device} "
+            f"and {tuple(second.shape)} on {second.device}"
+        )
+    return first
+
+
+def _from_causal_bias(x: Inputs, options: Options, bias: Any) -> tuple[Options, Tensor | None]:
+    check_tensor("query", x.query)
+    check_tensor("key", x.key)
+    align = "bottom_right" if bias.variant.name == "LOWER_RIGHT" else "top_left"
+    lengths = (bias.seq_len_q, bias.seq_len_kv)
+    axis = -3 if options.layout == "bshd" else -2
+    fits = (x.query.shape[axis:][0], x.key.shape[axis:][0]) == lengths
+    positional = options.is_causal or options.window or x.alibi_slopes is not None
+    if align == "top_left" and options.align == align:
+        return options._replace(is_causal=True), None
+    if fits and x.seqlens is None and not positional:
+        return options._replace(is_causal=True, align=align), None
+    dense = torch.ones(lengths, dtype=torch.bool, device=x.query.device)
+    return options, dense.tril(lengths[1] - lengths[0] if align == "bottom_right" else 0)
+
+
+def with_linear(x: Inputs, options: Options, linear: Linear) -> tuple[Inputs, Options]:
+    """Split `linear` into its state and its options, and apply a callable feature map."""
+    if not isinstance(linear, Linear):
+        raise TypeError(f"linear must be a Linear or None, got {linear!r}")
+    query, key, name, state = x.query, x.key, linear.feature_map, linear.state
+    if callable(name):
+        check_tensor("query", query)
+        check_tensor("key", key)
+        query, key, name = name(query), name(key), None
+    if state is not None and not isinstance(state, LinearState):
+        if not isinstance(state, (tuple, list)) or len(state) != 2:
+            raise TypeError(f"linear.state must be (kv, k_sum), got {type(state).__name__}")
+        state = LinearState(*state)
+    settings = LinearOptions(name, linear.normalize, linear.eps, linear.return_state)
+    return Inputs(query, key, *x[2:9], state), Options(*options[:9], settings)
+
+
+def compact_copy(x: Tensor) -> Tensor:
+    """A copy in which what was broadcast stays broadcast."""
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())].clone().expand(x.shape)
+
+
+def savable(x: Inputs) -> Inputs:
+    """For training, copy what was made under `inference_mode`: autograd refuses to save it."""
+    if not any(getattr(t, "requires_grad", False) for t in flat.differentiable(x)):
+        return x
+    copies: dict[int, Tensor] = {}  # a tensor that is passed twice stays one tensor
+
+    def own(t: Any) -> Any:
+        if not (isinstance(t, Tensor) and t.is_inference()):
+            return t
+        if id(t) not in copies:
+            copies[id(t)] = compact_copy(t)
+        return copies[id(t)]
+
+    seqlens = x.seqlens
+    if isinstance(seqlens, flat.SEQLENS):
+        seqlens = dataclasses.replace(seqlens, **{k: own(t) for k, t in vars(seqlens).items()})
+    tensors = [own(t) for t in flat.differentiable(x)]
+    return flat.replace_differentiable(x._replace(mask=own(x.mask), seqlens=seqlens), tensors)
+
+
+def check_tensor(name: str, x: object, expected: str = "a tensor") -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be {expected}, got {type(x).__name__}")
+
+
+def checked_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"{name} must be a Python int, got {value!r}")
+    if value < 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad:
+        value = value.item()
+    if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not -math.inf < value < math.inf:  # type: ignore[operator]
+        raise ValueError(f"{name} must be finite, got {value}")
+    return value if isinstance(value, (float, torch.SymFloat)) else float(value)  # type: ignore[return-value]
+
+
+def _flag(name: str, value: Any) -> bool:
+    if isinstance(value, Tensor) or value not in (True, False):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def _one_of(name: str, value: Any, *allowed: str | None) -> Any:
+    if not (value is None or isinstance(value, str)) or value not in allowed:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}")
+    return value
+
+
+def _window(window: Any) -> Window | None:
+    if window is None:
+        return None
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window must be (left, right), with None for no bound, got {window!r}")
+    left, right = window
+    return (
+        None if left is None else checked_count("window's left side (None is unbounded)", left),
+        None if right is None else checked_count("window's right side (None is unbounded)", right),
+    )
+
+
+def checked_options(x: Inputs, given: Options) -> Options:
+    """The same options as plain Python values, or an error that names the wrong one."""
+    options = Options(
+        _number("dropout_p", given.dropout_p),
+        _flag("is_causal", given.is_causal),
+        None if given.scale is None else _number("scale", given.scale),
+        _flag("enable_gqa", given.enable_gqa),
+        _one_of("layout", given.layout, "bhsd", "bshd"),
+        _one_of("align", given.align, "top_left", "bottom_right"),
+        _window(given.window),
+        None if given.softcap is None else _number("softcap", given.softcap),
+        _flag("return_lse", given.return_lse),
+        None if given.linear is None else _linear(x, given, given.linear),
+    )
+    if not 0 <= options.dropout_p <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, got {options.dropout_p}")
+    if options.softcap is not None and options.softcap <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {options.softcap}")
+    return options
+
+
+def _linear(x: Inputs, options: Options, linear: LinearOptions) -> LinearOptions:
+    meaningless = (
+        ("scale", options.scale),
+        ("dropout_p", options.dropout_p or None),
+        ("window", options.window),
+        ("softcap", options.softcap),
+        ("return_lse", options.return_lse or None),
+        ("seqlens", x.seqlens),
+        ("alibi_slopes", x.alibi_slopes),
+        ("sinks", x.sinks),
+        ("an additive attn_mask", x.bias),
+        ("a BlockSparse attn_mask", x.sparse),
+    )
+    for name, value in meaningless:
+        if value is not None:
+            shown = value if isinstance(value, (int, float, tuple)) else type(value).__name__
+            raise ValueError(f"linear attention cannot take {name}, got {shown}")
+    eps = _number("linear.eps", linear.eps)
+    if eps < 0:
+        raise ValueError(f"linear.eps must not be negative, got {eps}")
+    return LinearOptions(
+        _one_of("linear.feature_map, unless callable,", linear.feature_map, "elu", "relu", None),
+        _flag("linear.normalize", linear.normalize),
+        eps,
+        _flag("linear.return_state", linear.return_state),
+    )

@@ -1,0 +1,161 @@
+"""DTensors that are sharded over batch or heads: each rank attends to its own shard.
+
+Dynamo traces this module, so it keeps to plain Python.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.frontend.arguments import Options, checked_options
+from attn_dispatch.frontend.frame import frame_of
+from attn_dispatch.options.linear import LinearState
+from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
+from attn_dispatch.parallel import local
+from attn_dispatch.parallel.zigzag import part_of
+
+
+def splits_cleanly(x: Inputs, options: Options) -> bool:
+    """Whether no rank needs another's rows: the query is whole but for its batch and heads."""
+    if not all(isinstance(tensor, DTensor) and tensor.ndim == 4 for tensor in x[:3]):
+        return False
+    assert isinstance(x.query, DTensor)
+    heads_dim = 2 if options.layout == "bshd" else 1
+    return all(
+        place.is_replicate() or (type(place) is Shard and place.dim in (0, heads_dim))
+        for place in x.query.placements
+    )
+
+
+def attention(x: Inputs, options: Options, backend: local.Names) -> Any:
+    """The results are sharded as the query is. Any other plain tensor is the same on all ranks."""
+    options = checked_options(x, options)
+    frame = frame_of(x, options)
+    heads_dim = 2 if frame.bshd else 1
+    shape = list(x.query.shape)
+    shape[0], shape[heads_dim] = frame.batch[0], frame.heads
+    if shape != list(x.query.shape):
+        x = x._replace(query=x.query.expand(shape))
+    assert isinstance(x.query, DTensor)
+    split = _Split(x.query, heads_dim)
+    key_batch = None if isinstance(x.seqlens, Paged) else 0
+    state = None
+    if x.state is not None:
+        state = LinearState(split.keys(x.state.kv, 0, 1), split.keys(x.state.k_sum, 0, 1))
+    shards = Inputs(
+        split.own(x.query, 0, heads_dim),
+        split.keys(x.key, key_batch, heads_dim),
+        split.keys(x.value, key_batch, heads_dim),
+        None if x.mask is None else split.own(x.mask, -4, -3),
+        None if x.bias is None else split.own(x.bias, -4, -3),
+        None if x.sparse is None else local.sparse_part(x.sparse, split.batch, split.heads),
+        None if x.seqlens is None else split.seqlens(x.seqlens),
+        None if x.alibi_slopes is None else split.own(x.alibi_slopes, -2, -1),
+        None if x.sinks is None else split.own(x.sinks, None, -1),
+        state,
+    )
+    returns_state = options.linear is not None and options.linear.return_state
+    if returns_state and not split.keeps_groups(frame.kv_heads):
+        raise ValueError(
+            f"linear.return_state needs whole key heads on each rank, but {frame.kv_heads} "
+            f"of them do not divide among {split.head_shards} ranks"
+        )
+    result = local.attend(shards, options, backend)
+    if not isinstance(result, tuple):
+        return split.whole(result, heads_dim, frame.heads)
+    output, extra = split.whole(result[0], heads_dim, frame.heads), result[1]
+    if returns_state:
+        return output, LinearState(*(split.whole(part, 1, frame.kv_heads) for part in extra))
+    return output, split.whole(extra, 1, frame.heads)
+
+
+class _Split:
+    """How a query is spread over its mesh."""
+
+    def __init__(self, query: DTensor, heads_dim: int) -> None:
+        self._mesh = mesh = query.device_mesh
+        self._sizes = query.shape[0], query.shape[heads_dim]
+        # For each dimension of the mesh: 0 if it splits the batch, 1 if the heads, else None.
+        self._axes = [min(p.dim, 1) if isinstance(p, Shard) else None for p in query.placements]
+        counts = [1, 1]
+        own = [range(size) for size in self._sizes]
+        for index, axis in enumerate(self._axes):
+            if axis is not None:
+                counts[axis] *= mesh.size(index)
+                step = -(-len(own[axis]) // mesh.size(index))  # as torch.chunk cuts
+                start = min(own[axis].start + step * mesh.get_local_rank(index), own[axis].stop)
+                own[axis] = range(start, min(start + step, own[axis].stop))
+        self.batch, self.heads = own
+        self._batch_shards, self.head_shards = counts
+
+    def keeps_groups(self, kv_heads: int) -> bool:
+        """Whether key heads can be sharded as the query's are."""
+        return kv_heads == self._sizes[1] or kv_heads % self.head_shards == 0
+
+    def own(self, x: Tensor, batch_dim: int | None, heads_dim: int | None) -> Tensor:
+        """This rank's part. What it broadcasts over is kept whole, and its gradient summed."""
+        dims = [
+            dim % x.ndim if dim is not None and -dim <= x.ndim and x.shape[dim] == size else None
+            for dim, size in zip((batch_dim, heads_dim), self._sizes, strict=True)
+        ]
+        return self._local(x, dims)
+
+    def keys(self, x: Tensor, batch_dim: int | None, heads_dim: int) -> Tensor:
+        """`own`, for a tensor with key heads."""
+        batch_dim = batch_dim if x.shape[0] == self._sizes[0] else None
+        if self.keeps_groups(x.shape[heads_dim]):
+            return self._local(x, [batch_dim, heads_dim])
+        group = self._sizes[1] // x.shape[heads_dim]
+        heads = local.kv_heads_of(self.heads, group) if len(self.heads) else range(0)
+        needed = part_of(self._local(x, [batch_dim, None]), heads_dim, heads)
+        return local.regrouped(needed, heads_dim, self.heads, group)
+
+    def seqlens(self, given: SeqLens) -> SeqLens:
+        def whole(x: Tensor) -> Tensor:
+            return x.full_tensor() if isinstance(x, DTensor) else x
+
+        def rows(x: Tensor) -> Tensor:
+            return self.own(x, 0, None)
+
+        if isinstance(given, KVLengths):
+            starts = None if given.starts is None else rows(given.starts)
+            return KVLengths(rows(given.lengths), starts)
+        if isinstance(given, Paged) and given.cu_q is None:
+            return Paged(rows(given.block_table), rows(given.lengths))
+        if self._batch_shards > 1:
+            raise ValueError("seqlens packs sequences in a batch of one, which cannot be sharded")
+        if isinstance(given, Paged):
+            assert given.cu_q is not None
+            tensors = whole(given.block_table), whole(given.lengths), whole(given.cu_q)
+            return Paged(*tensors, given.max_q)
+        cu_q = whole(given.cu_q)
+        cu_k = cu_q if given.cu_k is given.cu_q else whole(given.cu_k)
+        return Packed(cu_q, cu_k, given.max_q, given.max_k)
+
+    def whole(self, result: Tensor, heads_dim: int, heads: int) -> DTensor:
+        places = self._places([0, heads_dim], Replicate())
+        if self._sizes[0] % self._batch_shards == 0 and heads % self.head_shards == 0:
+            return DTensor.from_local(result, self._mesh, places)
+        shape = list(result.shape)
+        shape[0], shape[heads_dim] = self._sizes[0], heads
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return DTensor.from_local(
+            result.contiguous(), self._mesh, places, shape=torch.Size(shape), stride=strides
+        )
+
+    def _local(self, x: Tensor, dims: list[int | None]) -> Tensor:
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, self._mesh, [Replicate()] * self._mesh.ndim)
+        places = self._places(dims, Replicate())
+        if tuple(places) != tuple(x.placements):
+            x = x.redistribute(self._mesh, places)
+        return x.to_local(grad_placements=self._places(dims, Partial()))
+
+    def _places(self, dims: list[int | None], unsplit: Placement) -> list[Placement]:
+        """Shards of `dims` where the query is split; `unsplit` if a tensor has no such dim."""
+        by_axis = [unsplit if dim is None else Shard(dim) for dim in dims]
+        return [Replicate() if axis is None else by_axis[axis] for axis in self._axes]

@@ -1,0 +1,231 @@
+"""Checks that a call's tensors fit together, and finds the frame that they broadcast to.
+
+Dynamo traces this module, so it keeps to plain Python.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.call import Shape
+from attn_dispatch.frontend.arguments import FLOATS, Options, check_tensor, checked_count
+from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
+
+# Up to this many queries, a call is bound by reading its keys.
+DECODE_QUERIES = 16
+
+
+class Frame(NamedTuple):
+    """The sizes that a call's tensors broadcast to."""
+
+    batch: Shape  # at least one dimension
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    rank: int  # of the output
+    dtype: torch.dtype  # after autocast
+    autocast: bool
+    bshd: bool
+    shared: Shape  # batch dimensions (beams) whose entries share keys, to be folded into heads
+    lengths_shape: Shape  # how KVLengths lines up with the batch
+
+
+def frame_of(x: Inputs, options: Options) -> Frame:
+    """Check the tensors of a call whose options have been checked."""
+    bshd = options.layout == "bshd"
+    for name, tensor in (("query", x.query), ("key", x.key), ("value", x.value)):
+        _check_beside(x, name, tensor, FLOATS)
+        if tensor.ndim < 2 + bshd:
+            dims = "length, heads, dim" if bshd else "length, dim"
+            raise ValueError(f"{name} must be (..., {dims}), got shape {tuple(tensor.shape)}")
+    rank = max(x.query.ndim, x.key.ndim, x.value.ndim)
+    q, k, v = (_padded_shape(tensor, max(rank, 4), bshd) for tensor in x[:3])
+    if q[-1] != k[-1]:
+        raise ValueError(f"query and key must have one head dim, got {q[-1]} and {k[-1]}")
+    if k[-2] != v[-2]:
+        raise ValueError(f"key and value must have one length, got {k[-2]} and {v[-2]}")
+    heads, kv_heads = _heads(q[-3], k[-3], v[-3], options.enable_gqa)
+    key_batch = _broadcast(x, k[:-3], v[:-3])
+    batch, kv_len = q[:-3], k[-2]
+    if isinstance(x.seqlens, Paged):
+        kv_len *= _check_paged(x, x.seqlens, batch)
+    else:
+        batch = _broadcast(x, batch, key_batch)
+    lengths_shape = _check_seqlens(x, batch, key_batch)
+    shared: Shape = ()
+    if x.sparse is None and options.linear is None and not isinstance(x.seqlens, Paged):
+        sharing = zip(batch, key_batch, lengths_shape, strict=True)
+        shared = tuple(i for i, (b, keys, own) in enumerate(sharing) if keys == own == 1 and b > 1)
+        shared = shared if shared and heads and q[-2] <= DECODE_QUERIES else ()
+    dtype, autocast = _dtype(x)
+    frame = Frame(
+        batch, heads, kv_heads, q[-2], kv_len, rank, dtype, autocast, bshd, shared, lengths_shape
+    )
+    _check_extras(x, frame)
+    if options.linear is not None:
+        _check_linear(x, frame, q[-1], v[-1])
+    return frame
+
+
+def _padded_shape(x: Tensor, rank: int, bshd: bool) -> Shape:
+    shape = (1,) * (rank - x.ndim) + tuple(x.shape)
+    return (*shape[:-3], shape[-2], shape[-3], shape[-1]) if bshd else shape
+
+
+def _check_beside(x: Inputs, name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    check_tensor(name, tensor)
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got {tensor.layout}")
+    if tensor.device != x.query.device:
+        raise ValueError(f"{name} is on {tensor.device}, but query is on {x.query.device}")
+
+
+def _dtype(x: Inputs) -> tuple[torch.dtype, bool]:
+    device = x.query.device.type
+    dtypes = [x.query.dtype, x.key.dtype, x.value.dtype]
+    autocast = device != "meta" and torch.is_autocast_enabled(device)
+    if autocast:
+        low = torch.get_autocast_dtype(device)
+        dtypes = [dtype if dtype == torch.float64 else low for dtype in dtypes]
+    if not dtypes[0] == dtypes[1] == dtypes[2]:
+        raise TypeError(
+            "query, key and value must have one dtype, "
+            f"got {x.query.dtype}, {x.key.dtype} and {x.value.dtype}"
+        )
+    return dtypes[0], autocast
+
+
+def _heads(query: int, key: int, value: int, enable_gqa: bool) -> tuple[int, int]:
+    kv_heads = key if value in (1, key) else value if key == 1 else None
+    if kv_heads is not None and (kv_heads in (1, query) or query == 1):
+        return kv_heads if query == 1 else query, kv_heads
+    counts = f"query has {query} heads, key {key} and value {value}"
+    if key == 0 or value == 0 or query % key or query % value:
+        raise ValueError(f"{counts}: the key's and the value's must divide the query's")
+    if not enable_gqa:
+        raise ValueError(f"{counts}: pass enable_gqa=True to share them in groups")
+    return query, math.lcm(key, value) if kv_heads is None else kv_heads
+
+
+def _broadcast(x: Inputs, first: Shape, second: Shape) -> Shape:
+    if any(a != b and a != 1 and b != 1 for a, b in zip(first, second, strict=True)):
+        raise ValueError(
+            f"the batch dimensions of query {tuple(x.query.shape)}, key {tuple(x.key.shape)} "
+            f"and value {tuple(x.value.shape)} do not broadcast"
+        )
+    return tuple(b if a == 1 else a for a, b in zip(first, second, strict=True))
+
+
+def _check_broadcasts(name: str, shape: Shape, target: Shape, meaning: str) -> None:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    if len(shape) > len(target) or any(size != full and size != 1 for size, full in pairs):
+        raise ValueError(
+            f"{name} of shape {tuple(shape)} does not broadcast to ({meaning}) = {target}"
+        )
+
+
+def _check_extras(x: Inputs, frame: Frame) -> None:
+    per_head = (*frame.batch, frame.heads)
+    for mask in (x.mask, x.bias):
+        if mask is not None:
+            _check_beside(x, "attn_mask", mask, (torch.bool, *FLOATS))
+            scores = (*per_head, frame.q_len, frame.kv_len)
+            _check_broadcasts("attn_mask", mask.shape, scores, "..., heads, Lq, Lk")
+    if x.sparse is not None:
+        shape = x.sparse.fitted(frame.q_len, frame.kv_len).shape
+        blocks = (*per_head, *shape[-2:])
+        _check_broadcasts("attn_mask's layout", shape, blocks, "..., heads, rows, columns")
+    if x.alibi_slopes is not None:
+        _check_beside(x, "alibi_slopes", x.alibi_slopes, FLOATS)
+        _check_broadcasts("alibi_slopes", x.alibi_slopes.shape, per_head, "..., heads")
+    if x.sinks is not None:
+        _check_beside(x, "sinks", x.sinks, FLOATS)
+        _check_broadcasts("sinks", x.sinks.shape, (frame.heads,), "heads")
+
+
+def _check_linear(x: Inputs, frame: Frame, features: int, value_dim: int) -> None:
+    if x.mask is not None:
+        heads = frame.heads if frame.heads == frame.kv_heads else 1
+        padding = (*frame.batch, heads, 1, frame.kv_len)
+        name = "linear attention takes a key-padding mask only: attn_mask"
+        _check_broadcasts(name, x.mask.shape, padding, "..., heads, 1, Lk")
+    if x.state is not None:
+        k_sum = (*frame.batch, frame.kv_heads, features)
+        for name, part, shape in zip(
+            ("kv", "k_sum"), x.state, ((*k_sum, value_dim), k_sum), strict=True
+        ):
+            _check_beside(x, f"linear.state.{name}", part, FLOATS)
+            if (1,) * (len(shape) - part.ndim) + tuple(part.shape) != shape:
+                raise ValueError(f"linear.state.{name} must be {shape}, got {tuple(part.shape)}")
+
+
+def _check_indices(x: Inputs, name: str, tensor: Tensor, rank: int | None = 1) -> None:
+    _check_beside(x, f"seqlens.{name}", tensor, (torch.int32, torch.int64))
+    if rank is not None and tensor.ndim != rank:
+        raise ValueError(f"seqlens.{name} must be {rank}-D, got shape {tuple(tensor.shape)}")
+
+
+def _check_batch_of_one(batch: Shape) -> None:
+    if math.prod(batch) != 1:
+        raise ValueError(f"seqlens packs sequences in a batch of one, got a batch of {batch}")
+
+
+def _check_paged(x: Inputs, paged: Paged, batch: Shape) -> int:
+    """Returns the table's width."""
+    if x.key.ndim != 4 or x.key.shape[0] != x.value.shape[0] or x.query.ndim > 4:
+        raise ValueError(
+            "with Paged, key and value are 4-D pools with as many pages each, and query is 4-D: "
+            f"got {tuple(x.key.shape)}, {tuple(x.value.shape)} and {tuple(x.query.shape)}"
+        )
+    _check_indices(x, "block_table", paged.block_table, 2)
+    _check_indices(x, "lengths", paged.lengths)
+    sequences = batch[0]
+    if paged.cu_q is not None:
+        _check_indices(x, "cu_q", paged.cu_q)
+        _check_batch_of_one(batch)
+        sequences = paged.cu_q.shape[0] - 1
+        if paged.max_q is None:
+            raise ValueError("seqlens.max_q must be given with seqlens.cu_q, got None")
+        checked_count("seqlens.max_q", paged.max_q)
+    if not paged.block_table.shape[0] == paged.lengths.shape[0] == sequences:
+        raise ValueError(
+            f"the query holds {sequences} sequences, but seqlens.block_table has "
+            f"{paged.block_table.shape[0]} rows and seqlens.lengths {paged.lengths.shape[0]}"
+        )
+    return paged.block_table.shape[1] if x.key.shape[0] else 0
+
+
+def _check_seqlens(x: Inputs, batch: Shape, key_batch: Shape) -> Shape:
+    seqlens, shape = x.seqlens, (1,) * len(batch)
+    if isinstance(seqlens, Packed):
+        _check_batch_of_one(batch)
+        _check_indices(x, "cu_q", seqlens.cu_q)
+        _check_indices(x, "cu_k", seqlens.cu_k)
+        checked_count("seqlens.max_q", seqlens.max_q)
+        checked_count("seqlens.max_k", seqlens.max_k)
+        if seqlens.cu_q.shape != seqlens.cu_k.shape or seqlens.cu_q.shape[0] == 0:
+            raise ValueError(
+                "seqlens.cu_q and seqlens.cu_k must each hold sequences + 1 offsets, "
+                f"got {seqlens.cu_q.shape[0]} and {seqlens.cu_k.shape[0]}"
+            )
+    elif isinstance(seqlens, KVLengths):
+        _check_indices(x, "lengths", seqlens.lengths, None)
+        given = tuple(seqlens.lengths.shape)
+        if seqlens.starts is not None:
+            _check_indices(x, "starts", seqlens.starts, None)
+            if tuple(seqlens.starts.shape) != given:
+                starts = tuple(seqlens.starts.shape)
+                raise ValueError(f"seqlens.starts must be {given} like lengths, got {starts}")
+        for shape in (batch, key_batch):
+            if given == shape or given == (math.prod(shape),):
+                return shape
+        raise ValueError(f"seqlens.lengths must have an entry for each of {batch}, got {given}")
+    elif seqlens is not None and not isinstance(seqlens, Paged):
+        raise TypeError(f"seqlens must be Packed, KVLengths or Paged, got {type(seqlens).__name__}")
+    return shape

@@ -1,0 +1,99 @@
+"""Code that gives SDPA a meaning of its own: tensor subclasses, function modes and patches.
+
+Dynamo traces the questions in this module, so they keep to plain Python.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import functional
+
+from attn_dispatch import torch_private
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.locks import ForkSafeLock
+
+lock = ForkSafeLock()  # held to change F.scaled_dot_product_attention
+stand_in: Any = None  # what `patch_sdpa()` has put there
+_borrowers = 0
+
+
+def context_parallel_on() -> bool:
+    """Whether PyTorch's `context_parallel` has wrapped SDPA, so that plain tensors are shards."""
+    home = getattr(functional.scaled_dot_product_attention, "__module__", None)
+    return isinstance(home, str) and home.startswith("torch.distributed.")
+
+
+def refuse_context_parallel() -> None:
+    if context_parallel_on():
+        raise RuntimeError(
+            "under PyTorch's context_parallel, attention() would see only this rank's shard of "
+            "the sequence. Use ad.parallel.shard and ad.parallel.attention in its place, or call "
+            'F.scaled_dot_product_attention (in transformers, attn_implementation="sdpa")'
+        )
+
+
+def subclasses(tensors: Iterable[Any]) -> list[Any]:
+    """Their classes, but for plain tensors and those that torch itself traces with."""
+    kinds = [type(t) for t in tensors if isinstance(t, Tensor)]
+    return [
+        kind
+        for kind in kinds
+        if kind not in torch_private.PLAIN_TENSORS
+        and not kind.__module__.startswith("torch._subclasses.")
+    ]
+
+
+def with_own_sdpa(x: Inputs) -> list[Any]:
+    """The classes of SDPA's operands that may have an SDPA of their own."""
+    return [kind for kind in subclasses(x[:5]) if torch_private.overrides_functions(kind)]
+
+
+def with_own_operators(x: Inputs) -> list[Any]:
+    """The classes whose memory a kernel may not read."""
+    lengths = flat.seqlens_tensors(x.seqlens) if isinstance(x.seqlens, flat.SEQLENS) else ()
+    kinds = subclasses((*flat.differentiable(x), x.mask, *lengths))
+    return [kind for kind in kinds if torch_private.overrides_operators(kind)]
+
+
+def mode_may_override() -> bool:
+    """Whether a function mode is on. torch's own, which set a device or trace, do not count."""
+    modes = torch_private.function_modes()
+    return any(not type(mode).__module__.startswith("torch.") for mode in modes)
+
+
+def offer(*arguments: Any, **keywords: Any) -> Any:
+    """Call torch's SDPA, so that subclasses and modes recognise it."""
+    if stand_in is None:
+        return torch_private.torch_sdpa()(*arguments, **keywords)
+    unpatched = torch_private.outside_dynamo(_unpatched) if is_compiling() else _unpatched
+    return unpatched(*arguments, **keywords)
+
+
+def _unpatched(*arguments: Any, **keywords: Any) -> Any:
+    with _name_given_back():
+        return torch_private.torch_sdpa()(*arguments, **keywords)
+
+
+@contextlib.contextmanager
+def _name_given_back() -> Iterator[None]:
+    """Overrides ask `func is F.scaled_dot_product_attention`, then or at their import.
+
+    Only with the patch lifted are both true. Other threads meanwhile get torch's own kernels.
+    """
+    global _borrowers
+    with lock.current:
+        _borrowers += 1
+        if functional.scaled_dot_product_attention is stand_in:
+            functional.scaled_dot_product_attention = torch_private.torch_sdpa()
+    try:
+        yield
+    finally:
+        with lock.current:
+            _borrowers -= 1
+            lifted = functional.scaled_dot_product_attention is torch_private.torch_sdpa()
+            if lifted and stand_in is not None and not _borrowers:
+                functional.scaled_dot_product_attention = stand_in

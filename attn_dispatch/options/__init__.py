@@ -1,0 +1,1 @@
+"""What users pass to `attention()` beside plain tensors."""

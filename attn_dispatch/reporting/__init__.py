@@ -1,0 +1,1 @@
+"""What a program's attention calls were, and what served them."""

@@ -1,0 +1,114 @@
+"""`Report`: a program's attention calls, what served them, and what could be faster."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from attn_dispatch.contract.call import Call, Feature, dtype_name
+from attn_dispatch.contract.locks import ForkSafeLock
+from attn_dispatch.dispatch.buckets import bucket_of, kind_of
+from attn_dispatch.dispatch.decision import Decision
+from attn_dispatch.reporting.advice import hints, seconds_gained
+
+_lock = ForkSafeLock()
+REMEMBERED_DECISIONS = 4096
+
+
+@dataclass
+class Row:
+    """Calls that one backend served, and that differ at most in sizes within a bucket."""
+
+    first: Decision
+    smallest: Call  # each size is the least seen; likewise `largest`
+    largest: Call
+    count: int = 0
+
+    def widen(self, call: Call) -> None:
+        for bound, pick in (("smallest", min), ("largest", max)):
+            known = getattr(self, bound)
+            sizes = ("batch", "q_len", "kv_len")
+            picked = {size: pick(getattr(known, size), getattr(call, size)) for size in sizes}
+            setattr(self, bound, replace(known, **picked))
+
+    def __str__(self) -> str:
+        def span(size: str) -> str:
+            low, high = getattr(self.smallest, size), getattr(self.largest, size)
+            return str(low) if low == high else f"{low}..{high}"
+
+        call, batch = self.largest, span("batch")
+        return (
+            f"{call.device} {dtype_name(call.dtype)}"
+            f" q=({batch},{call.heads},{span('q_len')},{call.head_dim})"
+            f" kv=({batch},{call.kv_heads},{span('kv_len')},{call.value_dim})"
+            + "".join(f" {f}" for f in sorted(call.features - {Feature.GQA, Feature.VALUE_DIM}))
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        gained = seconds_gained(self.first)
+        return {
+            "call": str(self),
+            "count": self.count,
+            "backend": self.first.chosen,
+            "because": self.first.because,
+            "seconds_gained": None if gained is None else gained * self.count,
+            "hints": hints(self.first),
+        }
+
+
+class Report:
+    """Attention calls, summed up. `print` shows it as a table."""
+
+    def __init__(self, decisions: Iterable[Decision] = ()) -> None:
+        self._rows: dict[Hashable, Row] = {}
+        # A repeated call brings the same object. Holding it keeps its id from being reused.
+        self._seen: dict[int, tuple[Decision, Row]] = {}
+        for decision in decisions:
+            self.append(decision)
+
+    def append(self, decision: Decision) -> None:
+        with _lock.current:
+            seen = self._seen.get(id(decision))
+            row = self._place(decision) if seen is None else seen[1]
+            row.count += 1
+
+    def _place(self, decision: Decision) -> Row:
+        call = decision.call
+        key = (call.device, bucket_of(call, kind_of(call)), decision.chosen, decision.because)
+        row = self._rows.setdefault(key, Row(decision, call, call))
+        row.widen(call)
+        if len(self._seen) >= REMEMBERED_DECISIONS:
+            self._seen.clear()
+        self._seen[id(decision)] = decision, row
+        return row
+
+    def _sorted_rows(self) -> list[Row]:
+        with _lock.current:
+            return sorted(self._rows.values(), key=lambda row: -row.count)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same, ready for `json.dumps`."""
+        return {"calls": [row.to_dict() for row in self._sorted_rows()]}
+
+    def save_workloads(self, path: str | PathLike[str]) -> None:
+        """Write the calls as a workloads file, for `attn-dispatch tune` and `bench`."""
+        from attn_dispatch.reporting.recorded_workloads import workloads_text  # imports bench
+
+        calls = {str(row): row.largest for row in self._sorted_rows()}
+        Path(path).write_text(workloads_text(calls), encoding="utf-8")
+
+    def __str__(self) -> str:
+        rows = self.to_dict()["calls"]
+        if not rows:
+            return "No attention calls reached attn-dispatch."
+        table = [("count", "backend", "gain over SDPA", "call")]
+        for row in rows:
+            gained = row["seconds_gained"]
+            gain = "not measured" if gained is None else f"{gained * 1e3:.2f} ms"
+            table.append(
+                (str(row["count"]), f"{row['backend']} ({row['because']})", gain, row["call"])
+            )
+            table += (("", "", "", f"- {hint}") for hint in row["hints"])
+        first, second, third = (max(len(line[column]) for line in table) for column in range(3))
+        return "\n".join(f"{a:>{first}}  {b:{second}}  {c:>{third}}  {d}" for a, b, c, d in table)

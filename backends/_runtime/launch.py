@@ -1,0 +1,318 @@
+"""Launch a Triton kernel from a body of `replay`, compiled for its arguments' types alone.
+
+`kernel[grid](...)` inspects every argument at every call, and compiles again when a length
+becomes 1 or a multiple of 16. Here the rules are fixed:
+
+- The kernel's last parameter, and its only `tl.constexpr`, is a named tuple: the variant. Its
+  `warps` and `stages` go to the compiler, as do `registers` (a cap) and `asserts` if it has them.
+- An int is int32, a float is float32, a tensor is a pointer of unknown alignment, and None is None.
+- A `View` is an aligned tensor with its strides, a `Strided` is any tensor with its strides, and a
+  `Descriptor` is read by TMA.
+- Named tuples of these nest. A `Descriptor` must not be nested.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.language import constexpr, str_to_ty
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from attn_dispatch.contract.flat import Tensors
+from attn_dispatch.contract.machine import machine_of
+from attn_dispatch.contract.strides import ALIGNMENT, MAX_ROW_STRIDE
+from attn_dispatch.errors import logger, reraise_interruption
+
+from . import driver, replay
+from .driver import Grid
+from .releases import GluonSource, gl
+from .replay import Parameter, Pointer, TensorMap
+
+_int32, _int64, _float32 = (struct.Struct(code).pack for code in "iqf")
+_SPARE: list[Parameter] = [[bytes(8)]] * 2  # in case a later Triton adds more scratch pointers
+_ELEMENTS = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.bool: "u1",
+    torch.int8: "i8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+# Each is a compiled kernel, or why there is none.
+_compiled: dict[Hashable, Any] = {}
+_loaded: dict[Hashable, driver.Function] = {}
+_can_replay = True
+
+
+class CompileError(RuntimeError):
+    """A kernel did not compile for this card, or does not fit it."""
+
+
+class _UnknownConvention(Exception):
+    """This Triton passes a kernel its arguments in a way that `parameters` does not know."""
+
+
+class View(NamedTuple):
+    """A 4-D tensor whose rows are contiguous and aligned, with strides in elements. See `view`."""
+
+    pointer: Any
+    batch_stride: Any  # int64
+    head_stride: Any  # int64
+    row_stride: Any  # int32
+
+    @property
+    def dtype(self) -> Any:
+        return self.pointer.dtype
+
+
+class Strided(NamedTuple):
+    """Any 4-D tensor, with int64 strides that are 0 where it broadcasts. See `strided`."""
+
+    pointer: Any
+    batch_stride: Any
+    head_stride: Any
+    row_stride: Any
+    column_stride: Any
+
+    @property
+    def dtype(self) -> Hashable:
+        return Strided, self.pointer.dtype
+
+
+@dataclass
+class Descriptor(TensorDescriptor):  # type: ignore[misc]
+    """A TMA descriptor of a tensor that `is_viewable`. Its block must follow from the variant."""
+
+    skipped_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        """Skip Triton's checks, which repeat ours and take longer than the launch."""
+
+    @property
+    def dtype(self) -> Hashable:
+        return Descriptor, self.base.dtype
+
+
+def is_viewable(tensor: Tensor) -> bool:
+    """Whether every row of a 4-D tensor is contiguous and starts on a 16-byte boundary."""
+    batch, head, row, column = tensor.stride()
+    misaligned = ((batch | head | row) * tensor.element_size() | tensor.data_ptr()) % ALIGNMENT
+    return column == 1 and not misaligned and row < MAX_ROW_STRIDE
+
+
+def view(tensor: Tensor) -> View:
+    """The kernel argument for a tensor that `is_viewable`."""
+    return View(tensor, *tensor.stride()[:3])
+
+
+def strided(tensor: Tensor) -> Strided:
+    """The kernel argument for a mask or a bias."""
+    return Strided(tensor, *broadcast_strides(tensor))
+
+
+def broadcast_strides(tensor: Tensor) -> list[int]:
+    return [
+        step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+
+
+def run(recordings: replay.Recordings, tensors: Tensors, body: replay.Body) -> Any:
+    """Run a body. Tensors on the CPU are for Triton's interpreter, which needs the real ones."""
+    global _can_replay
+    assert tensors[0] is not None
+    if not tensors[0].is_cuda:
+        return body(*tensors)
+    if _can_replay:
+        try:
+            return recordings.run(tensors, body)
+        except _UnknownConvention as error:
+            _can_replay = False
+            logger.warning(
+                "Triton %s launches kernels in a way that is new (%s). Its own launcher takes "
+                "over, which costs the host more time",
+                *(triton.__version__, error),
+            )
+    return replay.run_unrecorded(tensors, body)
+
+
+def launch(kernel: Any, grid: Grid | Callable[[int], Grid], variant: Any, *args: Any) -> None:
+    """Add `kernel(*args, variant)` to the body. `grid` may follow from its shared memory."""
+    if not isinstance(kernel, triton.JITFunction):  # TRITON_INTERPRET=1
+        kernel[grid](*args, variant)
+        return
+    device = replay.device()
+    key = (kernel.fn, device, variant, _types(args))
+    if key not in _compiled:
+        _compiled[key] = _compile_to_fit(kernel, device, variant, args)
+    if isinstance(compiled := _compiled[key], str):
+        raise CompileError(compiled)
+    grid = grid(compiled.metadata.shared) if callable(grid) else grid
+    if not replay.is_recording():
+        replay.add_call(grid, functools.partial(compiled[grid], *_for_triton(args), variant))
+        return
+    if key not in _loaded:
+        _loaded[key] = _load(compiled, device, args)
+    replay.add(_loaded[key], grid, parameters(compiled.metadata, args) + _SPARE)
+
+
+def compiled_count() -> int:
+    return len(_compiled)
+
+
+def _compile_to_fit(kernel: Any, device: torch.device, variant: Any, args: tuple[Any, ...]) -> Any:
+    machine = machine_of(device)
+    try:
+        compiled = compile_kernel(kernel, GPUTarget("cuda", machine.sm, 32), variant, *args)
+        if (shared := compiled.metadata.shared) > machine.shared_memory:
+            raise triton.OutOfResources(shared, machine.shared_memory, "shared memory")
+    except Exception as error:
+        reraise_interruption(error)
+        return f"{kernel.__name__} did not compile: {_root_cause(error)}"
+    return compiled
+
+
+def _root_cause(error: BaseException) -> str:
+    """Triton wraps an error once for each function that it passes through."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {error}"
+
+
+def _load(compiled: Any, device: torch.device, args: tuple[Any, ...]) -> driver.Function:
+    """A wrong guess at Triton's calling convention would be an illegal address, so make sure."""
+    try:
+        metadata, code = compiled.metadata, compiled.kernel
+        sizes = list(map(replay.size_of, parameters(metadata, args)))
+        needs_scratch = metadata.global_scratch_size or metadata.profile_scratch_size
+    except (AttributeError, LookupError, TypeError, StopIteration) as error:
+        raise _UnknownConvention(_root_cause(error)) from error
+    threads = 32 * metadata.num_warps
+    function = driver.load(code, metadata.name, threads, metadata.shared, device.index)
+    if needs_scratch or not driver.takes(function, sizes, device.index):
+        raise _UnknownConvention(f"{metadata.name} takes other parameters than were expected")
+    return function
+
+
+class _Address(NamedTuple):
+    """A tensor's stand-in for Triton's launcher, at an address that may lie before its storage."""
+
+    tensor: Tensor
+    skipped_bytes: int
+
+    def data_ptr(self) -> int:
+        return self.tensor.data_ptr() + self.skipped_bytes
+
+
+def _for_triton(args: tuple[Any, ...]) -> Iterator[Any]:
+    for arg in args:
+        if arg is replay.ZERO:
+            yield torch.zeros_like(arg, device=replay.device())
+        elif isinstance(arg, Descriptor):
+            yield replace(arg, base=_Address(arg.base, arg.skipped_bytes))
+        else:
+            yield arg
+
+
+def parameters(metadata: Any, args: tuple[Any, ...]) -> list[Parameter]:
+    """The arguments as the compiled kernel takes them: flat, then two scratch pointers."""
+    found: list[Parameter] = []
+    _flatten(args, iter(metadata.tensordesc_meta or ()), found)
+    return [*found, [_int64(0)], [_int64(0)]]
+
+
+def _flatten(args: tuple[Any, ...], boxes: Iterator[Any], found: list[Parameter]) -> None:
+    for arg in args:
+        if isinstance(arg, int):
+            found.append([_int32(arg)])
+        elif isinstance(arg, float):
+            found.append([_float32(arg)])
+        elif isinstance(arg, View):
+            found += [Pointer(arg[0])], [_int64(arg[1])], [_int64(arg[2])], [_int32(arg[3])]
+        elif isinstance(arg, Strided):
+            found += [Pointer(arg[0])], *([_int64(stride)] for stride in arg[1:])
+        elif isinstance(arg, tuple):
+            _flatten(arg, boxes, found)
+        elif isinstance(arg, Descriptor):
+            box = next(boxes)
+            layout = driver.tensor_map_layout(
+                arg.base.dtype, arg.shape, arg.strides, box["block_size"], box["swizzle"]
+            )
+            found.append(TensorMap(Pointer(arg.base, arg.skipped_bytes), layout))
+            found += *([_int32(n)] for n in arg.shape), *([_int64(n)] for n in arg.strides)
+        elif arg is not None:
+            found.append([Pointer(arg)])
+
+
+def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> Any:
+    """Compile what `launch` would run. This needs no GPU."""
+    types = [*(_signature(arg, kernel.is_gluon()) for arg in args), "constexpr"]
+    # Triton 3.6 cannot build a shape from a constant's fields unless they are constants too.
+    constants: dict[tuple[int, ...], Any] = {(len(args),): variant._make(map(constexpr, variant))}
+    hints: dict[tuple[int, ...], Any] = {}
+    for path, leaf in _leaves(args, ()):
+        if leaf is None:
+            constants[path] = None
+        elif isinstance(leaf, View):
+            divisors = (ALIGNMENT, *[ALIGNMENT // leaf.dtype.itemsize] * 3)
+            hints |= {(*path, i): [["tt.divisibility", n]] for i, n in enumerate(divisors)}
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    source = (GluonSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
+    options = {
+        "num_warps": variant.warps,
+        "num_stages": variant.stages,
+        "enable_fp_fusion": True,  # off by default from Triton 3.9
+        "debug": getattr(variant, "asserts", False),
+        "sanitize_overflow": False,
+    }
+    if registers := getattr(variant, "registers", None):
+        options["maxnreg"] = registers
+    return triton.compile(source, target=target, options=options)
+
+
+def _types(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(
+        [
+            getattr(arg, "dtype", None) or (_types(arg) if isinstance(arg, tuple) else type(arg))
+            for arg in args
+        ]
+    )
+
+
+def _signature(arg: Any, is_gluon: bool = False) -> Any:
+    if isinstance(arg, View):
+        return View(_signature(arg.pointer), "i64", "i64", "i32")
+    if isinstance(arg, Strided):
+        return Strided(_signature(arg.pointer), "i64", "i64", "i64", "i64")
+    if isinstance(arg, tuple):
+        return type(arg)(*map(_signature, arg))
+    if isinstance(arg, Descriptor):
+        dtype, block = _ELEMENTS[arg.base.dtype], list(arg.block_shape)
+        if not is_gluon:
+            return f"tensordesc<{dtype}{block}>"
+        layout = gl.NVMMASharedLayout.get_default_for(block, str_to_ty(dtype, None))
+        return f"tensordesc<{dtype}{block},{layout!r}>"
+    if isinstance(arg, Tensor):
+        return f"*{_ELEMENTS[arg.dtype]}"
+    return {int: "i32", float: "fp32", type(None): "constexpr"}[type(arg)]
+
+
+def _leaves(
+    args: tuple[Any, ...], prefix: tuple[int, ...]
+) -> Iterator[tuple[tuple[int, ...], Any]]:
+    for index, arg in enumerate(args):
+        if isinstance(arg, tuple) and not isinstance(arg, View):
+            yield from _leaves(arg, (*prefix, index))
+        else:
+            yield (*prefix, index), arg

@@ -1,0 +1,1 @@
+"""Repairs, attention in plain PyTorch, and what wraps other people's kernels."""

@@ -1,0 +1,265 @@
+"""Repairs that widen a kernel's reach. All are differentiable, and none syncs the device.
+
+Each takes a call and `inner`, which prepares the rest of the chain for a call of its choosing.
+Where it is not needed, it returns `inner(call)` and so costs nothing at run time.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attn_dispatch.contract import geometry
+from attn_dispatch.contract.backend import Inputs, Outputs, Runner
+from attn_dispatch.contract.call import Call, Shape
+from attn_dispatch.contract.kernel_backend import Repair
+from attn_dispatch.contract.lengths import pages_in_use
+from attn_dispatch.contract.strides import is_aligned
+from attn_dispatch.options.seqlens import KVLengths, Paged
+
+from . import tiles
+
+Inner = Callable[[Call], Runner]
+
+
+def aligned(x: Tensor) -> Tensor:
+    """The tensor itself if a vectorised kernel can read it, else a copy."""
+    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def realign(call: Call, inner: Inner) -> Runner:
+    """Copy a query, key or value whose rows are strided, misaligned or expanded."""
+    if call.aligned:
+        return inner(call)
+    run = inner(call.but(aligned=True))
+    return lambda x: run(Inputs(aligned(x.query), aligned(x.key), aligned(x.value), *x[3:]))
+
+
+def pad_head_dim(multiple: int = 8, *, equal: bool = False) -> Repair:
+    """Pad head dims with zeros to a multiple, and with `equal` to one width."""
+
+    def repair(call: Call, inner: Inner) -> Runner:
+        head_dim, value_dim = round_up(call.head_dim, multiple), round_up(call.value_dim, multiple)
+        if equal:
+            head_dim = value_dim = max(head_dim, value_dim)
+        if (head_dim, value_dim) == (call.head_dim, call.value_dim):
+            return inner(call)
+        run = inner(call.but(head_dim=head_dim, value_dim=value_dim, aligned=False))
+
+        def widen(x: Tensor, width: int) -> Tensor:
+            return x if x.shape[3] == width else pad(x, (0, width - x.shape[3]))
+
+        def padded(x: Inputs) -> Outputs:
+            query, key = widen(x.query, head_dim), widen(x.key, head_dim)
+            outputs = run(Inputs(query, key, widen(x.value, value_dim), *x[3:]))
+            return Outputs(outputs.output[..., : call.value_dim].contiguous(), outputs.lse)
+
+        return padded
+
+    return repair
+
+
+def fold_query_heads(call: Call, inner: Inner) -> Runner:
+    """Turn the query heads that share keys into rows of one head, so keys are read once."""
+    shapes = [shape for shape in (call.mask_shape, call.bias_shape) if shape]
+    by_row_or_head = call.band != (None, None) or call.has_alibi or call.has_sinks or call.block
+    if call.group == 1 or by_row_or_head or call.seqlens or any(s[1:3] != (1, 1) for s in shapes):
+        return inner(call)
+    rows = call.group * call.q_len
+    run = inner(call.but(heads=call.kv_heads, q_len=rows))
+    unfolded = (call.batch, call.heads, call.q_len)
+
+    def folded(x: Inputs) -> Outputs:
+        query = x.query.reshape(call.batch, call.kv_heads, rows, call.head_dim)
+        output, lse, *_ = run(Inputs(query, *x[1:]))
+        return Outputs(
+            output.reshape(*unfolded, call.value_dim),
+            None if lse is None else lse.reshape(unfolded),
+        )
+
+    return folded
+
+
+def repeat_kv_heads(call: Call, inner: Inner) -> Runner:
+    """Give each query head a copy of its keys and values."""
+    if call.group == 1:
+        return inner(call)
+    run = inner(call.but(kv_heads=call.heads))
+
+    def repeat(x: Tensor) -> Tensor:
+        return x[:, :, None].expand(-1, -1, call.group, -1, -1).contiguous().flatten(1, 2)
+
+    return lambda x: run(Inputs(x.query, repeat(x.key), repeat(x.value), *x[3:]))
+
+
+def split_batch(limit: Callable[[Call], int]) -> Repair:
+    """Run a batch in pieces of at most `limit(call)` entries."""
+
+    def repair(call: Call, inner: Inner) -> Runner:
+        size = max(limit(call), 1)
+        if call.batch <= size:
+            return inner(call)
+
+        def resized(shape: Shape | None, batch: int) -> Shape | None:
+            return shape and (min(shape[0], batch), *shape[1:])
+
+        sizes = [min(size, call.batch - start) for start in range(0, call.batch, size)]
+        runs = {
+            batch: inner(
+                call.but(
+                    batch=batch,
+                    mask_shape=resized(call.mask_shape, batch),
+                    bias_shape=resized(call.bias_shape, batch),
+                )
+            )
+            for batch in set(sizes)
+        }
+
+        def pieces(x: Tensor | None) -> tuple[Tensor | None, ...]:
+            return (x,) * len(sizes) if x is None or x.shape[0] == 1 else x.split(size)
+
+        def in_pieces(x: Inputs) -> Outputs:
+            qkv = zip(x.query.split(size), x.key.split(size), x.value.split(size), strict=True)
+            parts = [
+                runs[batch](Inputs(*tensors, mask, bias))
+                for batch, tensors, mask, bias in zip(
+                    sizes, qkv, pieces(x.mask), pieces(x.bias), strict=True
+                )
+            ]
+            lses = [part.lse for part in parts if call.return_lse and part.lse is not None]
+            output = torch.cat([part.output for part in parts])
+            return Outputs(output, torch.cat(lses) if lses else None)
+
+        return in_pieces
+
+    return repair
+
+
+def tile_size(call: Call) -> tiles.Size:
+    """Tiles that every kernel is right on: lengths from 16, and none 64 past a multiple of 128."""
+    size = tiles.size_of(call, least=16)
+    return size._replace(width=size.width + 8 * (size.width % 128 == 64))
+
+
+def dense_mask_shape(call: Call) -> Shape:
+    """The largest shape that one mask for all of a call's restrictions can have."""
+    if call.seqlens == "packed":
+        size = tile_size(call)
+        heads = call.heads if call.block else call.mask_shape[1] if call.mask_shape else 1
+        return size.tiles, heads, size.height, size.width
+    by_row = call.band != (None, None) or call.block
+    shape = (call.batch if call.seqlens else 1, 1, call.q_len if by_row else 1, call.kv_len)
+    if call.block:
+        shape = (call.batch, call.heads, *shape[2:])
+    return tuple(map(max, shape, call.mask_shape or shape))
+
+
+def as_dense_mask(is_native: Callable[[Call], bool]) -> Repair:
+    """Unless the kernel takes them itself, turn `seqlens`, the band and a layout into a mask."""
+
+    def repair(call: Call, inner: Inner) -> Runner:
+        if is_native(call):
+            return inner(call)
+        if call.seqlens == "packed":
+            return _as_masked_tiles(call, inner)
+        shape = dense_mask_shape(call)
+        run = inner(geometry.unrestricted(call).but(mask_shape=shape))
+
+        def masked(x: Inputs) -> Outputs:
+            keys = torch.arange(call.kv_len, device=x.key.device)
+            rows = geometry.Rows(*(bound[:, :, : shape[2]] for bound in geometry.rows_of(call, x)))
+            mask = rows.sees(keys) if x.mask is None else rows.sees(keys) & x.mask
+            if x.sparse is not None:
+                queries = torch.arange(call.q_len, device=keys.device)
+                mask = mask & geometry.layout_sees(x.sparse, queries, keys)
+            x = without_garbage(call, x)
+            return run(Inputs(x.query, x.key, x.value, mask, x.bias))
+
+        return masked
+
+    return repair
+
+
+def _as_masked_tiles(call: Call, inner: Inner) -> Runner:
+    size = tile_size(call)
+    run = inner(tiles.tiled_call(call, size).but(mask_shape=dense_mask_shape(call)))
+
+    def tiled(x: Inputs) -> Outputs:
+        source = tiles.Tiles(call, x, size)
+        x, rows = source.take(0, size.tiles)
+        mask = rows.sees(torch.arange(size.width, device=x.key.device))
+        return source.packed(run(x._replace(mask=mask if x.mask is None else mask & x.mask)))
+
+    return tiled
+
+
+def without_garbage(call: Call, x: Inputs) -> Inputs:
+    """Zero the keys and values that do not exist: a weight of 0 does not stop a NaN."""
+    exists = geometry.existing_keys(call, x)
+    if exists is None:
+        return x
+    return x._replace(key=x.key.where(exists, 0), value=x.value.where(exists, 0))
+
+
+def gather_pages(call: Call, inner: Inner) -> Runner:
+    """Copy a paged cache into a padded batch, and packed queries with it."""
+    if call.seqlens != "paged":
+        return inner(call)
+    padded = call.but(seqlens="kv_lengths", page_size=0, packed_queries=False, aligned=False)
+    if call.packed_queries:
+        mask, bias = (
+            shape and (call.sequences, shape[1], call.max_q, shape[3])
+            for shape in (call.mask_shape, call.bias_shape)
+        )
+        padded = padded.but(
+            batch=call.sequences, q_len=call.max_q, mask_shape=mask, bias_shape=bias
+        )
+    skips_pages = call.packed_queries or call.band != (None, None)
+    run = inner(padded.but(has_starts=skips_pages))
+
+    def gathered(x: Inputs) -> Outputs:
+        paged = x.seqlens
+        assert isinstance(paged, Paged)
+        pages = paged.block_table.clamp(0, x.key.shape[0] - 1)
+        key, value = (pool[pages].transpose(1, 2).flatten(2, 3) for pool in (x.key, x.value))
+        lengths = _keys_in_use(call, paged) if skips_pages else KVLengths(paged.lengths)
+        x = x._replace(key=key, value=value, seqlens=lengths)
+        return run(x) if paged.cu_q is None else _run_unpacked(call, run, x, paged.cu_q)
+
+    return gathered
+
+
+def _keys_in_use(call: Call, paged: Paged) -> KVLengths:
+    """A page that no query sees may have been freed. Those in use lie in one run."""
+    in_use = pages_in_use(call, paged)
+    starts = (in_use.cumsum(1) == 0).sum(1, dtype=torch.int32) * call.page_size
+    ends = starts + in_use.sum(1, dtype=torch.int32) * call.page_size
+    return KVLengths(paged.lengths.minimum(ends), starts)
+
+
+def _run_unpacked(call: Call, run: Runner, x: Inputs, cu_q: Tensor) -> Outputs:
+    # Each sequence's queries go to the side that they are aligned to, so positions are kept.
+    origin = cu_q[1:] - call.max_q if call.align == "bottom_right" else cu_q[:-1]
+    slots = origin[:, None] + torch.arange(call.max_q, device=cu_q.device)
+    own = ((slots >= cu_q[:-1, None]) & (slots < cu_q[1:, None]))[:, None, :, None]
+    slots = slots.clamp(0, call.q_len - 1)
+
+    def spread(packed: Tensor) -> Tensor:
+        return packed[0].expand(-1, call.q_len, -1)[:, slots].transpose(0, 1)
+
+    mask = None if x.mask is None else spread(x.mask)
+    bias = None if x.bias is None else spread(x.bias).where(own, 0)
+    output, lse, *_ = run(x._replace(query=spread(x.query).where(own, 0), mask=mask, bias=bias))
+    rows = torch.arange(call.q_len, device=cu_q.device)
+    sequence, belongs = geometry.sequence_of(rows, cu_q)
+    slot = (rows - origin[sequence]).clamp(0, call.max_q - 1)
+    output = output[sequence, :, slot].where(belongs[:, None, None], 0).transpose(0, 1)[None]
+    if lse is None or not call.return_lse:
+        return Outputs(output)
+    no_keys = lse.new_full((), -torch.inf) if x.sinks is None else x.sinks.to(lse.dtype)
+    return Outputs(output, lse[sequence, :, slot].where(belongs[:, None], no_keys).T[None])

@@ -1,0 +1,1 @@
+"""The tiled Triton kernels. Importing this, or `backend`, imports no Triton."""

@@ -1,0 +1,1 @@
+"""The portable forward and backward kernels, and the arithmetic that Hopper's share."""

@@ -1,0 +1,323 @@
+"""Device code: what the warp groups do. Each has 64 of a job's rows, and products run unawaited.
+
+Owned tiles stay in shared memory. Held in registers they are 3% faster, but ptxas 12.8 then
+overwrites them inside the loop when another product has the same shape.
+"""
+
+from __future__ import annotations
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+
+from ..._runtime.launch import View
+from ..arguments import Problem, Walk
+from ..device.backward import Statistics, finish_keys, finish_values, prepare_rows, product_gradient
+from ..device.forward import Results, finish_rows, softmax_step
+from ..device.geometry import begin_walk, job_at, steps_in_reach, take_step
+from ..device.memory import Source
+from ..device.scores import NEVER, drop, dropout_keys, kept, score_tile, weights
+from .pipeline import (
+    ROWS,
+    Pipeline,
+    along_rows,
+    as_operand,
+    begin_product,
+    bias_of,
+    keep_order,
+    operand_layout,
+    own_tile,
+    pass_over,
+    product_layout,
+    receive,
+    receive_place,
+    release,
+    release_step,
+    run,
+    store,
+    zeros,
+)
+
+
+@gluon.jit
+def attend(
+    query: Source,
+    key: Source,
+    value: Source,
+    results: Results,
+    target: Source,
+    problem: Problem,
+    walk: Walk,
+    bias: Source,
+    counter: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    targets = (target,) if C.tma_store else ()
+    run(_attend, results, (query,), targets, key, value, None, bias, counter, problem, walk, C)
+
+
+@gluon.jit
+def query_gradient(
+    query: Source,
+    key: Source,
+    value: Source,
+    out: Source,
+    out_grad: Source,
+    statistics: Statistics,
+    query_grad: Results,
+    bias_grad: View,
+    target: Source,
+    problem: Problem,
+    walk: Walk,
+    bias: Source,
+    counter: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    arguments, owned = (statistics, query_grad, bias_grad), (query, out_grad, out)
+    targets = (target,) if C.tma_store else ()
+    run(
+        _query_gradient, arguments, owned, targets, key, value, None, bias, counter,
+        problem, walk, C,
+    )  # fmt: skip
+
+
+@gluon.jit
+def key_value_gradients(
+    query: Source,
+    key: Source,
+    value: Source,
+    out_grad: Source,
+    prepared: View,
+    key_grad: Results,
+    value_grad: Results,
+    problem: Problem,
+    walk: Walk,
+    bias: Source,
+    counter: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    grads = (key_grad, value_grad)
+    run(
+        _key_gradients, grads, (key, value), (), query, out_grad, prepared, bias, counter,
+        problem, walk, C,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _attend(
+    pipeline: Pipeline,
+    results: Results,
+    problem: Problem,
+    walk: Walk,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """A step's softmax runs while the step before it is multiplied by its values.
+
+    Three or four warp groups lack the registers for that, and fill each other's waits instead.
+    """
+    by_row: tl.constexpr = gl.SliceLayout(1, product_layout(C.step))
+    dtype: tl.constexpr = pipeline.first.tiles.dtype
+    turn, tick = 0, 0
+    place = receive_place(pipeline, turn, C)
+    while place.batch >= 0:
+        job = job_at(problem, place, GROUP * ROWS, C)
+        first, steps, entry = begin_walk(problem, walk, job_at(problem, place, 0, C), job.head, C)
+        random = dropout_keys(problem, job, job.head)
+        q = own_tile(pipeline, 0, turn, GROUP, C)
+        peak = gl.full([ROWS], NEVER, gl.float32, by_row)
+        total = gl.zeros([ROWS], gl.float32, by_row)
+        out = zeros(C.value_width)
+        if C.own > 2 * ROWS:
+            needed = steps_in_reach(walk, job, first, steps, ROWS, C)
+            for index in range(needed):
+                column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+                pending = begin_product(q, receive(pipeline.first, tick))
+                products = warpgroup_mma_wait(0, [pending])
+                release(pipeline.first, tick)
+                p, decay, peak, total = softmax_step(
+                    products, None, peak, total, problem, walk, job, random, column, flagged, C
+                )
+                out = _add_values(pipeline, tick, as_operand(p, dtype, C.value_width), decay, out)
+                tick += 1
+            release(pipeline.own, turn)
+            tick = pass_over(pipeline, tick, steps - needed)
+        elif steps > 0:
+            column, flagged, entry = take_step(walk, first, steps, 0, entry, C)
+            k = receive(pipeline.first, tick)
+            pending = begin_product(q, k)
+            bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
+            products = warpgroup_mma_wait(0, [pending])
+            release(pipeline.first, tick)
+            p, decay, peak, total = softmax_step(
+                products, bias, peak, total, problem, walk, job, random, column, flagged, C
+            )
+            used = as_operand(p, dtype, C.value_width)
+            for index in range(1, steps):
+                column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+                k = receive(pipeline.first, tick + 1)
+                pending = begin_product(q, k)
+                out *= along_rows(decay, out)
+                summing = warpgroup_mma(used, receive(pipeline.second, tick), out, is_async=True)
+                next_bias = bias_of(pipeline, tick + 1, GROUP, C) if C.bias_tiles else None
+                products = warpgroup_mma_wait(1, [pending])
+                release(pipeline.first, tick + 1)
+                p, decay, peak, total = softmax_step(
+                    products, next_bias, peak, total, problem, walk, job, random, column, flagged, C
+                )
+                keep_order(pipeline.second, tick)
+                out, p, used = warpgroup_mma_wait(0, [summing, p, used])
+                release(pipeline.second, tick)
+                used = as_operand(p, dtype, C.value_width)
+                tick += 1
+            release(pipeline.own, turn)
+            out = _add_values(pipeline, tick, used, decay, out)
+            tick += 1
+        else:
+            release(pipeline.own, turn)
+
+        out *= along_rows(finish_rows(peak, total, results, problem, job, C), out)
+        store(results, pipeline, job, out, C.value_dim, GROUP, C)
+        turn += 1
+        place = receive_place(pipeline, turn, C)
+
+
+@gluon.jit
+def _add_values(
+    pipeline: Pipeline, tick: tl.tensor, used: tl.tensor, decay: tl.tensor, out: tl.tensor
+) -> tl.tensor:
+    out *= along_rows(decay, out)
+    summing = warpgroup_mma(used, receive(pipeline.second, tick), out, is_async=True)
+    out, used = warpgroup_mma_wait(0, [summing, used])
+    release(pipeline.second, tick)
+    return out
+
+
+@gluon.jit
+def _query_gradient(
+    pipeline: Pipeline,
+    arguments: tl.tuple,
+    problem: Problem,
+    walk: Walk,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    statistics, query_grad, bias_grad = arguments[0], arguments[1], arguments[2]
+    operand: tl.constexpr = operand_layout(C.step)
+    turn, tick = 0, 0
+    place = receive_place(pipeline, turn, C)
+    while place.batch >= 0:
+        job = job_at(problem, place, GROUP * ROWS, C)
+        first, steps, entry = begin_walk(problem, walk, job_at(problem, place, 0, C), job.head, C)
+        random = dropout_keys(problem, job, job.head)
+        q, do = own_tile(pipeline, 0, turn, GROUP, C), own_tile(pipeline, 1, turn, GROUP, C)
+        o = own_tile(pipeline, 2, turn, GROUP, C).load(operand)
+        delta = gl.sum(o.to(gl.float32) * do.load(operand).to(gl.float32), 1)
+        delta = gl.convert_layout(delta, gl.SliceLayout(1, product_layout(C.step)))
+        shift, delta = prepare_rows(delta, statistics, problem, job, C)
+
+        dq = zeros(C.head_width)
+        for index in range(steps):
+            column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+            k = receive(pipeline.first, tick)
+            pending = begin_product(q, k)
+            pending_dp = begin_product(do, receive(pipeline.second, tick))
+            bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
+            products = warpgroup_mma_wait(1, [pending])
+            scores, capped = score_tile(
+                products, bias, problem, walk, job, job.head, column, flagged, C
+            )
+            p = weights(scores, shift[:, None], problem, C)
+            keep = kept(p, problem, job, random, column, C)
+            keep_order(pipeline.second, tick)
+            dp, p = warpgroup_mma_wait(0, [pending_dp, p])
+            release(pipeline.second, tick)
+            ds = product_gradient(
+                p, dp, delta[:, None], capped, keep, bias_grad, problem, job, column, C
+            )
+            used = as_operand(ds, k.dtype, C.head_width)
+            dq, used = warpgroup_mma_wait(0, [warpgroup_mma(used, k, dq, is_async=True), used])
+            release(pipeline.first, tick)
+            tick += 1
+        release(pipeline.own, turn)
+        dq *= problem.scale
+        store(query_grad, pipeline, job, dq, C.head_dim, GROUP, C)
+        turn += 1
+        place = receive_place(pipeline, turn, C)
+
+
+@gluon.jit
+def _key_gradients(
+    pipeline: Pipeline,
+    grads: tl.tuple,
+    problem: Problem,
+    walk: Walk,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    by_column: tl.constexpr = gl.SliceLayout(0, product_layout(C.step))
+    turn, tick = 0, 0
+    place = receive_place(pipeline, turn, C)
+    while place.batch >= 0:
+        job, whole = job_at(problem, place, GROUP * ROWS, C), job_at(problem, place, 0, C)
+        k, v = own_tile(pipeline, 0, turn, GROUP, C), own_tile(pipeline, 1, turn, GROUP, C)
+        dk, dv = zeros(C.head_width), zeros(C.value_width)
+        if C.lagging:
+            summing_k, summing_v, began = warpgroup_mma_init(dk), warpgroup_mma_init(dv), tick
+            used_p = gl.zeros([ROWS, C.step], k.dtype, operand_layout(C.value_width))
+            used_ds = gl.zeros([ROWS, C.step], k.dtype, operand_layout(C.head_width))
+        for member in range(problem.group):
+            head = job.head * problem.group + member
+            first, steps, entry = begin_walk(problem, walk, whole, head, C)
+            random = dropout_keys(problem, job, head)
+            for index in range(steps):
+                column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+                q = receive(pipeline.first, tick)
+                pending = begin_product(k, q)
+                do = receive(pipeline.second, tick)
+                pending_dp = begin_product(v, do)
+                shift = pipeline.statistics.index(tick % C.stages * 2).load(by_column)
+                bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
+                if C.lagging:
+                    products, dv, dk, used_p, used_ds = warpgroup_mma_wait(
+                        1, [pending, summing_v, summing_k, used_p, used_ds]
+                    )
+                    release_step(pipeline, tick - 1, tick > began)
+                else:
+                    products = warpgroup_mma_wait(1, [pending])
+                scores, capped = score_tile(
+                    products, bias, problem, walk, job, head, column, flagged, C
+                )
+                p = weights(scores, shift[None, :], problem, C)
+                keep = kept(p, problem, job, random, column, C)
+                used_p = as_operand(drop(p, keep, problem), q.dtype, C.value_width)
+                if problem.softcap is not None:  # one tile fewer waits in registers
+                    p *= 1 - capped * capped
+                summing_v = warpgroup_mma(used_p, do, dv, is_async=True)
+                dp, p = warpgroup_mma_wait(1, [pending_dp, p])
+                delta = pipeline.statistics.index(tick % C.stages * 2 + 1).load(by_column)
+                ds = product_gradient(
+                    p, dp, delta[None, :], None, keep, None, problem, job, column, C
+                )
+                used_ds = as_operand(ds, q.dtype, C.head_width)
+                summing_k = warpgroup_mma(used_ds, q, dk, is_async=True)
+                if not C.lagging:
+                    dv, dk, used_p, used_ds = warpgroup_mma_wait(
+                        0, [summing_v, summing_k, used_p, used_ds]
+                    )
+                    release_step(pipeline, tick)
+                tick += 1
+        if C.lagging:
+            dv, dk, used_p, used_ds = warpgroup_mma_wait(0, [summing_v, summing_k, used_p, used_ds])
+            release_step(pipeline, tick - 1, tick > began)
+        release(pipeline.own, turn)
+        dk, dv = finish_keys(dk * problem.scale, problem, job), finish_values(dv, problem, job)
+        store(grads[0], pipeline, job, dk, C.head_dim, GROUP, C)
+        store(grads[1], pipeline, job, dv, C.value_dim, GROUP, C)
+        turn += 1
+        place = receive_place(pipeline, turn, C)

@@ -1,0 +1,432 @@
+"""Device code: one warp finds jobs and loads their tiles, while warp groups multiply them.
+
+A program stays on its multiprocessor and takes job after job from a counter. Tiles pass through
+rings of shared memory, where each slot has a barrier for "full" and one for "free".
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from ..._runtime.launch import View
+from ..._runtime.releases import async_load, tma_load, tma_store
+from ..arguments import GROUP_ROWS, Problem, Walk
+from ..device.backward import prepared_rows
+from ..device.geometry import Job, Place, begin_walk, job_at, locate, take_step
+from ..device.memory import Source, store_own
+
+ROWS = tl.constexpr(GROUP_ROWS)
+_PLACE_FIELDS = tl.constexpr(len(Place._fields))
+_LOADER_REGISTERS = 24
+
+
+class Ring(NamedTuple):
+    full: Any
+    free: Any
+    tiles: Any
+
+
+class Pipeline(NamedTuple):
+    own: Ring  # its tiles are a tuple, with a buffer for each owned tensor
+    places: Any  # the job that goes with each slot of `own`; a batch of -1 ends the work
+    first: Ring  # the two walked tensors
+    second: Ring
+    statistics: Any  # shifts and deltas that go with each slot of `first`, for dK and dV
+    biases: Any  # likewise, a tile of the bias for each warp group
+    outlet: Any  # empty; or the descriptor of a result, and a tile of it for each warp group
+
+
+@gluon.jit
+def run(
+    work: tl.constexpr,
+    arguments: tl.tuple,
+    owned: tl.tuple,
+    targets: tl.tuple,
+    first: Source,
+    second: Source,
+    prepared: View,
+    bias: Source,
+    counter: tl.tensor,
+    problem: Problem,
+    walk: Walk,
+    C: tl.constexpr,
+) -> None:
+    """Run `work(pipeline, arguments, problem, walk, GROUP, C)` on each warp group."""
+    groups: tl.constexpr = C.own // ROWS
+    buffers = ()
+    for index in tl.static_range(len(owned)):
+        buffers += (_buffer(owned[index], C.own_stages * groups),)  # type: ignore[assignment]
+    plain: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    pipeline = Pipeline(
+        Ring(_barriers(C.own_stages, 1), _barriers(C.own_stages, groups), buffers),
+        gl.allocate_shared_memory(gl.int32, [C.own_stages * _PLACE_FIELDS, 1], plain),
+        _ring(first, C.stages, groups),
+        _ring(second, C.stages, groups),
+        gl.allocate_shared_memory(gl.float32, [2 * C.stages, C.step], plain),
+        _buffer(bias, C.stages * groups) if C.bias_tiles else None,
+        (targets[0], _buffer(targets[0], groups)) if C.tma_store else (),
+    )
+    hopper.fence_async_shared()
+
+    gl.warp_specialize(
+        [
+            (_work, (work, pipeline, arguments, problem, walk, part, C))
+            if part < groups
+            else (
+                _load,
+                (pipeline, owned, first, second, prepared, bias, counter, problem, walk, C),
+            )
+            for part in (0, 1, 2, 3, 4)[: groups + 1]
+        ],
+        _added_warps(groups),
+        _added_registers(groups, C.registers),
+    )
+
+
+@gluon.jit
+def _work(
+    work: tl.constexpr,
+    pipeline: Pipeline,
+    arguments: tl.tuple,
+    problem: Problem,
+    walk: Walk,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    work(pipeline, arguments, problem, walk, GROUP, C)
+    if C.tma_store:
+        tma.store_wait(0)
+
+
+@gluon.jit
+def receive_place(pipeline: Pipeline, turn: tl.tensor, C: tl.constexpr) -> Place:
+    """Wait for a program's next job, and for the tiles that it owns."""
+    slot = _await(pipeline.own.full, turn, 0)
+    fields = ()
+    for index in tl.static_range(_PLACE_FIELDS):
+        field = pipeline.places.index(slot * _PLACE_FIELDS + index)
+        fields += (gl.sum(field.load(_spread(4)), 0),)  # type: ignore[assignment]
+    return Place(*fields)  # type: ignore[call-arg]
+
+
+@gluon.jit
+def own_tile(
+    pipeline: Pipeline, INDEX: tl.constexpr, turn: tl.tensor, GROUP: tl.constexpr, C: tl.constexpr
+) -> Source:
+    slot = turn % C.own_stages * (C.own // ROWS) + GROUP
+    return _matrix(pipeline.own.tiles[INDEX].index(slot))
+
+
+@gluon.jit
+def receive(ring: Ring, tick: tl.tensor) -> Source:
+    """Wait for a walked tile. Ticks count a program's steps over all its jobs."""
+    return _matrix(ring.tiles.index(_await(ring.full, tick, 0)))
+
+
+@gluon.jit
+def bias_of(pipeline: Pipeline, tick: tl.tensor, GROUP: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The tile of the bias that came with a tick's first tile."""
+    stored = _matrix(
+        pipeline.biases.index(_slot(pipeline.first.full, tick) * (C.own // ROWS) + GROUP)
+    )
+    tile = stored.permute((1, 0)) if C.owns_keys else stored
+    return tile.load(product_layout(C.step))
+
+
+@gluon.jit
+def keep_order(ring: Ring, tick: tl.tensor) -> None:
+    """Wait again for a tile that has arrived.
+
+    That ends a basic block. Within one, ptxas moves the wait for a product ahead of the
+    arithmetic that should overlap it.
+    """
+    _await(ring.full, tick, 0)
+
+
+@gluon.jit
+def release(ring: Ring, tick: tl.tensor, wanted: tl.tensor = True) -> None:
+    mbarrier.arrive(ring.free.index(_slot(ring.free, tick)), pred=wanted)
+
+
+@gluon.jit
+def release_step(pipeline: Pipeline, tick: tl.tensor, wanted: tl.tensor = True) -> None:
+    release(pipeline.second, tick, wanted)
+    release(pipeline.first, tick, wanted)
+
+
+@gluon.jit
+def pass_over(pipeline: Pipeline, tick: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Let tiles go by that only other warp groups need. Returns the next tick."""
+    for _ in range(count):
+        _await(pipeline.first.full, tick, 0)
+        _await(pipeline.second.full, tick, 0)
+        release_step(pipeline, tick)
+        tick += 1
+    return tick
+
+
+@gluon.constexpr_function
+def product_layout(width: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(width, 256), 16])
+
+
+@gluon.constexpr_function
+def operand_layout(width: int) -> Any:
+    """Of the left operand of a product that is this wide."""
+    return gl.DotOperandLayout(0, product_layout(width), 2)
+
+
+@gluon.jit
+def zeros(WIDTH: tl.constexpr) -> tl.tensor:
+    return gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH))
+
+
+@gluon.jit
+def begin_product(own: Source, walked: Source) -> Source:
+    """Start own @ walked.T."""
+    unused = zeros(walked.shape[0])
+    return hopper.warpgroup_mma(own, walked.permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def as_operand(tile: tl.tensor, dtype: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    return gl.convert_layout(tile.to(dtype), operand_layout(WIDTH))
+
+
+@gluon.jit
+def along_rows(vector: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """One number for each row, shaped to broadcast over a tile."""
+    return gl.convert_layout(vector, gl.SliceLayout(1, tile.type.layout))[:, None]
+
+
+@gluon.jit
+def store(
+    results: tl.tuple,
+    pipeline: Pipeline,
+    job: Job,
+    tile: tl.tensor,
+    DIM: tl.constexpr,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    narrow = tile.to(results.whole.pointer.dtype.element_ty)
+    if results.partial is not None and job.slot >= 0:
+        store_own(results.whole, results.partial, job, 0, tile, DIM, C)
+    elif C.tma_store:
+        target, staged = pipeline.outlet[0], pipeline.outlet[1].index(GROUP)
+        tma.store_wait(0)
+        _matrix(staged).store(narrow)
+        hopper.fence_async_shared()
+        corner = _corner(target, job, job.head, job.start, job.store_high)
+        tma_store(target, corner, staged)
+    elif C.head_width > 256:  # no shared memory is left for a better layout
+        store_own(results.whole, None, job, 0, narrow, DIM, C)
+    else:
+        by_rows = gl.convert_layout(narrow, _rows(tile.shape[1]))
+        store_own(results.whole, None, job, 0, by_rows, DIM, C)
+
+
+@gluon.jit
+def _load(
+    pipeline: Pipeline,
+    owned: tl.tuple,
+    first: Source,
+    second: Source,
+    prepared: View,
+    bias: Source,
+    counter: tl.tensor,
+    problem: Problem,
+    walk: Walk,
+    C: tl.constexpr,
+) -> None:
+    heads = problem.heads // problem.group if C.owns_keys else problem.heads
+    jobs = problem.batch * heads * walk.programs
+    extra: tl.constexpr = bias.block_type.nbytes * (C.own // ROWS) if C.bias_tiles else 0
+    program, turn, tick = gl.program_id(0), 0, 0
+    while program < jobs:
+        place = locate(problem, walk, program, C)
+        job = job_at(problem, place, 0, C)
+        _send_own(pipeline, owned, place, turn, C)
+        for member in range(problem.group if C.owns_keys else 1):
+            head = job.head * problem.group + member if C.owns_keys else job.head
+            walked_head = head if C.owns_keys else head // problem.group
+            begin, steps, entry = begin_walk(problem, walk, job, head, C)
+            for index in range(steps):
+                column, _, entry = take_step(walk, begin, steps, index, entry, C)
+                slot = _await(pipeline.first.free, tick, 1)
+                if C.owns_keys:
+                    _send_statistics(pipeline, slot, prepared, job, head, column, C)
+                _send(pipeline.first, slot, first, job, walked_head, column, extra)
+                if C.bias_tiles:
+                    _send_bias(pipeline, slot, bias, job, head, column, C)
+                slot = _await(pipeline.second.free, tick, 1)
+                _send(pipeline.second, slot, second, job, walked_head, column, 0)
+                tick += 1
+        turn += 1
+        program = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+
+    if program == gl.num_programs(0) + jobs - 1:  # the last draw leaves the counter as it was
+        gl.store(counter, 0)
+    slot = _await(pipeline.own.free, turn, 1)
+    pipeline.places.index(slot * _PLACE_FIELDS).store(gl.full([1], -1, gl.int32, _spread(1)))
+    mbarrier.arrive(pipeline.own.full.index(slot))
+
+
+@gluon.jit
+def _send_own(
+    pipeline: Pipeline, owned: tl.tuple, place: Place, turn: tl.tensor, C: tl.constexpr
+) -> None:
+    groups: tl.constexpr = C.own // ROWS
+    slot = _await(pipeline.own.free, turn, 1)
+    for index in tl.static_range(_PLACE_FIELDS):
+        field = gl.full([1], place[index], gl.int32, _spread(1))
+        pipeline.places.index(slot * _PLACE_FIELDS + index).store(field)
+    full = pipeline.own.full.index(slot)
+    mbarrier.expect(full, groups * _bytes(owned.type))
+    for index in tl.static_range(len(owned)):
+        for group in tl.static_range(groups):
+            corner = [place.batch, place.head, place.start + group * ROWS, 0]
+            tile = pipeline.own.tiles[index].index(slot * groups + group)
+            tma_load(owned[index], corner, full, tile)
+
+
+@gluon.jit
+def _send(
+    ring: Ring,
+    slot: tl.tensor,
+    tensor: Source,
+    job: Job,
+    head: tl.tensor,
+    column: tl.tensor,
+    EXTRA_BYTES: tl.constexpr,
+) -> None:
+    full = ring.full.index(slot)
+    mbarrier.expect(full, tensor.block_type.nbytes + EXTRA_BYTES)
+    corner = _corner(tensor, job, head, column, job.column_high)
+    tma_load(tensor, corner, full, ring.tiles.index(slot))
+
+
+@gluon.jit
+def _corner(tensor: Source, job: Job, head: tl.tensor, row: tl.tensor, high: tl.tensor) -> tl.tuple:
+    """Where a tile starts in a tensor from `Kernel._bounded`, whose rows end at `high`."""
+    if len(tensor.block_shape) == 5:
+        corner = (high, job.batch, head, tensor.shape[3] - high + row, 0)
+    else:
+        corner = (job.batch, head, row, 0)  # type: ignore[assignment]
+    return corner
+
+
+@gluon.jit
+def _send_bias(
+    pipeline: Pipeline,
+    slot: tl.tensor,
+    bias: Source,
+    job: Job,
+    head: tl.tensor,
+    column: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    groups: tl.constexpr = C.own // ROWS
+    batch, head = gl.minimum(job.batch, bias.shape[0] - 1), gl.minimum(head, bias.shape[1] - 1)
+    for group in tl.static_range(groups):
+        row = job.start + group * ROWS
+        corner = [batch, head, column, row] if C.owns_keys else [batch, head, row, column]
+        tile = pipeline.biases.index(slot * groups + group)
+        tma_load(bias, corner, pipeline.first.full.index(slot), tile)
+
+
+@gluon.jit
+def _send_statistics(
+    pipeline: Pipeline,
+    slot: tl.tensor,
+    prepared: View,
+    job: Job,
+    head: tl.tensor,
+    column: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    queries = column + gl.arange(0, C.step, _spread(1))
+    rows = prepared_rows(prepared, job, head)
+    for index in tl.static_range(2):
+        destination = pipeline.statistics.index(2 * slot + index)
+        exists = queries < job.column_high
+        async_load(destination, rows[index] + queries, exists)
+    async_copy.mbarrier_arrive(pipeline.first.full.index(slot))
+
+
+@gluon.jit
+def _slot(barriers: Source, tick: tl.tensor) -> tl.tensor:
+    return (tick.to(gl.uint32) % barriers.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _await(barriers: Source, tick: tl.tensor, AHEAD: tl.constexpr) -> tl.tensor:
+    """Wait for a tick's slot. With `AHEAD`, the first lap of the ring passes at once."""
+    slot, lap = _slot(barriers, tick), (tick.to(gl.uint32) // barriers.shape[0]).to(gl.int32)
+    mbarrier.wait(barriers.index(slot), (lap & 1) ^ AHEAD)
+    return slot
+
+
+@gluon.jit
+def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> Source:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in tl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def _ring(tensor: Source, SLOTS: tl.constexpr, GROUPS: tl.constexpr) -> Ring:
+    return Ring(_barriers(SLOTS, 1), _barriers(SLOTS, GROUPS), _buffer(tensor, SLOTS))
+
+
+@gluon.jit
+def _buffer(tensor: Source, SLOTS: tl.constexpr) -> Source:
+    shape: tl.constexpr = _stacked(SLOTS, tensor.block_type)
+    return gl.allocate_shared_memory(tensor.dtype, shape, tensor.layout)
+
+
+@gluon.jit
+def _matrix(tile: Source) -> Source:
+    return tile.reshape([tile.shape[tile.rank - 2], tile.shape[tile.rank - 1]])
+
+
+@gluon.constexpr_function
+def _added_warps(groups: int) -> list[int]:
+    """Of each warp group but the first, which the launch brings, and of the loader."""
+    return [4] * (groups - 1) + [1]
+
+
+@gluon.constexpr_function
+def _added_registers(groups: int, average: int) -> list[int]:
+    """Likewise. The loader counts as a whole group, and gives up all that it can."""
+    share = ((groups + 1) * average - _LOADER_REGISTERS) // (8 * groups) * 8
+    return [share] * (groups - 1) + [_LOADER_REGISTERS]
+
+
+@gluon.constexpr_function
+def _stacked(count: int, block: Any) -> list[int]:
+    return [count, *block.shape]
+
+
+@gluon.constexpr_function
+def _bytes(descriptors: Any) -> int:
+    return sum(descriptor.block_type.nbytes for descriptor in descriptors.types)
+
+
+@gluon.constexpr_function
+def _spread(warps: int) -> Any:
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.constexpr_function
+def _rows(width: int) -> Any:
+    """A layout in which each thread writes 16 bytes at a time."""
+    across = min(width // 8, 32)
+    return gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0])

@@ -1,0 +1,1 @@
+"""Planning and launching the tiled kernels, and the small kernels that prepare their inputs."""

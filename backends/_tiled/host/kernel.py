@@ -1,0 +1,163 @@
+"""Host code: one of a call's three kernels, and the forms in which it takes tensors."""
+
+from typing import Any, Literal
+
+import torch
+import triton
+from torch import Tensor
+
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.machine import Machine
+
+from ..._runtime import launch, replay
+from ..._runtime.driver import Grid
+from ..._runtime.launch import Descriptor, View
+from ..arguments import GROUP_ROWS, Problem, Variant, Walk
+from ..device import backward, forward
+from .copies import cut_into_planes, widened
+from .tiles import Tile, width_of
+
+# Bytes of walked tensors that the heads which take turns may span. Small tiles live off L2.
+L2_SHARE, SMALL_TILES_L2_SHARE = 16 << 20, 4 << 20
+REREADING_ROWS = 512  # from here a copy of a walked tensor is repaid
+GROUP_REGISTERS = 512  # a multiprocessor's registers, over the threads of one warp group
+PROGRAM_RESERVE = 1024  # bytes of shared memory that the driver keeps for each program
+WAVES = 2  # of programs among the heads that take turns, so that short rows fill in after long ones
+
+Role = Literal["forward", "query_grad", "key_grad"]
+_FUNCTIONS = {
+    "forward": forward.attend,
+    "query_grad": backward.query_gradient,
+    "key_grad": backward.key_value_gradients,
+}
+
+
+class Kernel:
+    def __init__(self, role: Role, call: Call, machine: Machine, tile: Tile) -> None:
+        self.variant = variant = _variant(role, call, machine, tile)
+        self._call, self._machine = call, machine
+        self._function = _FUNCTIONS[role]
+        self._members = call.batch * (call.kv_heads if variant.owns_keys else call.heads)
+        self._rereads = min(call.max_q or call.q_len, call.kv_len) >= REREADING_ROWS
+        # Every tile in the band. A route may narrow it.
+        self.walk = Walk(_row_tiles(call, variant), _together(call, machine, variant))
+
+    def owned(self, tensor: Tensor, width: int) -> View | Descriptor:
+        if self.variant.hopper:
+            return Descriptor(tensor, tensor.shape, tensor.stride(), [1, 1, GROUP_ROWS, width])
+        return launch.view(tensor)
+
+    def walked(self, tensor: Tensor, width: int) -> View | Descriptor:
+        variant = self.variant
+        if variant.planes:
+            tensor = cut_into_planes(tensor)
+        elif variant.hopper and tensor.shape[3] < width <= 64 and self._rereads:
+            tensor = widened(tensor)  # TMA is half as fast on rows that it must fill up
+        if not variant.tma:
+            return launch.view(tensor)
+        return self._bounded(tensor, variant.step, width)
+
+    def _bounded(self, tensor: Tensor, rows: int, width: int) -> Descriptor:
+        """TMA stops at a tensor's last row only, and what lies past a sequence's end may be NaN.
+
+        An extra dimension slides the tensor along its rows, so that any row can be the last.
+        """
+        if not self._call.seqlens:
+            return Descriptor(tensor, tensor.shape, tensor.stride(), [1, 1, rows, width])
+        length, row_stride = tensor.shape[2], tensor.stride(2)
+        shape, strides = (length + 1, *tensor.shape), (row_stride, *tensor.stride())
+        behind = length * row_stride * tensor.itemsize
+        return Descriptor(tensor, shape, strides, [1, 1, 1, rows, width], skipped_bytes=-behind)
+
+    def run(self, problem: Problem, walk: Walk, written: Tensor | None, *args: Any) -> None:
+        """`args` are the kernel's own parameters, and `written` its result, if it has just one."""
+        variant, jobs = self.variant, self._members * walk.programs
+        if not variant.hopper:
+            parts = -(-self._call.value_dim // variant.value_width)
+            launch.launch(self._function, (jobs, parts, 1), variant, *args, problem, walk)
+            return
+
+        def grid(shared_bytes: int) -> Grid:
+            machine, groups = self._machine, variant.own // GROUP_ROWS + 1
+            residents = min(
+                GROUP_REGISTERS // (variant.registers * groups),
+                (machine.shared_memory + PROGRAM_RESERVE) // (shared_bytes + PROGRAM_RESERVE),
+            )
+            return min(jobs, residents * machine.multiprocessors), 1, 1
+
+        bias = self._bias_tiles(problem.bias.pointer) if variant.bias_tiles else None
+        if written is not None:
+            width = width_of(written.shape[3])
+            args += (self._bounded(written, GROUP_ROWS, width) if variant.tma_store else None,)
+        function = _for_hopper(self._function)
+        launch.launch(function, grid, variant, *args, problem, walk, bias, replay.ZERO)
+
+    def _bias_tiles(self, bias: Tensor) -> Descriptor:
+        step = self.variant.step
+        sides = (step, GROUP_ROWS) if self.variant.owns_keys else (GROUP_ROWS, step)
+        batch, heads, _, keys = bias.shape
+        shape, strides = (batch, heads, self._call.q_len, keys), launch.broadcast_strides(bias)
+        return Descriptor(bias, shape, strides, [1, 1, *sides])
+
+
+def _for_hopper(portable: Any) -> Any:
+    """The Gluon kernel of the same name. Gluon is experimental: its import may fail."""
+    try:
+        from ..hopper import kernels
+    except (ImportError, AttributeError) as error:
+        raise launch.CompileError(f"Gluon did not import: {error}") from error
+    return getattr(kernels, portable.__name__)
+
+
+def bias_broadcasts(call: Call) -> bool:
+    every_row = (call.batch, call.heads, call.q_len)
+    return call.bias_shape is not None and call.bias_shape[:3] != every_row
+
+
+def _variant(role: Role, call: Call, machine: Machine, tile: Tile) -> Variant:
+    sm, is_float = machine.sm or 0, call.dtype == torch.float32
+    # Three TF32 products recover float32's precision, and still beat plain multiply-adds.
+    precision = "ieee" if sm < 80 else "tf32x3" if is_float and not call.allow_tf32 else "tf32"
+    bias_rows = call.bias_shape[2] if call.bias_shape else 0
+    adds_up = call.bias_grad and bias_broadcasts(call) and not call.deterministic
+    return Variant(
+        *(tile.own, tile.step, tile.warps, tile.stages, tile.registers),
+        tma=tile.hopper or (tile.tma and not call.seqlens),
+        owns_keys=role == "key_grad",
+        head_dim=call.head_dim,
+        value_dim=call.value_dim // (tile.value_parts if tile.hopper else 1),
+        head_width=width_of(call.head_dim),
+        value_width=max(width_of(call.value_dim) // tile.value_parts, 16),
+        precision=precision,
+        planes=tile.planes,
+        fast_tanh=sm >= 75 and not is_float and not triton.knobs.runtime.interpret,
+        natural=is_float or call.has_alibi or bias_rows > 0,
+        bias_by_key=bias_rows == 1,
+        shared_bias_grad=adds_up and role == "query_grad",
+        hopper=tile.hopper,
+        bias_tiles=tile.hopper and bias_rows > 1,
+        own_stages=tile.own_stages,
+        tma_store=tile.tma_store,
+        lagging=tile.lagging,
+    )
+
+
+def _row_tiles(call: Call, variant: Variant) -> int:
+    """How many programs cover the rows of one head."""
+    rows = call.kv_len if variant.owns_keys else call.q_len
+    if call.seqlens == "packed":
+        return rows // variant.own + call.sequences + 2
+    return -(-rows // variant.own)
+
+
+def _together(call: Call, machine: Machine, variant: Variant) -> int:
+    """How many heads take turns: so few that what they walk over stays in the L2 cache."""
+    length = call.q_len * call.group if variant.owns_keys else call.kv_len
+    footprint = length * (call.head_dim + call.value_dim) * call.dtype.itemsize
+    kv_heads, group = call.batch * call.kv_heads, 1 if variant.owns_keys else call.group
+    share = SMALL_TILES_L2_SHARE if variant.own <= 16 else L2_SHARE
+    sections = -(-kv_heads // max(share // footprint, 1))
+    if call.is_causal and not call.window:
+        rows = kv_heads * group * _row_tiles(call, variant) * variant.own
+        sections = min(sections, max(rows // (WAVES * 128 * machine.multiprocessors), 1))
+    return -(-kv_heads // sections) * group

@@ -1,0 +1,242 @@
+"""Host code: allocate the results of a forward or backward pass and launch its kernels."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.strides import rows_like
+from attn_dispatch.errors import logger
+from attn_dispatch.options.block_sparse import BlockSparse
+
+from ..._runtime import launch
+from ..._runtime.launch import CompileError, View, view
+from ..._runtime.replay import Recordings, discarded
+from ..._shared.repairs import round_up
+from ..arguments import Dropout, Packing, Problem, Route, Slopes, Splits, Variant
+from ..device.backward import Statistics
+from ..device.forward import MergeVariant, Results, merge
+from . import bias, tiles
+from .kernel import Kernel
+from .lengths import assert_lengths
+from .readable import Operands, readable
+from .sinks import sinks_gradient
+from .tiles import Tile, Tiles, width_of
+
+_new = tuple.__new__  # a third of the cost of calling a NamedTuple
+_Body = Callable[[Tiles, Operands, BlockSparse | None], flat.Tensors]
+_has_stepped_down = False
+
+
+class Plan(abc.ABC):
+    """The three kernels of one call, with what can be worked out before the tensors arrive."""
+
+    def __init__(self, call: Call, machine: Machine, largest_side: int | None = None) -> None:
+        self.call, self._machine, self._largest_side = call, machine, largest_side
+        self._tiles = tiles.choose(call, machine, largest_side)
+        everything = call.q_len + call.kv_len
+        left, right = (everything if side is None else min(side, everything) for side in call.band)
+        self.problem = Problem(
+            *(call.batch, call.heads, call.group, call.q_len, call.kv_len),
+            *(left, right, int(call.align == "bottom_right"), float(call.scale)),
+            softcap=float(call.softcap) if call.softcap else None,
+            padding_level=call.bias_dtype and _padding_level(call.bias_dtype),
+        )
+        self._recordings = Recordings()  # the two passes differ in how many tensors they have
+
+    @abc.abstractmethod
+    def routes(
+        self, x: Operands, sparse: BlockSparse | None, kernels: Sequence[Kernel]
+    ) -> list[Route]:
+        """The tiles that each of these kernels visits. Part of a body of `replay`."""
+
+    def forward(self, inputs: Inputs) -> Outputs:
+        # Drawn on the device, so that a captured graph gets a new seed at each replay.
+        seed = torch.randint(2**62, (1,), device=inputs[0].device) if self.call.dropout_p else None
+        out, lse = self._run(self._attend, inputs, (seed,))
+        return _new(Outputs, (out, lse, None, () if seed is None else (seed,)))
+
+    def backward(self, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
+        seed = outputs.saved[0] if self.call.dropout_p else None
+        rest = (seed, outputs[0], outputs[1], grads[0], grads[1])
+        dq, dk, dv, bias_grad, sinks_grad = self._run(self._differentiate, inputs, rest)
+        if bias_grad is not None:
+            bias_grad = bias.summed_gradient(self.call, bias_grad)
+        return _new(Gradients, (dq, dk, dv, bias_grad, sinks_grad, None, None))
+
+    def _run(self, body: _Body, x: Inputs, rest: flat.Tensors) -> Any:
+        query, key, value, mask, added, sparse, seqlens, slopes, sinks, _ = x
+        first, second, _ = flat.seqlens_tensors(seqlens)
+        tensors = (query, key, value, mask, added, slopes, sinks, first, second, *rest)
+        if found := self._recordings.run(tensors):
+            return found
+        tensors = readable(Operands(*tensors))[: len(tensors)]
+
+        def run_with(chosen: Tiles) -> Any:
+            return launch.run(
+                self._recordings, tensors, lambda *x: body(chosen, self._operands(x), sparse)
+            )
+
+        try:
+            return run_with(self._tiles)
+        except CompileError as error:
+            portable = tiles.portable(self.call, self._machine, self._largest_side)
+            if portable == self._tiles:
+                raise
+            found = run_with(portable)
+            _warn_of_step_down(error)
+            return found
+
+    def _operands(self, tensors: flat.Tensors) -> Operands:
+        x = Operands(*tensors)
+        return x if x.bias is None else x._replace(bias=bias.padded(x.bias, self.call.kv_len))
+
+    def _attend(self, chosen: Tiles, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
+        if self.call.seqlens:
+            assert_lengths(self.call, (x.first_seqlens, x.second_seqlens, None), 0)
+        count = launch.compiled_count()
+        results = self._attend_by(chosen.forward, x, sparse)
+        if launch.compiled_count() > count:  # compile its rivals too, so that no later length waits
+            with discarded(), contextlib.suppress(CompileError):
+                for tile in tiles.rivals(self.call, chosen.forward):
+                    self._attend_by(tile, x, sparse)
+        return results
+
+    def _attend_by(self, tile: Tile, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
+        kernel = Kernel("forward", self.call, self._machine, tile)
+        call, variant = self.call, kernel.variant
+        ((walk, splits),) = self.routes(x, sparse, (kernel,))
+        out = rows_like(x.query, call.value_dim)
+        lse = None
+        if call.training or call.return_lse:
+            lse = out.new_empty((call.batch, call.heads, call.q_len), dtype=torch.float32)
+        width = variant.value_dim  # less than the call's where a Hopper kernel takes half
+        for first in range(0, call.value_dim, width):
+            value, part = (
+                whole if width == call.value_dim else whole[..., first : first + width]
+                for whole in (x.value, out)
+            )
+            results = _results(part, splits, variant, lse, x.sinks, weighted=True)
+            kernel.run(
+                *(self._problem(x), walk, part),
+                kernel.owned(x.query, variant.head_width),
+                kernel.walked(x.key, variant.head_width),
+                kernel.walked(value, variant.value_width),
+                results,
+            )
+            _merge(results, splits, variant)
+        return out, lse
+
+    def _differentiate(
+        self, chosen: Tiles, x: Operands, sparse: BlockSparse | None
+    ) -> flat.Tensors:
+        call = self.call
+        for_queries = Kernel("query_grad", call, self._machine, chosen.query_grad)
+        for_keys = Kernel("key_grad", call, self._machine, chosen.key_grad)
+        head_width, value_width = for_keys.variant.head_width, for_keys.variant.value_width
+        problem = self._problem(x)
+        by_query, by_key = self.routes(x, sparse, (for_queries, for_keys))
+        prepared = x.lse.new_empty((call.batch, call.heads, 2, round_up(call.q_len, 4)))
+        statistics = Statistics(x.lse, x.lse_grad, view(prepared))
+        bias_grad = bias.zero_gradient(call, x.query) if call.bias_grad else None
+
+        dq = rows_like(x.query, call.head_dim)
+        dq_results = _results(dq, by_query.splits, for_queries.variant)
+        for_queries.run(
+            *(problem, by_query.walk, dq),
+            for_queries.owned(x.query, head_width),
+            for_queries.walked(x.key, head_width),
+            for_queries.walked(x.value, value_width),
+            for_queries.owned(x.out, value_width),
+            for_queries.owned(x.out_grad, value_width),
+            *(statistics, dq_results, _broadcast_view(bias_grad)),
+        )
+
+        dk, dv = rows_like(x.key, call.head_dim), rows_like(x.value, call.value_dim)
+        dk_results = _results(dk, by_key.splits, for_keys.variant)
+        dv_results = _results(dv, by_key.splits, for_keys.variant)
+        for_keys.run(
+            *(problem, by_key.walk, None),
+            for_keys.walked(x.query, head_width),
+            for_keys.owned(x.key, head_width),
+            for_keys.owned(x.value, value_width),
+            for_keys.walked(x.out_grad, value_width),
+            *(statistics.prepared, dk_results, dv_results),
+        )
+        _merge(dq_results, by_query.splits, for_queries.variant)
+        _merge(dk_results, by_key.splits, for_keys.variant)
+        _merge(dv_results, by_key.splits, for_keys.variant)
+        if bias_grad is not None:
+            bias_grad = bias.rounded_gradient(call, bias_grad)
+        sinks_grad = (
+            sinks_gradient(x.sinks, x.lse, statistics.prepared) if call.sinks_grad else None
+        )
+        return dq, dk, dv, bias_grad, sinks_grad
+
+    def _problem(self, x: Operands) -> Problem:
+        call = self.call
+        given: dict[str, Any] = {"bias": _broadcast_view(x.bias)}
+        if x.slopes is not None:
+            given["slopes"] = Slopes(x.slopes, x.slopes.shape[1] if x.slopes.shape[0] > 1 else 0)
+        if x.seed is not None:
+            share = call.dropout_p
+            boost = 1 / (1 - share) if share < 1 else 0.0
+            given["dropout"] = Dropout(x.seed, min(round(share * 2**31), 2**31 - 1), boost)
+        if call.seqlens == "packed":
+            given["packing"] = Packing(x.first_seqlens, x.second_seqlens, call.sequences)
+        else:
+            given |= {"lengths": x.first_seqlens, "starts": x.second_seqlens}
+        return self.problem._replace(**given)
+
+
+def _warn_of_step_down(error: CompileError) -> None:
+    global _has_stepped_down
+    if not _has_stepped_down:
+        _has_stepped_down = True
+        logger.warning(
+            "the portable kernels stand in for Hopper's, and are slower. With Triton %s, %s",
+            *(triton.__version__, error),
+        )
+
+
+def _padding_level(dtype: torch.dtype) -> float:
+    """The lowest bias, and a margin for the score that is added to it."""
+    return max(torch.finfo(dtype).min, torch.finfo(torch.bfloat16).min) + 256.0
+
+
+def _broadcast_view(tensor: Tensor | None) -> View | None:
+    return None if tensor is None else View(tensor, *launch.broadcast_strides(tensor)[:3])
+
+
+def _results(
+    whole: Tensor,
+    splits: Splits | None,
+    variant: Variant,
+    lse: Tensor | None = None,
+    sinks: Tensor | None = None,
+    weighted: bool = False,
+) -> Results:
+    if splits is None:
+        return Results(view(whole), lse=lse, sinks=sinks)
+    rows = (*whole.shape[:2], splits.slots * variant.own)
+    partial = whole.new_empty((*rows, whole.shape[3]), dtype=torch.float32)
+    partial_lse = partial.new_empty(rows) if weighted else None
+    return Results(view(whole), view(partial), lse, partial_lse, rows[2], sinks)
+
+
+def _merge(results: Results, splits: Splits | None, variant: Variant) -> None:
+    if splits is None:
+        return
+    whole = results.whole.pointer
+    batch, heads, length, dim = whole.shape
+    merging = MergeVariant(variant.own, dim, width_of(dim))
+    grid = (batch * heads * splits.count, variant.own // merging.rows, 1)
+    launch.launch(merge, grid, merging, results, splits, heads, length)

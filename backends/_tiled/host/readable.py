@@ -1,0 +1,47 @@
+"""The tensors of a pass, and copies of those that the kernels cannot read where they lie."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._runtime.launch import is_viewable
+
+
+class Operands(NamedTuple):
+    """Each is a tensor, or None where the call has none. Those after `seed` are for backward."""
+
+    query: Any
+    key: Any
+    value: Any
+    mask: Any
+    bias: Any
+    slopes: Any
+    sinks: Any
+    first_seqlens: Any  # cu_q and cu_k, or lengths and starts
+    second_seqlens: Any
+    seed: Any
+    out: Any = None
+    lse: Any = None
+    out_grad: Any = None
+    lse_grad: Any = None
+
+
+def readable(x: Operands) -> Operands:
+    """Rows are viewable, and statistics are contiguous."""
+    rows = {name: _rows(getattr(x, name)) for name in ("query", "key", "value", "out", "out_grad")}
+    lse, lse_grad = (None if each is None else each.contiguous() for each in (x.lse, x.lse_grad))
+    return x._replace(**rows, lse=lse, lse_grad=lse_grad)
+
+
+def _rows(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or (is_viewable(tensor) and 0 not in tensor.stride()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """The tensor with 1 in each dimension along which it was expanded."""
+    if 0 not in (strides := tensor.stride()):
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)]

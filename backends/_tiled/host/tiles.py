@@ -1,0 +1,223 @@
+"""Tile sizes, by kind of call and card. Lengths choose among a few, so little is compiled."""
+
+import math
+from typing import NamedTuple
+
+from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.machine import Machine
+
+from ..arguments import GROUP_ROWS
+
+SHORT = 64  # a length that one tile covers
+_PLAIN = {Feature.BLOCK_SPARSE, Feature.CAUSAL, Feature.GQA, Feature.BACKWARD}
+_BARE = {
+    *(Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.GQA, Feature.SINKS, Feature.SINKS_GRAD),
+    *(Feature.BACKWARD, Feature.LSE, Feature.LSE_GRAD, Feature.DETERMINISTIC),
+}
+
+
+class Tile(NamedTuple):
+    own: int  # rows that a program keeps
+    step: int  # columns that it takes at a time
+    warps: int
+    stages: int
+    tma: bool = False  # for Hopper only: on Blackwell, some drivers misencode small tensors
+    registers: int = 0  # a cap for each thread, to fit more programs on a multiprocessor
+    value_parts: int = 1  # programs that share a row's output, each computing all its scores
+    planes: bool = False
+    hopper: bool = False
+    own_stages: int = 1
+    tma_store: bool = False
+    lagging: bool = False
+
+
+class Tiles(NamedTuple):
+    forward: Tile
+    query_grad: Tile
+    key_grad: Tile
+
+
+def _same(own: int, step: int, warps: int, stages: int) -> Tiles:
+    return Tiles(*[Tile(own, step, warps, stages)] * 3)
+
+
+def _groups(
+    own: int, step: int, stages: int, residents: int = 1, own_stages: int = 1, store: bool = False
+) -> Tile:
+    """One of the kernels in `hopper`, with registers for this many on a multiprocessor."""
+    registers = 512 // (residents * (own // GROUP_ROWS + 1)) // 8 * 8
+    tile = Tile(own, step, 4, stages, registers=registers, hopper=True)
+    return tile._replace(own_stages=own_stages, tma_store=store)
+
+
+def _tma(own: int, step: int, warps: int, stages: int, value_parts: int = 1) -> Tile:
+    return Tile(own, step, warps, stages, tma=True, value_parts=value_parts)
+
+
+# Each table is keyed by the widest head dim that an entry serves. Hopper's were measured.
+_HOPPER = {
+    32: Tiles(_groups(64, 64, 3, 3, 2), _groups(64, 64, 2, 3, 2), _groups(64, 64, 2, 3, 2)),
+    64: Tiles(
+        _groups(64, 64, 2, 3, 2, store=True),
+        _groups(64, 64, 2, 3, store=True),
+        _groups(64, 64, 3, 2, 2),
+    ),
+    128: Tiles(
+        _groups(128, 128, 2, 1, 2, store=True), _groups(128, 64, 3), _groups(128, 64, 2, 1, 2)
+    ),
+    256: Tiles(_groups(128, 64, 2), _tma(64, 64, 4, 2), _tma(64, 64, 8, 2)),
+    512: Tiles(_tma(64, 32, 4, 3, 2), Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)),
+}
+# No side is over 64.
+_HOPPER_SQUARE = _HOPPER | {
+    128: Tiles(_groups(64, 64, 2, 2), _tma(64, 64, 4, 2), _groups(64, 64, 2, 2)),
+    256: _HOPPER[256]._replace(forward=_tma(64, 64, 4, 2)),
+}
+# With room for the tiles of a bias.
+_HOPPER_BIASED = {
+    32: _HOPPER[32]._replace(forward=_groups(64, 64, 2, 3, 2)),
+    64: Tiles(_groups(64, 64, 2, 3), _groups(64, 64, 2, 2, 2), _groups(64, 64, 3, 2)),
+    128: Tiles(_groups(128, 64, 2), _tma(64, 64, 4, 2), _groups(128, 64, 2)),
+    256: Tiles(_tma(128, 32, 8, 2), _tma(64, 32, 4, 2), _tma(64, 32, 8, 2)),
+    512: _HOPPER[512]._replace(forward=_tma(64, 32, 4, 2, 2)),
+}
+_HOPPER_PLANES = {
+    64: Tiles(_tma(128, 64, 8, 2), _tma(128, 64, 8, 2), _tma(64, 64, 4, 2)),
+    128: Tiles(_tma(128, 32, 8, 2), _tma(64, 32, 4, 2), _tma(64, 32, 4, 2)),
+}
+# Forward at head dims 33 to 64, with no mask but a causal one. The softmax is the bottleneck there,
+# and more warp groups hide more of it. The times are for calls where every query sees every key.
+_OPEN = _groups(64, 128, 2, 2, 2, store=True)
+_THREE_GROUPS = _groups(192, 128, 3, 1, 2, store=True)
+_THREE_GROUPS_KEYS = 1024  # with fewer, its long steps do not fill the pipeline
+_TIME_BY_ROW = {_OPEN: 1.0, _THREE_GROUPS: 0.85, _groups(256, 64, 4, 1, 2, store=True): 0.92}
+_THREE_GROUPS_CAUSAL = 1536  # on shorter sides, too much of a tall tile lies past the diagonal
+# dK and dV at those head dims. With more warp groups, or with a mask or a bias to read, ptxas
+# answers a product that outlasts its step by running every product by itself.
+_LAGGING = _groups(64, 64, 4, 2, 2)._replace(lagging=True)
+# These fit the 99 KB of sm86, sm89 and sm120.
+_HALF = {
+    64: Tiles(Tile(128, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
+    128: Tiles(Tile(128, 32, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 2)),
+    256: Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 1), Tile(32, 32, 8, 1)),
+    512: Tiles(Tile(32, 16, 4, 1, value_parts=2), Tile(16, 16, 4, 1), Tile(16, 16, 8, 1)),
+}
+_FLOAT = {
+    64: Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 1), Tile(32, 32, 4, 1)),
+    128: Tiles(Tile(32, 32, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
+    512: _same(16, 16, 8, 1),
+}
+# Before sm80 Triton multiplies without tensor cores, in float32.
+_NO_TENSOR_CORES = {64: _same(32, 32, 4, 1), 512: _same(16, 16, 8, 1)}
+
+
+def width_of(dim: int) -> int:
+    """A head dim as kernels hold it: a power of two that a matrix instruction takes."""
+    return max(16, 1 << (dim - 1).bit_length())
+
+
+def choose(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
+    """The tiles of the three kernels, with no side over `largest`."""
+    width, side = max(call.head_dim, call.value_dim), _side(call, largest)
+    if machine.sm == 90 and side >= GROUP_ROWS and (tiles := _for_hopper(call, width, side)):
+        choices = rivals(call, tiles.forward)
+        return tiles._replace(forward=_fastest(call, machine, choices)) if choices else tiles
+    return portable(call, machine, largest)
+
+
+def _side(call: Call, largest: int | None) -> int:
+    return min(largest or 128, SHORT if max(call.q_len, call.kv_len) <= SHORT else 128)
+
+
+def portable(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
+    """As `choose`, among the tiles that need neither Gluon nor TMA."""
+    width, side = max(call.head_dim, call.value_dim), _side(call, largest)
+    if (machine.sm or 0) < 80:
+        table = _NO_TENSOR_CORES
+    else:
+        table = _FLOAT if call.dtype.itemsize == 4 else _HALF
+    tiles = Tiles(*(_shrink(tile, side) for tile in _entry(table, width)))
+    if max(call.q_len, call.kv_len) <= SHORT:
+        return Tiles(*(tile._replace(stages=1) for tile in tiles))
+    if table is not _HALF or side >= GROUP_ROWS or width > 128:
+        return tiles
+    # Small tiles wait on the L2 cache: they need more loads in flight, and no barrier.
+    forward, query_grad, key_grad = (tile._replace(stages=3) for tile in tiles)
+    if width <= 64:
+        forward, query_grad = forward._replace(warps=1), query_grad._replace(warps=1)
+        if side == 16 and call.features <= _PLAIN:
+            forward = forward._replace(registers=96)
+    return Tiles(forward, query_grad, key_grad)
+
+
+def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
+    has_bias_tiles = call.bias_shape is not None and call.bias_shape[2] > 1
+    if call.dtype.itemsize == 4:
+        # Cutting keys into planes is a pass of its own, which a few queries do not repay.
+        if call.allow_tf32 or width > max(_HOPPER_PLANES) or call.q_len <= SHORT:
+            return None
+        side = min(side, 64) if has_bias_tiles else side
+        planes = _entry(_HOPPER_PLANES, width)
+        return Tiles(*(_shrink(tile, side)._replace(planes=True) for tile in planes))
+    # Masks are read in aligned tiles, so a walk may begin before its first key, which TMA would
+    # not skip. Nor can TMA begin a tile of the bias at any key.
+    if (call.mask_shape or call.bias_shape) and (call.seqlens == "packed" or call.has_starts):
+        return None
+    if has_bias_tiles or side == GROUP_ROWS:
+        tiles = _entry(_HOPPER_BIASED if has_bias_tiles else _HOPPER_SQUARE, width)
+    else:
+        tiles = _entry(_HOPPER, width)
+        tiles = tiles._replace(forward=_special_forward(call, width) or tiles.forward)
+        if 32 < width <= 64 and not (call.mask_shape or call.bias_shape or call.block):
+            tiles = tiles._replace(key_grad=_LAGGING)
+    if call.bias_grad and tiles.query_grad.hopper:  # Triton's own layout makes wider atomic adds
+        tiles = tiles._replace(query_grad=_tma(64, 64, 4, 3 if width <= 64 else 2))
+    return Tiles(*(_shrink(tile, side) for tile in tiles))
+
+
+def _special_forward(call: Call, width: int) -> Tile | None:
+    is_open = not (call.is_causal or call.window or call.mask_shape or call.seqlens)
+    if 32 < width <= 64 and is_open:
+        return _OPEN
+    if call.value_dim == 512:
+        return _groups(128, 32, 2)._replace(value_parts=2)
+    return None
+
+
+def rivals(call: Call, forward: Tile) -> list[Tile]:
+    """The forward tiles among which the lengths and the batch choose, if this is one of them."""
+    choices = [_HOPPER[64].forward, _THREE_GROUPS] if call.is_causal else list(_TIME_BY_ROW)
+    return choices if forward in choices and call.features <= _BARE else []
+
+
+def _fastest(call: Call, machine: Machine, choices: list[Tile]) -> Tile:
+    if not call.is_causal:
+        return min(choices, key=lambda tile: _duration(call, machine, tile))
+    # Causal rows differ in length, so the short ones fill up the last wave.
+    short, tall = choices
+    fills = call.batch * call.heads * (call.q_len // tall.own) >= machine.multiprocessors
+    return tall if fills and min(call.q_len, call.kv_len) >= _THREE_GROUPS_CAUSAL else short
+
+
+def _duration(call: Call, machine: Machine, tile: Tile) -> float:
+    """Taller tiles are faster by the row, but leave more of the last wave of programs idle."""
+    if tile == _THREE_GROUPS and call.kv_len < _THREE_GROUPS_KEYS:
+        return math.inf
+    residents = 2 if tile == _OPEN else 1
+    jobs = call.batch * call.heads * -(-call.q_len // tile.own)
+    waves = -(-jobs // (residents * machine.multiprocessors))
+    return waves * residents * tile.own * _TIME_BY_ROW[tile]
+
+
+def _entry(table: dict[int, Tiles], width: int) -> Tiles:
+    return table[min(widest for widest in table if widest >= width)]
+
+
+def _shrink(tile: Tile, side: int) -> Tile:
+    own, step = min(tile.own, side), min(tile.step, side)
+    if tile.hopper:
+        return tile._replace(
+            own=own, step=step, registers=tile.registers if own == tile.own else 128
+        )
+    warps = max(tile.warps * own // tile.own, min(tile.warps, own // 16))
+    return tile._replace(own=own, step=step, warps=warps)
