@@ -16,7 +16,7 @@ from attn_dispatch.contract.machine import Gpu, imagined, machine_of
 from attn_dispatch.contract.registry import REFERENCE
 from attn_dispatch.dispatch.choose import Choice, Forced
 from attn_dispatch.dispatch.decision import Decision
-from attn_dispatch.dispatch.plans import Plan, forced_by, keep, key_of, plans
+from attn_dispatch.dispatch.plans import CallPlan, forced_by, keep, key_of, plans
 from attn_dispatch.errors import reraise_interruption
 from attn_dispatch.frontend import beams, overrides
 from attn_dispatch.frontend.arguments import (
@@ -184,7 +184,7 @@ def _overridden(x: Inputs, options: Options) -> Any:
 
 
 def _by_reference(x: Inputs, options: Options) -> Any:
-    return Plan(x, options, Forced((REFERENCE,), "a tensor subclass")).result(x)
+    return CallPlan(x, options, Forced((REFERENCE,), "a tensor subclass")).result(x)
 
 
 def _planned(x: Inputs, options: Options, backend: Names) -> Any:
@@ -208,7 +208,7 @@ def _unplanned(x: Inputs, options: Options, backend: Names, key: Hashable = None
         return beams.from_rows(_planned(*rows, backend))
     forced = forced_by(backend)
     if torch_private.functorch_active():  # its tensors have no address to key a plan by
-        return Plan(x, options, forced).result(x)
+        return CallPlan(x, options, forced).result(x)
     if x.query.is_meta or torch_private.tracing(x.query):
         return compiled.attention(x, options, backend)
     # A list, or a number in a tensor, cannot be part of a key; its plain form can.
@@ -216,7 +216,7 @@ def _unplanned(x: Inputs, options: Options, backend: Names, key: Hashable = None
         options = checked_options(x, options)
         frame_of(x, options)
         key = key_of(x, options, tuple(backend) if isinstance(backend, list) else backend)
-    return (plans.get(key) or keep(key, Plan(x, options, forced))).result(x)
+    return (plans.get(key) or keep(key, CallPlan(x, options, forced))).result(x)
 
 
 def _not_plain(x: Inputs, options: Options, backend: Names) -> Any:

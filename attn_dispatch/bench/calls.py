@@ -21,7 +21,7 @@ NO_KERNEL = ("No available kernel", "No viable backend", "No operator found")
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchJob:
     """One case in one mode, as it is sent to a worker."""
 
     case: Case
@@ -42,7 +42,7 @@ class Job:
         )
 
 
-def compile_call(track: Track, job: Job) -> list[Timing]:
+def compile_call(track: Track, job: BenchJob) -> list[Timing]:
     """Check whoever compiles, and rehearse its timed step. Returns who failed or was wrong."""
     assert isinstance(job.case.spec, CallSpec)
     problem = Problem(Pattern(job.case.spec, track.device), job.mode == "backward")
@@ -59,7 +59,7 @@ def compile_call(track: Track, job: Job) -> list[Timing]:
     return [timing for timing in timings if timing.status in ("failed", "wrong")]
 
 
-def time_call(track: Track, job: Job, ceilings: Ceilings) -> Result:
+def time_call(track: Track, job: BenchJob, ceilings: Ceilings) -> Result:
     spec, training = job.case.spec, job.mode == "backward"
     assert isinstance(spec, CallSpec)
     pattern = Pattern(spec, track.device)
@@ -90,7 +90,7 @@ def time_call(track: Track, job: Job, ceilings: Ceilings) -> Result:
     return result
 
 
-def _starters(job: Job, problem: Problem) -> Iterator[tuple[Contender, Timing]]:
+def _starters(job: BenchJob, problem: Problem) -> Iterator[tuple[Contender, Timing]]:
     """Each contender with its blank record, whose status says if it is to run."""
     estimated = _estimated(problem)
     excuses = job.lineup.backend_excuses(estimated)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attn_dispatch as ad
-from attn_dispatch.bench.calls import Job
+from attn_dispatch.bench.calls import BenchJob
 from attn_dispatch.bench.contenders import EAGER, SDPA_NO_CUDNN
 from attn_dispatch.bench.reference import Verdict, relative_errors
 from attn_dispatch.bench.results import ATTENTION, Result, Timing
@@ -167,7 +167,7 @@ class Subject:
 _subjects: dict[str, Subject] = {}
 
 
-def _subject(job: Job, device: torch.device) -> Subject:
+def _subject(job: BenchJob, device: torch.device) -> Subject:
     """The rows of a case share one model."""
     assert isinstance(job.case.spec, ModelSpec)
     if job.case.name not in _subjects:
@@ -176,7 +176,7 @@ def _subject(job: Job, device: torch.device) -> Subject:
     return _subjects[job.case.name]
 
 
-def time_model(track: Track, job: Job) -> Result:
+def time_model(track: Track, job: BenchJob) -> Result:
     spec = job.case.spec
     assert isinstance(spec, ModelSpec)
     if not installed("transformers"):

@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 
 import torch
 
-from attn_dispatch.bench.calls import Job, compile_call, time_call
+from attn_dispatch.bench.calls import BenchJob, compile_call, time_call
 from attn_dispatch.bench.contenders import OPTIONAL_PACKAGES, Lineup
 from attn_dispatch.bench.floor import measure_ceilings
 from attn_dispatch.bench.model import config_of, time_model
@@ -26,7 +26,7 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     cases: Sequence[Case]
     modes: Sequence[str]
     lineup: Lineup
@@ -47,7 +47,7 @@ class Plan:
 
 
 class Session:
-    def __init__(self, plan: Plan, workers: int) -> None:
+    def __init__(self, plan: BenchPlan, workers: int) -> None:
         self.plan = plan
         for case in plan.models:  # they run last, which is too late to learn of a misspelling
             if isinstance(case.spec, ModelSpec) and installed("transformers"):
@@ -134,12 +134,14 @@ class Session:
         except TaskError as error:
             return Result.of(case, mode, failed=True, note=str(error))
 
-    def _survive(self, case: Case, mode: str, attempt: Callable[[Job], Value]) -> Value:
+    def _survive(self, case: Case, mode: str, attempt: Callable[[BenchJob], Value]) -> Value:
         """Try a job again without each contender that takes its worker down."""
         failed = self._failed[case.name, mode]
         while True:
             try:
-                return attempt(Job(case, mode, self.plan.lineup, self.plan.seconds, dict(failed)))
+                return attempt(
+                    BenchJob(case, mode, self.plan.lineup, self.plan.seconds, dict(failed))
+                )
             except TaskError as error:
                 if error.contender is None or error.contender in failed:
                     raise

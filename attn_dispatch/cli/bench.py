@@ -11,7 +11,7 @@ import typer
 from attn_dispatch.bench import results, summary, workloads
 from attn_dispatch.bench.contenders import choose_lineup
 from attn_dispatch.bench.results import Record, Result, Setup
-from attn_dispatch.bench.session import Plan, Session
+from attn_dispatch.bench.session import BenchPlan, Session
 from attn_dispatch.bench.workloads import UsageError
 from attn_dispatch.cli import conclusions, options, report
 from attn_dispatch.cli.options import words
@@ -50,11 +50,11 @@ def bench(
     ] = None,
     seconds: Annotated[
         float, typer.Option(min=0, help="Time to spend on the wall times of a case in one mode.")
-    ] = Plan.seconds,
+    ] = BenchPlan.seconds,
     timeout: Annotated[
         float,
         typer.Option(min=1, max=86400, help="Seconds until a silent contender counts as hung."),
-    ] = Plan.patience,
+    ] = BenchPlan.patience,
     out: Annotated[
         Path | None, typer.Option(help="Append each result to this file, as a line of JSON.")
     ] = None,
@@ -101,7 +101,7 @@ def bench(
         records = _report(iter(source), out, json)
     else:
         cases = workloads.select_cases(workloads.load(file), words(case), words(group))
-        plan = Plan(cases, modes, lineup, options.resolve_device(device), seconds, timeout)
+        plan = BenchPlan(cases, modes, lineup, options.resolve_device(device), seconds, timeout)
         if not any(map(plan.modes_of, cases)):
             raise UsageError(f"none of these cases has the mode {' or '.join(modes)}")
         skip_compile = skip_compile or (plan.device.type == "cpu" and not compile_only)
@@ -120,7 +120,7 @@ def _compile(session: Session) -> Iterator[tuple[str, list[str]]]:
             advance(case.name)
 
 
-def _compile_only(plan: Plan, workers: int, json: bool) -> None:
+def _compile_only(plan: BenchPlan, workers: int, json: bool) -> None:
     with Session(plan, workers) as session:
         if json:
             say_json({"failures": dict(_compile(session))})
@@ -129,7 +129,7 @@ def _compile_only(plan: Plan, workers: int, json: bool) -> None:
             say("\n  ".join([f"{name}: {'some failed' if causes else 'compiled'}", *causes]))
 
 
-def _run(plan: Plan, workers: int, skip_compile: bool) -> Iterator[Record]:
+def _run(plan: BenchPlan, workers: int, skip_compile: bool) -> Iterator[Record]:
     with Session(plan, workers) as session:
         if not skip_compile:
             list(_compile(session))  # whoever failed fails again below, and is reported there

@@ -7,7 +7,7 @@ import torch
 import typer
 
 from attn_dispatch import Decision
-from attn_dispatch.bench.calls import Job, time_call
+from attn_dispatch.bench.calls import BenchJob, time_call
 from attn_dispatch.bench.contenders import Lineup
 from attn_dispatch.bench.floor import measure_ceilings
 from attn_dispatch.bench.pattern import Pattern
@@ -55,7 +55,7 @@ def demo(device: options.Device = None, json: options.Json = False) -> None:
     shown = []
     with progress("running", len(calls)) as advance:
         for title, spec in calls.items():
-            job = Job(
+            job = BenchJob(
                 Case(title, "demo", spec), "forward", Lineup((ATTENTION, SDPA)), SECONDS_A_CALL
             )
             result = time_call(track, job, ceilings)

@@ -19,7 +19,7 @@ from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Backend, Inputs, Outputs
 from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.dispatch import trial
-from attn_dispatch.dispatch.plans import Plan
+from attn_dispatch.dispatch.plans import CallPlan
 
 # From the operator's inputs and results, and the gradients of those, to the inputs' gradients.
 Backward = Callable[[Inputs, Sequence[Tensor], flat.Tensors], flat.Tensors]
@@ -37,7 +37,7 @@ def blank_ticket(device: torch.device) -> Tensor:
 
 
 def forward(
-    plan: Plan, x: Inputs, on_copies: Callable[[], tuple[Plan, Inputs]]
+    plan: CallPlan, x: Inputs, on_copies: Callable[[], tuple[CallPlan, Inputs]]
 ) -> tuple[flat.Tensors, Tensor]:
     """The results and the ticket."""
     if isinstance(plan.backend, KernelBackend) and plan.has_backward:
@@ -56,7 +56,7 @@ def backend_of(ticket: Tensor) -> Backend:
     return _backends[int(ticket[1])]
 
 
-def backward_of(ticket: Tensor, plan: Plan, x: Inputs) -> Backward:
+def backward_of(ticket: Tensor, plan: CallPlan, x: Inputs) -> Backward:
     return _kept.get(int(ticket[0])) or _replayed(plan, x, ticket[_HEADER:].to(torch.uint8))
 
 
@@ -71,7 +71,7 @@ def _ticket(backend: Backend, state: Tensor, backward: Backward) -> Tensor:
     return ticket
 
 
-def _by_kernel(plan: Plan, outputs: Outputs) -> Backward:
+def _by_kernel(plan: CallPlan, outputs: Outputs) -> Backward:
     saved, has_lse = outputs.saved, outputs.lse is not None
 
     def differentiate(x: Inputs, results: Sequence[Tensor], grads: flat.Tensors) -> flat.Tensors:
@@ -82,7 +82,7 @@ def _by_kernel(plan: Plan, outputs: Outputs) -> Backward:
     return differentiate
 
 
-def _by_graph(plan: Plan, x: Inputs) -> tuple[Plan, flat.Tensors, Backward]:
+def _by_graph(plan: CallPlan, x: Inputs) -> tuple[CallPlan, flat.Tensors, Backward]:
     # The caller's hooks are not to see this graph. Detaching keeps an output from holding it alive.
     unhooked: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     if torch_private.saved_tensor_hooks():
@@ -99,7 +99,7 @@ def _by_graph(plan: Plan, x: Inputs) -> tuple[Plan, flat.Tensors, Backward]:
     return plan, tuple(None if end is None else end.detach().clone() for end in ends), differentiate
 
 
-def _replayed(plan: Plan, x: Inputs, state: Tensor) -> Backward:
+def _replayed(plan: CallPlan, x: Inputs, state: Tensor) -> Backward:
     device = x.query.device
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         if device.type == "cpu":

@@ -22,7 +22,7 @@ from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Backend, Inputs
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.choose import Forced
-from attn_dispatch.dispatch.plans import MOST_PLANS, Plan, forced_by, keep, key_of, plans
+from attn_dispatch.dispatch.plans import MOST_PLANS, CallPlan, forced_by, keep, key_of, plans
 from attn_dispatch.frontend.arguments import LinearOptions, Options, compact_copy
 from attn_dispatch.frontend.describe import Wanted
 from attn_dispatch.options.block_sparse import BlockSparse
@@ -67,7 +67,7 @@ def _sparse_of(layout: Tensor, block: int) -> BlockSparse:
     return known
 
 
-def _plan(arguments: Sequence[Any], backend: Backend | None = None) -> tuple[Plan, Inputs]:
+def _plan(arguments: Sequence[Any], backend: Backend | None = None) -> tuple[CallPlan, Inputs]:
     s = Static(*arguments[TENSORS:])
     mask, first, second, third, layout, _ = arguments[flat.DIFFERENTIABLE : TENSORS]
     second = first if second is None and s.seqlens == "packed" else second
@@ -86,7 +86,7 @@ def _plan(arguments: Sequence[Any], backend: Backend | None = None) -> tuple[Pla
     plan = plans.get(key)
     if plan is None:
         forced = Forced((backend.name,), "the forward pass") if backend else forced_by(s.backend)
-        plan = keep(key, Plan(x, options, forced, wanted))
+        plan = keep(key, CallPlan(x, options, forced, wanted))
     return plan, x
 
 
@@ -97,7 +97,7 @@ def _copied(arguments: Sequence[Any]) -> list[Any]:
 
 def _laid_out(
     found: flat.Tensors,
-    plan: Plan,
+    plan: CallPlan,
     blanks_of: Callable[..., list[Tensor]],
     arguments: Sequence[Any],
 ) -> list[Tensor]:
@@ -145,7 +145,7 @@ def _run_backward(
 
 def _without_dropout(
     arguments: Sequence[Any], results: Sequence[Tensor], grads: Sequence[Tensor | None]
-) -> tuple[Plan, flat.Tensors]:
+) -> tuple[CallPlan, flat.Tensors]:
     served = _served.get(_identity(arguments))
     plan, x = _plan(arguments, served.backend if served else None)
     call = plan.choice.call

@@ -25,7 +25,7 @@ _UNUSUAL = {Feature.LSE, Feature.LINEAR_STATE, Feature.ALIBI_GRAD}
 Backward = Callable[[Inputs, Outputs, Outputs], Gradients]
 
 
-class Job(NamedTuple):
+class AutogradJob(NamedTuple):
     """A backend's two passes, bound to a call."""
 
     name: str
@@ -34,7 +34,7 @@ class Job(NamedTuple):
     backward: Backward
 
 
-def joined(job: Job) -> Runner:
+def joined(job: AutogradJob) -> Runner:
     forward = job.forward
 
     def usual(x: Inputs) -> Outputs:
@@ -50,7 +50,7 @@ def joined(job: Job) -> Runner:
     return general if job.call.features & _UNUSUAL else usual
 
 
-def by_torch(job: Job) -> Runner:
+def by_torch(job: AutogradJob) -> Runner:
     """`joined`, for a `forward` whose output comes straight from an operator with a derivative.
 
     torch's own node is some 80 µs quicker. A hook hands it a gradient that is laid out as the
@@ -148,18 +148,20 @@ class _General(torch.autograd.Function):
 _apply_usual, _apply_general = map(torch_private.bare_apply, (_Usual, _General))
 
 
-def _gradients(job: Job, x: Inputs, outputs: Outputs, grads: flat.Tensors) -> flat.Tensors:
+def _gradients(job: AutogradJob, x: Inputs, outputs: Outputs, grads: flat.Tensors) -> flat.Tensors:
     if all(map(is_readable, grads)):
         return _kernel_gradients(job, x, outputs, grads)
     return unbatch.each(functools.partial(_kernel_gradients, job, x, outputs), grads)
 
 
-def _kernel_gradients(job: Job, x: Inputs, outputs: Outputs, grads: flat.Tensors) -> flat.Tensors:
+def _kernel_gradients(
+    job: AutogradJob, x: Inputs, outputs: Outputs, grads: flat.Tensors
+) -> flat.Tensors:
     return flat.differentiable(job.backward(x, outputs, flat.output_grads(outputs, grads)))
 
 
 def _differentiable_gradients(
-    job: Job, x: Inputs, outputs: Outputs, grads: flat.Tensors
+    job: AutogradJob, x: Inputs, outputs: Outputs, grads: flat.Tensors
 ) -> flat.Tensors:
     """A kernel's gradients cannot be differentiated again, so these are the reference's."""
     if job.call.dropout_p:  # whose mask the reference cannot repeat

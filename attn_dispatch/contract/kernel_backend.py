@@ -4,7 +4,7 @@ import abc
 import functools
 from collections.abc import Callable, Sequence
 
-from attn_dispatch.contract.autograd import Backward, Job, by_torch, joined
+from attn_dispatch.contract.autograd import AutogradJob, Backward, by_torch, joined
 from attn_dispatch.contract.backend import Backend, Inputs, Outputs, Runner
 from attn_dispatch.contract.call import Call
 
@@ -58,7 +58,7 @@ class KernelBackend(Backend):
         if not call.training:
             return forward
         join = by_torch if self.torch_differentiates(call) else joined
-        return join(Job(self.name, call, forward, self.bind_backward(call)))
+        return join(AutogradJob(self.name, call, forward, self.bind_backward(call)))
 
 
 def _link(repair: Repair, inner: Callable[[Call], Runner], call: Call) -> Runner:

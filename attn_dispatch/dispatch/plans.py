@@ -28,7 +28,7 @@ from attn_dispatch.torch_private import any_autocast, deterministic, transformed
 
 MOST_PLANS = 4096
 
-plans: dict[Hashable, "Plan"] = {}
+plans: dict[Hashable, "CallPlan"] = {}
 config.on_change.append(plans.clear)
 registry.on_change.append(plans.clear)
 
@@ -92,7 +92,7 @@ def forced_by(backend: object) -> Forced | None:
     return Forced(names_or_none, "use_backend") if names_or_none else None
 
 
-class Plan:
+class CallPlan:
     """A checked call, its backend, and the shortest way to run it."""
 
     def __init__(
@@ -158,7 +158,7 @@ class Plan:
                 return run(x)
         return run(x)
 
-    def run(self, x: Inputs) -> tuple["Plan", Outputs]:
+    def run(self, x: Inputs) -> tuple["CallPlan", Outputs]:
         """`outputs`, falling back if the backend fails. Returns the plan that served."""
         try:
             plan, outputs = self, self.outputs(x)
@@ -180,7 +180,7 @@ class Plan:
 
     def _fall_back(
         self, x: Inputs, error: Exception, failed: dict[Backend, Exception]
-    ) -> tuple["Plan", Outputs]:
+    ) -> tuple["CallPlan", Outputs]:
         reraise_interruption(error)
         last_resort = self.backend.name == registry.REFERENCE
         if last_resort or torch_private.is_checkpoint_signal(error):
@@ -188,7 +188,7 @@ class Plan:
         if not self.choice.may_fall_back(error):
             raise error
         failed[self.backend] = error
-        plan = Plan(x, self.options, self._forced, self._wanted, frozenset(failed))
+        plan = CallPlan(x, self.options, self._forced, self._wanted, frozenset(failed))
         try:
             outputs = plan.outputs(x)
         except Exception as another:
@@ -208,7 +208,7 @@ def _is_untouched(given: Inputs, arranged: Inputs) -> bool:
     return all(a is b for a, b in zip(before, after, strict=True))
 
 
-def keep(key: Hashable, plan: Plan) -> Plan:
+def keep(key: Hashable, plan: CallPlan) -> CallPlan:
     """Remember a plan, unless its backend is yet to be checked."""
     if not plan.choice.verified:
         return plan

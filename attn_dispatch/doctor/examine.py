@@ -14,7 +14,7 @@ from typing import Any
 
 from attn_dispatch.contract.registry import normalise
 from attn_dispatch.doctor.findings import Finding, failure
-from attn_dispatch.doctor.probe import Job
+from attn_dispatch.doctor.probe import ProbeJob
 from attn_dispatch.doctor.settings import INVALID
 from attn_dispatch.errors import ConfigError, choices
 
@@ -25,10 +25,12 @@ def examine(timeout: float, only: Collection[str] = ()) -> Iterator[Finding]:
     """The machine, the config, then each backend or those named, as their results come."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     rows, death = _work(environment, timeout)
-    items = [Finding(**row) if "status" in row else Job(**row) for row in rows]
+    items = [Finding(**row) if "status" in row else ProbeJob(**row) for row in rows]
     findings = [item for item in items if isinstance(item, Finding)]
-    backends = {item.name: item for item in items if isinstance(item, Job)}
-    entries: dict[str, Job | Finding] = {f.subject: f for f in findings if f.section == "backends"}
+    backends = {item.name: item for item in items if isinstance(item, ProbeJob)}
+    entries: dict[str, ProbeJob | Finding] = {
+        f.subject: f for f in findings if f.section == "backends"
+    }
     entries |= backends
     names = sorted({normalise(name) for name in only} or entries)
     for name in names:
@@ -46,7 +48,7 @@ def examine(timeout: float, only: Collection[str] = ()) -> Iterator[Finding]:
         }
         environment["ATTN_DISPATCH_CONFIG"] = os.devnull
 
-    def settle(entry: Job | Finding) -> Finding:
+    def settle(entry: ProbeJob | Finding) -> Finding:
         if isinstance(entry, Finding):
             return entry
         rows, death = _work(environment, timeout, entry.name)

@@ -20,14 +20,14 @@ from attn_dispatch.errors import ConfigError
 from attn_dispatch.settings import config
 
 
-class Job(NamedTuple):
+class ProbeJob(NamedTuple):
     """A backend that needs a process of its own."""
 
     name: str
     package: str
 
 
-def plan() -> Iterator[Finding | Job]:
+def plan() -> Iterator[Finding | ProbeJob]:
     """For each backend, a finding where that takes no running, else a job."""
     try:
         disabled, source = config.settings().disable, config.settings().source("disable")
@@ -40,7 +40,7 @@ def plan() -> Iterator[Finding | Job]:
         if name in disabled:
             yield Finding("backends", name, "absent", f"disabled by {source}")
         elif (has_package and has_load) or _runs(backend, devices):
-            yield Job(name, package_of(backend))
+            yield ProbeJob(name, package_of(backend))
         else:
             yield _idle(backend, devices[0])
     plugins = importlib.metadata.entry_points(group=registry.ENTRY_POINTS)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from attn_dispatch.contract.backend import Inputs, Outputs
 from attn_dispatch.parallel import local
-from attn_dispatch.parallel.local import Job
+from attn_dispatch.parallel.local import ShardedJob
 from attn_dispatch.parallel.peers import Peers
 from attn_dispatch.parallel.zigzag import Zigzag, even_parts, part_of
 
 
-def attention(job: Job, x: Inputs, peers: Peers) -> Outputs:
+def attention(job: ShardedJob, x: Inputs, peers: Peers) -> Outputs:
     call = job.call
     heads = even_parts(call.heads, peers.size)
     own = heads[peers.rank]
@@ -38,7 +38,7 @@ def attention(job: Job, x: Inputs, peers: Peers) -> Outputs:
     return Outputs(output, _ToSequence.apply(result[1][..., None], queries)[..., 0])
 
 
-def bytes_sent(job: Job) -> int:
+def bytes_sent(job: ShardedJob) -> int:
     """The most that a rank sends to the others in a forward pass."""
     call, heads = job.call, even_parts(job.call.heads, job.ranks)
     kv_heads = [len(local.kv_heads_of(part, call.group)) for part in heads]

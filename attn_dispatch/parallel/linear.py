@@ -9,11 +9,11 @@ from attn_dispatch.contract import registry
 from attn_dispatch.contract.backend import Inputs, Outputs
 from attn_dispatch.options.linear import LinearState
 from attn_dispatch.parallel import local
-from attn_dispatch.parallel.local import Job
+from attn_dispatch.parallel.local import ShardedJob
 from attn_dispatch.parallel.peers import Peers
 
 
-def attention(job: Job, x: Inputs, peers: Peers) -> Outputs:
+def attention(job: ShardedJob, x: Inputs, peers: Peers) -> Outputs:
     assert job.options.linear is not None
     chunks = _chunks(job, x, peers.rank)
     sums = _Gather.apply(torch.stack([_sums(job, chunk) for chunk in chunks]), peers)
@@ -31,14 +31,14 @@ def attention(job: Job, x: Inputs, peers: Peers) -> Outputs:
     return Outputs(torch.cat(outputs, 2), state=state)
 
 
-def bytes_sent(job: Job) -> int:
+def bytes_sent(job: ShardedJob) -> int:
     """What a rank sends to the others in a forward pass."""
     call = job.call
     elements = call.batch * call.kv_heads * call.head_dim * (call.value_dim + 1)
     return (job.ranks - 1) * (1 + call.is_causal) * elements * max(call.dtype.itemsize, 4)
 
 
-def _chunks(job: Job, x: Inputs, rank: int) -> list[Inputs]:
+def _chunks(job: ShardedJob, x: Inputs, rank: int) -> list[Inputs]:
     """A shard's early and late chunk, or all of it when the order does not matter."""
     mask = x.mask
     if mask is not None:
@@ -51,13 +51,13 @@ def _chunks(job: Job, x: Inputs, rank: int) -> list[Inputs]:
     return [Inputs(*tensors) for tensors in zip(query, key, value, masks, strict=True)]
 
 
-def _sums(job: Job, chunk: Inputs) -> Tensor:
+def _sums(job: ShardedJob, chunk: Inputs) -> Tensor:
     # The fast kernels are causal and want as many queries as keys. The output is not used.
     _, state = _attend(job, chunk._replace(query=chunk.key.detach()), True, True)
     return _joined(state)
 
 
-def _attend(job: Job, x: Inputs, causal: bool, return_state: bool) -> Any:
+def _attend(job: ShardedJob, x: Inputs, causal: bool, return_state: bool) -> Any:
     assert job.options.linear is not None
     linear = job.options.linear._replace(return_state=return_state)
     # An empty chunk is run too, so that its rank takes part in the backward pass.

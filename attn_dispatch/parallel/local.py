@@ -17,7 +17,7 @@ from attn_dispatch.parallel.zigzag import Zigzag, part_of
 Names = str | Sequence[str] | None
 
 
-class Job(NamedTuple):
+class ShardedJob(NamedTuple):
     """What is the same on every rank."""
 
     call: Call  # as one process would see it

@@ -13,7 +13,7 @@ from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.contract.machine import installed
-from attn_dispatch.dispatch.plans import Plan, forced_by, keep, key_of, plans
+from attn_dispatch.dispatch.plans import CallPlan, forced_by, keep, key_of, plans
 from attn_dispatch.errors import logger, reraise_interruption
 from attn_dispatch.frontend.arguments import Options
 from attn_dispatch.frontend.describe import Wanted
@@ -87,7 +87,7 @@ class Merged(NamedTuple):
         asked = options._replace(return_lse=self.lse_grad is not None)
         wanted = Wanted(training=True, bias_grad=bias_grad)
         key = key_of(x, asked, backend), wanted
-        plan = plans.get(key) or keep(key, Plan(x, asked, forced_by(backend), wanted))
+        plan = plans.get(key) or keep(key, CallPlan(x, asked, forced_by(backend), wanted))
         if not (isinstance(plan.backend, KernelBackend) and plan.has_backward):
             return self._by_autograd(x, options, backend, bias_grad)
         output, grad = (_laid_out_as(x.query, t) for t in (self.output, self.output_grad))

@@ -17,7 +17,7 @@ from attn_dispatch import torch_private
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.frontend.arguments import Options
 from attn_dispatch.parallel import local
-from attn_dispatch.parallel.local import Job
+from attn_dispatch.parallel.local import ShardedJob
 from attn_dispatch.parallel.partials import Merged, fold
 from attn_dispatch.parallel.peers import Message, Peers, Steps, Transfer
 from attn_dispatch.parallel.schedule import Piece, Visit, schedule_of
@@ -26,12 +26,12 @@ from attn_dispatch.parallel.zigzag import part_of
 KEYS, GRADIENTS = 0, 1  # message tags
 
 
-def attention(job: Job, x: Inputs, peers: Peers) -> Outputs:
+def attention(job: ShardedJob, x: Inputs, peers: Peers) -> Outputs:
     x = ring_inputs(job, x, peers.rank)
     return Outputs(*_Ring.apply(job, peers, *x[:5], x.sinks))
 
 
-def bytes_sent(job: Job) -> int:
+def bytes_sent(job: ShardedJob) -> int:
     """The most that a rank sends to the others in a forward pass."""
     call, schedule = job.call, schedule_of(job.call, job.ranks)
     rows = max(
@@ -42,7 +42,7 @@ def bytes_sent(job: Job) -> int:
     return rows * width * call.dtype.itemsize
 
 
-def ring_inputs(job: Job, x: Inputs, rank: int) -> Inputs:
+def ring_inputs(job: ShardedJob, x: Inputs, rank: int) -> Inputs:
     """Cut the masks down to this rank's queries, with their keys in the order of the ranks."""
 
     def own(mask: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class _Held(NamedTuple):
 class Rank:
     """One rank's passes round the ring, as steps. Autograd does not watch them."""
 
-    def __init__(self, job: Job, x: Inputs, rank: int) -> None:
+    def __init__(self, job: ShardedJob, x: Inputs, rank: int) -> None:
         self._job, self._x, self._rank = job, x, rank
         self._schedule = schedule_of(job.call, job.ranks)
         self._wide = torch.promote_types(x.query.dtype, torch.float32)
@@ -208,7 +208,7 @@ def _add_to_owner(own: Tensor, arrived: Sequence[_Held]) -> None:
 
 class _Ring(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Job, peers: Peers, *tensors: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, job: ShardedJob, peers: Peers, *tensors: Any) -> tuple[Tensor, Tensor]:
         x = Inputs(*tensors[:5])._replace(sinks=tensors[5])
         with torch_private.no_autocast():
             output, lse = peers.run(Rank(job, x, peers.rank).forward(), x.query.device)

@@ -13,7 +13,7 @@ from attn_dispatch.contract.requirements import Rejection
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.errors import ConfigError, NoBackendError, choices, logger
 from attn_dispatch.parallel import all_to_all, linear, ring
-from attn_dispatch.parallel.local import Job
+from attn_dispatch.parallel.local import ShardedJob
 
 STRATEGIES = {"all_to_all": all_to_all, "ring": ring, "state": linear}
 CHOOSABLE = ("auto", "all_to_all", "ring")
@@ -35,7 +35,7 @@ def checked_strategy(given: object) -> str:
     return name
 
 
-def decide(job: Job, strategy: str, machine: Machine) -> Decision:
+def decide(job: ShardedJob, strategy: str, machine: Machine) -> Decision:
     reasons = {name: tuple(_rejections(name, job.call, job.ranks)) for name in STRATEGIES}
     sent = {name: STRATEGIES[name].bytes_sent(job) for name in STRATEGIES if not reasons[name]}
     seconds = {name: _seconds(name, job, count) for name, count in sent.items()}
@@ -56,7 +56,7 @@ def decide(job: Job, strategy: str, machine: Machine) -> Decision:
 
 
 @functools.lru_cache(maxsize=1024)
-def decide_to_run(job: Job, strategy: str, machine: Machine) -> Decision:
+def decide_to_run(job: ShardedJob, strategy: str, machine: Machine) -> Decision:
     """`decide`, logged once, or an error if nothing can be chosen."""
     decision = decide(job, strategy, machine)
     if logger.isEnabledFor(logging.INFO):
@@ -84,7 +84,7 @@ def _rejections(name: str, call: Call, ranks: int) -> list[Rejection]:
     return []
 
 
-def _seconds(name: str, job: Job, sent: int) -> float:
+def _seconds(name: str, job: ShardedJob, sent: int) -> float:
     """The busiest rank's forward pass."""
     call = job.call
     whole = roofline.operations(call) / OPERATIONS_PER_SECOND

@@ -21,7 +21,7 @@ from attn_dispatch.frontend.describe import describe, wanted_gradients
 from attn_dispatch.frontend.frame import Frame, frame_of
 from attn_dispatch.options.linear import Linear
 from attn_dispatch.options.seqlens import Paged, SeqLens
-from attn_dispatch.parallel.local import Job, Names
+from attn_dispatch.parallel.local import Names, ShardedJob
 
 
 class Arguments(NamedTuple):
@@ -60,7 +60,7 @@ class Arguments(NamedTuple):
 
 
 class Checked(NamedTuple):
-    job: Job
+    job: ShardedJob
     shards: Inputs  # 4-D. All but query, key and value describe the whole sequence.
     frame: Frame  # this and `options` give a result back its caller's form
     options: Options
@@ -89,7 +89,7 @@ def checked(given: Arguments, lengths: Sequence[int], ranks: int) -> Checked:
     )
     # The backward pass runs after a `use_backend` block has ended.
     forced = forced_by(given.backend)
-    return Checked(Job(call, plain, ranks, forced and forced.names), shards, frame, options)
+    return Checked(ShardedJob(call, plain, ranks, forced and forced.names), shards, frame, options)
 
 
 def _at_full_length(x: Inputs, lengths: Sequence[int], dim: int) -> Inputs:

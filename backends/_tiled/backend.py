@@ -18,7 +18,7 @@ from .._shared.repairs import pad_head_dim
 from .host.tiles import width_of
 
 if TYPE_CHECKING:
-    from .host.passes import Plan
+    from .host.passes import TiledPlan
 
 
 def _outgrows_shared_memory(call: Call, machine: Machine) -> str | None:
@@ -64,7 +64,7 @@ class TiledBackend(KernelBackend):
     repairs = (pad_head_dim(8),)
 
     @abc.abstractmethod
-    def plan(self, call: Call, inputs: Inputs) -> Plan:
+    def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
         """The kernels for this call."""
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:

@@ -7,7 +7,7 @@ import torch
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
 
-from .tiling import FEW_ROWS, Job, Pass, Tiling, ceil_div, tilings
+from .tiling import FEW_ROWS, BlockJob, Pass, Tiling, ceil_div, tilings
 
 MIN_SEGMENT = 256  # rows; below this the extra launches cost more than splitting gains
 
@@ -31,7 +31,7 @@ class Split(NamedTuple):
 class Grid(NamedTuple):
     """The blocks that one launch gives to each segment of each head."""
 
-    jobs: tuple[tuple[Job, Tiling], ...]
+    jobs: tuple[tuple[BlockJob, Tiling], ...]
     residents: int = 1  # blocks on one multiprocessor at once
 
     @property
@@ -39,7 +39,7 @@ class Grid(NamedTuple):
         return sum(tiling.column_blocks(job) for job, tiling in self.jobs)
 
 
-class Plan(NamedTuple):
+class ScanPlan(NamedTuple):
     """One scan, and the sums that come before it when the sequence is split."""
 
     scan: Grid
@@ -48,11 +48,11 @@ class Plan(NamedTuple):
     heads: int  # that the scan serves
 
 
-def forward_plan(call: Call, machine: Machine) -> Plan:
+def forward_plan(call: Call, machine: Machine) -> ScanPlan:
     return _plan(call, machine, (Pass.FORWARD,), call.heads, call.q_len)
 
 
-def backward_plans(call: Call, machine: Machine) -> tuple[Plan, Plan]:
+def backward_plans(call: Call, machine: Machine) -> tuple[ScanPlan, ScanPlan]:
     """For dq, which runs through the forward pass's states; and for dk with dv."""
     forward = forward_plan(call, machine)
     segments = call.batch * call.heads * forward.split.segments
@@ -63,13 +63,13 @@ def backward_plans(call: Call, machine: Machine) -> tuple[Plan, Plan]:
     )
 
 
-def _job(call: Call, machine: Machine, which: Pass, rows: int) -> Job:
+def _job(call: Call, machine: Machine, which: Pass, rows: int) -> BlockJob:
     is_step = rows <= FEW_ROWS
     tensor_cores = call.dtype != torch.float32 and (machine.sm or 0) >= 80 and not is_step
-    return Job(which, False, call.dtype, call.head_dim, call.value_dim, tensor_cores, is_step)
+    return BlockJob(which, False, call.dtype, call.head_dim, call.value_dim, tensor_cores, is_step)
 
 
-def _grid(jobs: list[Job], segments: int, machine: Machine, is_mapped: bool = False) -> Grid:
+def _grid(jobs: list[BlockJob], segments: int, machine: Machine, is_mapped: bool = False) -> Grid:
     def grid(level: int) -> Grid:
         shapes = (tilings(job, machine.shared_memory)[: level + 1][-1] for job in jobs)
         return Grid(tuple(zip(jobs, shapes, strict=True)))
@@ -81,7 +81,9 @@ def _grid(jobs: list[Job], segments: int, machine: Machine, is_mapped: bool = Fa
     return narrow if just_fills or (is_mapped and movers[0] < movers[1]) else wide
 
 
-def _plan(call: Call, machine: Machine, passes: tuple[Pass, ...], heads: int, rows: int) -> Plan:
+def _plan(
+    call: Call, machine: Machine, passes: tuple[Pass, ...], heads: int, rows: int
+) -> ScanPlan:
     jobs = [_job(call, machine, which, rows) for which in passes]
     is_mapped = bool(call.linear and call.linear.feature_map) and Pass.DK in passes
     scan = _grid(jobs, call.batch * heads, machine, is_mapped)
@@ -89,7 +91,7 @@ def _plan(call: Call, machine: Machine, passes: tuple[Pass, ...], heads: int, ro
     segments = min(
         machine.multiprocessors // (call.batch * heads * scan.blocks), rows // MIN_SEGMENT
     )
-    return Plan(
+    return ScanPlan(
         scan,
         sums,
         split_for(rows, segments, call.batch * call.kv_heads * sums.blocks, machine),

@@ -15,8 +15,8 @@ from .._runtime import replay
 from .._runtime.replay import Pointer
 from . import compiler
 from .compiler import Constants, Kernel
-from .plan import Grid, Plan
-from .tiling import Job, Pass, Tiling, ceil_div
+from .plan import Grid, ScanPlan
+from .tiling import BlockJob, Pass, Tiling, ceil_div
 
 Map = enum.Enum("Map", "NONE ELU RELU")
 Dtype = enum.Enum("Dtype", "FLOAT16 BFLOAT16 FLOAT32")
@@ -104,7 +104,7 @@ def kernel(call: Call, grid: Grid, vectors: Vectors) -> Kernel:
     return Kernel("scan", constants, threads, shared_bytes)
 
 
-def _of_pass(job: Job, tiling: Tiling, vectors: Vectors) -> Constants:
+def _of_pass(job: BlockJob, tiling: Tiling, vectors: Vectors) -> Constants:
     inner_vector, outer_vector = vectors[::-1] if job.which in (Pass.DQ, Pass.DK) else vectors
     return (
         ("pass", job.which),
@@ -121,7 +121,7 @@ def _of_pass(job: Job, tiling: Tiling, vectors: Vectors) -> Constants:
 class Scan:
     """A plan's launches, for a body of `replay`."""
 
-    def __init__(self, call: Call, plan: Plan) -> None:
+    def __init__(self, call: Call, plan: ScanPlan) -> None:
         assert call.linear is not None
         self.call, self.plan = call, plan
         split, eps = plan.split, call.linear.eps

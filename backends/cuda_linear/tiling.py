@@ -16,7 +16,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-class Job(NamedTuple):
+class BlockJob(NamedTuple):
     """What a block has to do, whatever the length."""
 
     which: Pass
@@ -55,10 +55,10 @@ class Tiling(NamedTuple):
     def columns(self) -> int:
         return self.outer_warps * self.warp_outer
 
-    def column_blocks(self, job: Job) -> int:
+    def column_blocks(self, job: BlockJob) -> int:
         return ceil_div(job.outer, self.columns)
 
-    def shared_bytes(self, job: Job) -> int:
+    def shared_bytes(self, job: BlockJob) -> int:
         """The size of `Shared` in csrc/layout.cuh, which asserts that the two agree."""
 
         def pitch(width: int) -> int:
@@ -76,7 +76,7 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def tilings(job: Job, shared_memory: int) -> list[Tiling]:
+def tilings(job: BlockJob, shared_memory: int) -> list[Tiling]:
     """The shapes worth a thought, from the one that takes the most columns to the narrowest."""
     shapes = _on_tensor_cores(job) if job.tensor_cores else _recurrent(job)
     found = (_deepest(job, shape, shared_memory) for shape in shapes)
@@ -86,7 +86,7 @@ def tilings(job: Job, shared_memory: int) -> list[Tiling]:
 Shape = tuple[int, int, int, int]  # the first fields of a Tiling
 
 
-def _on_tensor_cores(job: Job) -> Iterator[Shape]:
+def _on_tensor_cores(job: BlockJob) -> Iterator[Shape]:
     slices, tiles = ceil_div(job.inner, 16), ceil_div(job.outer, 16)
     inner_warps = ceil_div(slices, 8)
     inner_warps += inner_warps == 3
@@ -102,7 +102,7 @@ def _on_tensor_cores(job: Job) -> Iterator[Shape]:
             yield inner_warps, ceil_div(needed, each), 16 * warp_slices, 16 * each
 
 
-def _recurrent(job: Job) -> Iterator[Shape]:
+def _recurrent(job: BlockJob) -> Iterator[Shape]:
     inner_warps = min(ceil_div(job.inner, 16), 8)
     warp_inner = 8 * ceil_div(job.inner, 8 * inner_warps)
     shape = ceil_div(job.inner, warp_inner), 1, warp_inner
@@ -111,11 +111,11 @@ def _recurrent(job: Job) -> Iterator[Shape]:
     yield *shape, 32
 
 
-def _leaves_registers(job: Job, shape: Shape) -> bool:
+def _leaves_registers(job: BlockJob, shape: Shape) -> bool:
     return shape[2] * shape[3] <= (1024 if job.dtype == torch.float16 else 2048)
 
 
-def _deepest(job: Job, shape: Shape, shared_memory: int) -> Tiling | None:
+def _deepest(job: BlockJob, shape: Shape, shared_memory: int) -> Tiling | None:
     if job.tensor_cores:
         depths = [(64, 4), (32, 6), (32, 5), (32, 4), (32, 3), (16, 4), (16, 3), (16, 2)]
     else:

@@ -17,7 +17,7 @@ from .._runtime.replay import Recordings
 from .._tiled.host.lengths import assert_lengths
 from .arguments import Cache, Options
 from .kernel import decode
-from .plan import Plan, plan_for
+from .plan import DecodePlan, plan_for
 
 
 def runner_for(call: Call, device: torch.device) -> Runner:
@@ -41,7 +41,7 @@ def _viewable(x: Tensor) -> Tensor:
 
 def _attend(
     call: Call,
-    plan: Plan,
+    plan: DecodePlan,
     query: Tensor,
     key: Tensor,
     value: Tensor,

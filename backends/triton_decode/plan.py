@@ -21,7 +21,7 @@ _MAX_BALANCED_SEQUENCES = PLAN_WIDTHS[1] - 2
 _HOPPER_SHARED_MEMORY = 200_000
 
 
-class Plan(NamedTuple):
+class DecodePlan(NamedTuple):
     variant: Variant
     sizes: Sizes
     programs: int
@@ -36,7 +36,7 @@ class Tiles(NamedTuple):
     residents: int  # programs that it takes to keep one multiprocessor loading
 
 
-def plan_for(call: Call, machine: Machine) -> Plan:
+def plan_for(call: Call, machine: Machine) -> DecodePlan:
     rows = call.group * (call.max_q if call.packed_queries else call.q_len)
     row_bytes = (_width(call.head_dim) + _width(call.value_dim)) * call.dtype.itemsize
     tiles = tiles_for(
@@ -66,7 +66,7 @@ def plan_for(call: Call, machine: Machine) -> Plan:
         sequences, call.q_len, call.kv_len, call.kv_heads, call.group, row_tiles, splits,
         left, right, float(call.scale), softcap,
     )  # fmt: skip
-    return Plan(variant, sizes, items * call.kv_heads, slots)
+    return DecodePlan(variant, sizes, items * call.kv_heads, slots)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from attn_dispatch.contract.requirements import HeadDim
 from .._tiled.backend import FEATURES, REQUIRES, TiledBackend, seconds
 
 if TYPE_CHECKING:
-    from .._tiled.host.passes import Plan
+    from .._tiled.host.passes import TiledPlan
 
 
 @register
@@ -31,7 +31,7 @@ class TritonFused(TiledBackend):
     features = FEATURES | {Feature.PACKED, Feature.KV_LENGTHS}
     asserts_lengths = True
 
-    def plan(self, call: Call, inputs: Inputs) -> Plan:
+    def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
         return _planner()(call, inputs.query.device)
 
     def bind(self, call: Call) -> Runner:
@@ -50,13 +50,13 @@ class TritonFused(TiledBackend):
         return seconds(call, machine, pairs, 1.0, launches)
 
 
-def _plans_of(call: Call) -> Callable[[torch.device], Plan]:
+def _plans_of(call: Call) -> Callable[[torch.device], TiledPlan]:
     """One call's plan on each device, found without hashing the call."""
     return functools.cache(lambda device: _planner()(call, device))
 
 
 @functools.cache
-def _planner() -> Callable[[Call, torch.device], Plan]:
+def _planner() -> Callable[[Call, torch.device], TiledPlan]:
     from .plan import plan_for
 
     return plan_for

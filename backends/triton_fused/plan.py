@@ -12,14 +12,14 @@ from attn_dispatch.options.block_sparse import BlockSparse
 from .._tiled.arguments import Bits, Route, Variant, Walk
 from .._tiled.host.kernel import Kernel
 from .._tiled.host.masks import scan_bias, scan_mask
-from .._tiled.host.passes import Plan
+from .._tiled.host.passes import TiledPlan
 from .._tiled.host.readable import Operands
 from .lists import MAX_ENTRIES, list_tiles
 
 WORTH_LISTING = 128  # with fewer keys, finding the hidden tiles costs more than it can save
 
 
-class FusedPlan(Plan):
+class FusedPlan(TiledPlan):
     def routes(
         self, inputs: Operands, sparse: BlockSparse | None, kernels: Sequence[Kernel]
     ) -> list[Route]:
@@ -51,5 +51,5 @@ class FusedPlan(Plan):
 
 
 @functools.lru_cache(maxsize=256)
-def plan_for(call: Call, device: torch.device) -> Plan:
+def plan_for(call: Call, device: torch.device) -> TiledPlan:
     return FusedPlan(call, machine_of(device))

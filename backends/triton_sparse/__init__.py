@@ -16,7 +16,7 @@ from attn_dispatch.contract.requirements import HeadDim, Needs
 from .._tiled.backend import FEATURES, REQUIRES, TiledBackend, seconds
 
 if TYPE_CHECKING:
-    from .._tiled.host.passes import Plan
+    from .._tiled.host.passes import TiledPlan
 
 
 @register
@@ -27,7 +27,7 @@ class TritonSparse(TiledBackend):
     requires = (Needs(Feature.BLOCK_SPARSE), *REQUIRES, HeadDim(max=256))
     features = FEATURES | {Feature.BLOCK_SPARSE}
 
-    def plan(self, call: Call, inputs: Inputs) -> Plan:
+    def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
         return _planner()(call, inputs)
 
     def estimate(self, call: Call, machine: Machine) -> float:
@@ -40,7 +40,7 @@ class TritonSparse(TiledBackend):
 
 
 @functools.cache
-def _planner() -> Callable[[Call, Inputs], Plan]:
+def _planner() -> Callable[[Call, Inputs], TiledPlan]:
     from .plan import plan_for
 
     return plan_for

@@ -13,12 +13,12 @@ from .._runtime import replay
 from .._tiled.arguments import Route, Variant, Walk
 from .._tiled.host.kernel import Kernel
 from .._tiled.host.masks import scan_mask
-from .._tiled.host.passes import Plan
+from .._tiled.host.passes import TiledPlan
 from .._tiled.host.readable import Operands
 from . import tables
 
 
-class SparsePlan(Plan):
+class SparsePlan(TiledPlan):
     def routes(
         self, inputs: Operands, sparse: BlockSparse | None, kernels: Sequence[Kernel]
     ) -> list[Route]:
@@ -57,14 +57,14 @@ class SparsePlan(Plan):
         )
 
 
-def plan_for(call: Call, inputs: Inputs) -> Plan:
+def plan_for(call: Call, inputs: Inputs) -> TiledPlan:
     sparse, device = inputs.sparse, inputs.query.device
     assert sparse is not None
     # Its recordings hold the addresses of this layout's tables.
     return sparse.derived(("triton plan", call, device), lambda: _plan(call, sparse, device))
 
 
-def _plan(call: Call, sparse: BlockSparse, device: torch.device) -> Plan:
+def _plan(call: Call, sparse: BlockSparse, device: torch.device) -> TiledPlan:
     side = sparse.derived(
         "triton side", lambda: tables.cheapest_side(sparse.blocks_on(device), sparse.block)
     )

@@ -3,9 +3,9 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch.bench import model
-from attn_dispatch.bench.calls import Job
+from attn_dispatch.bench.calls import BenchJob
 from attn_dispatch.bench.contenders import choose_lineup
-from attn_dispatch.bench.session import Plan, Session
+from attn_dispatch.bench.session import BenchPlan, Session
 from attn_dispatch.bench.timing import Track
 from attn_dispatch.bench.workloads import MODEL_MODES, Case, ModelSpec, UsageError, load
 from tests.bench.cases import CPU
@@ -26,7 +26,7 @@ SPEC = ModelSpec(
 
 
 def timed(mode, *contenders, name="tiny", spec=SPEC):
-    job = Job(Case(name, "model", spec), mode, choose_lineup(contenders, []), seconds=0)
+    job = BenchJob(Case(name, "model", spec), mode, choose_lineup(contenders, []), seconds=0)
     return model.time_model(Track(CPU), job)
 
 
@@ -103,7 +103,7 @@ def test_rounding_that_picks_another_expert_is_not_counted():
 def test_a_misspelling_is_refused_before_anything_runs(mistake, nearest):
     case = Case("m", "model", SPEC.model_copy(update=mistake))
     with pytest.raises(UsageError, match=f"Did you mean '{nearest}'"):
-        Session(Plan([case], MODEL_MODES, choose_lineup([], []), CPU), workers=1)
+        Session(BenchPlan([case], MODEL_MODES, choose_lineup([], []), CPU), workers=1)
 
 
 @pytest.mark.parametrize(

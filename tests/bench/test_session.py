@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attn_dispatch.bench.contenders import Lineup, choose_lineup
-from attn_dispatch.bench.session import Plan, Session
+from attn_dispatch.bench.session import BenchPlan, Session
 from attn_dispatch.bench.timing import Track
 from attn_dispatch.bench.worker import TaskError, Worker
 from attn_dispatch.bench.workloads import CALL_MODES, Case
@@ -44,7 +44,9 @@ def broken_plugins(tmp_path, monkeypatch):
 def test_a_crash_an_oom_and_wrong_numbers_each_cost_one_contender(broken_plugins):
     spec = spec_of("plain", shape=[1, 2, 2, 8, 500, 16], dv=None)
     lineup = Lineup(("naive", "dies", "runs_out", "wrong", "sdpa"))
-    with Session(Plan([Case("c", "g", spec)], CALL_MODES, lineup, CPU, seconds=0), 1) as session:
+    with Session(
+        BenchPlan([Case("c", "g", spec)], CALL_MODES, lineup, CPU, seconds=0), 1
+    ) as session:
         ((_, failures),) = session.compile()
         setup, result = session.time()
     assert sorted(failures) == [
@@ -73,7 +75,7 @@ def test_a_silent_worker_is_stopped():
 def test_kernel_time_and_memory_on_a_gpu():
     spec = spec_of("causal", shape=[2, 8, 8, 1024, 1024, 64], dtype="float16", train=True)
     lineup = choose_lineup(["sdpa*", "aten_flash", "naive"], [])
-    plan = Plan([Case("c", "g", spec)], CALL_MODES, lineup, torch.device("cuda"), seconds=0)
+    plan = BenchPlan([Case("c", "g", spec)], CALL_MODES, lineup, torch.device("cuda"), seconds=0)
     with Session(plan, 1) as session:
         _, *results = session.time()
     assert [result.mode for result in results] == list(CALL_MODES)

@@ -10,7 +10,7 @@ import triton.language as tl
 from ..._runtime.launch import View
 from ..arguments import Problem, Walk
 from .forward import Results
-from .geometry import Job, begin_walk, find_job, take_step
+from .geometry import TileJob, begin_walk, find_job, take_step
 from .memory import Source, indices, load_own, load_step, store_own
 from .products import add_product, as_factor, inner_products
 from .scores import NEVER, bias_tile, drop, dropout_keys, kept, score_tile, shift_of_lse, weights
@@ -136,7 +136,7 @@ def product_gradient(
     keep: tl.tensor,
     bias_grad: View,
     problem: Problem,
-    job: Job,
+    job: TileJob,
     column: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:
@@ -158,12 +158,12 @@ def product_gradient(
 
 
 @triton.jit
-def _in_sequence(columns: tl.tensor, job: Job) -> tl.tensor:
+def _in_sequence(columns: tl.tensor, job: TileJob) -> tl.tensor:
     return (columns >= job.column_low) & (columns < job.column_high)
 
 
 @triton.jit
-def finish_keys(grad: tl.tensor, problem: Problem, job: Job) -> tl.tensor:
+def finish_keys(grad: tl.tensor, problem: Problem, job: TileJob) -> tl.tensor:
     if problem.lengths is not None:  # keys that do not exist were not hidden, and are written
         rows = job.start + indices(grad, 0)[:, None]
         grad = tl.where((rows >= job.row_low) & (rows < job.row_high), grad, 0.0)
@@ -171,7 +171,7 @@ def finish_keys(grad: tl.tensor, problem: Problem, job: Job) -> tl.tensor:
 
 
 @triton.jit
-def finish_values(grad: tl.tensor, problem: Problem, job: Job) -> tl.tensor:
+def finish_values(grad: tl.tensor, problem: Problem, job: TileJob) -> tl.tensor:
     if problem.dropout is not None:
         grad *= problem.dropout.boost
     return finish_keys(grad, problem, job)
@@ -179,7 +179,7 @@ def finish_values(grad: tl.tensor, problem: Problem, job: Job) -> tl.tensor:
 
 @triton.jit
 def prepare_rows(
-    delta: tl.tensor, statistics: Statistics, problem: Problem, job: Job, C: tl.constexpr
+    delta: tl.tensor, statistics: Statistics, problem: Problem, job: TileJob, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The rows' shifts and deltas, given sum(out * out_grad). They are saved for dK and dV."""
     rows = job.start + indices(delta, 0)
@@ -200,7 +200,7 @@ def prepare_rows(
 
 
 @triton.jit
-def prepared_rows(prepared: View, job: Job, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def prepared_rows(prepared: View, job: TileJob, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     shifts = prepared.pointer + job.batch.to(tl.int64) * prepared.batch_stride
     shifts += head.to(tl.int64) * prepared.head_stride
     return shifts, shifts + prepared.row_stride

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..._runtime.launch import View
 from ..arguments import Problem, Splits, Walk
-from .geometry import Job, begin_walk, find_job, take_step
+from .geometry import TileJob, begin_walk, find_job, take_step
 from .memory import (
     Source,
     indices,
@@ -97,7 +97,7 @@ def softmax_step(
     total: tl.tensor,
     problem: Problem,
     walk: Walk,
-    job: Job,
+    job: TileJob,
     random: tl.tuple,
     column: tl.tensor,
     flagged: tl.tensor,
@@ -116,7 +116,12 @@ def softmax_step(
 
 @triton.jit
 def finish_rows(
-    peak: tl.tensor, total: tl.tensor, results: Results, problem: Problem, job: Job, C: tl.constexpr
+    peak: tl.tensor,
+    total: tl.tensor,
+    results: Results,
+    problem: Problem,
+    job: TileJob,
+    C: tl.constexpr,
 ) -> tl.tensor:
     """Write the LSE, and return the factor that normalises the output."""
     if problem.bias is not None:

@@ -10,7 +10,7 @@ import triton.language as tl
 from ..arguments import Lists, Problem, Walk
 
 
-class Job(NamedTuple):
+class TileJob(NamedTuple):
     """One program's share. Positions are the tensors' own, and ranges exclude their ends."""
 
     batch: Any
@@ -29,7 +29,7 @@ class Job(NamedTuple):
 
 
 class Place(NamedTuple):
-    """The part of a `Job` that takes divisions and loads to find."""
+    """The part of a `TileJob` that takes divisions and loads to find."""
 
     batch: Any
     head: Any
@@ -67,7 +67,7 @@ def locate(problem: Problem, walk: Walk, program: tl.tensor, C: tl.constexpr) ->
 
 
 @triton.jit
-def job_at(problem: Problem, place: Place, skipped: tl.tensor, C: tl.constexpr) -> Job:
+def job_at(problem: Problem, place: Place, skipped: tl.tensor, C: tl.constexpr) -> TileJob:
     """The job for a place's rows, less the first `skipped`."""
     batch, head, rank, start, slot, q_low, q_high, k_low, k_high = place
     start += skipped
@@ -82,26 +82,26 @@ def job_at(problem: Problem, place: Place, skipped: tl.tensor, C: tl.constexpr) 
     if C.owns_keys:
         written = k_high if problem.packing is not None else problem.kv_len
         low, high = -offset - problem.right, problem.left - offset
-        job = Job(
+        job = TileJob(
             batch, head, rank, start, k_low, k_high, written, q_low, q_high, offset, low, high, slot
         )
     else:
         low, high = offset - problem.left, offset + problem.right
-        job = Job(
+        job = TileJob(
             batch, head, rank, start, q_low, q_high, q_high, k_low, k_high, offset, low, high, slot
         )
     return job
 
 
 @triton.jit
-def find_job(problem: Problem, walk: Walk, C: tl.constexpr) -> Job:
+def find_job(problem: Problem, walk: Walk, C: tl.constexpr) -> TileJob:
     place = locate(problem, walk, tl.program_id(0), C)
     return job_at(problem, place, 0, C)  # type: ignore[no-any-return]
 
 
 @triton.jit
 def begin_walk(
-    problem: Problem, walk: Walk, job: Job, head: tl.tensor, C: tl.constexpr
+    problem: Problem, walk: Walk, job: TileJob, head: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Where the walk starts for a query head, how many steps it has, and its first entry."""
     if walk.lists is not None:
@@ -127,7 +127,12 @@ def begin_walk(
 
 @triton.jit
 def steps_in_reach(
-    walk: Walk, job: Job, first: tl.tensor, steps: tl.tensor, ROWS: tl.constexpr, C: tl.constexpr
+    walk: Walk,
+    job: TileJob,
+    first: tl.tensor,
+    steps: tl.tensor,
+    ROWS: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tensor:
     """How many of a walk's steps the job's first `ROWS` rows need: they see none of the rest."""
     if walk.lists is None:

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..._runtime.launch import View
 from ..._runtime.releases import gl
-from .geometry import Job
+from .geometry import TileJob
 
 # A View, or a descriptor if the variant says so. Triton evaluates annotations, and takes no union.
 Source: TypeAlias = tl.core.base_value
@@ -50,7 +50,7 @@ def tile_pointers(
 
 @triton.jit
 def load_own(
-    tensor: View, job: Job, DIM: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr
+    tensor: View, job: TileJob, DIM: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """The program's own rows, (own, WIDTH). What does not exist reads as zero."""
     return load_rows(
@@ -61,7 +61,7 @@ def load_own(
 @triton.jit
 def load_step(
     tensor: Source,
-    job: Job,
+    job: TileJob,
     head: tl.tensor,
     start: tl.tensor,
     first_dim: tl.tensor,
@@ -84,7 +84,7 @@ def load_step(
 @triton.jit
 def _load_walked(
     tensor: Source,
-    job: Job,
+    job: TileJob,
     head: tl.tensor,
     start: tl.tensor,
     first_dim: tl.tensor,
@@ -125,7 +125,7 @@ def store_rows(
 def store_own(
     tensor: View,
     partial: View,
-    job: Job,
+    job: TileJob,
     first_dim: tl.tensor,
     tile: tl.tensor,
     DIM: tl.constexpr,

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..._runtime.launch import View
 from ..arguments import WORD, Bits, Problem, Walk
-from .geometry import Job
+from .geometry import TileJob
 from .memory import indices, tile_pointers
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -25,7 +25,7 @@ def score_tile(
     bias: tl.tensor,
     problem: Problem,
     walk: Walk,
-    job: Job,
+    job: TileJob,
     head: tl.tensor,
     column: tl.tensor,
     flagged: tl.tensor,
@@ -132,7 +132,7 @@ def bias_tile(
     tensor: View,
     scores: tl.tensor,
     problem: Problem,
-    job: Job,
+    job: TileJob,
     head: tl.tensor,
     column: tl.tensor,
     C: tl.constexpr,
@@ -148,7 +148,7 @@ def bias_tile(
 
 
 @triton.jit
-def dropout_keys(problem: Problem, job: Job, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def dropout_keys(problem: Problem, job: TileJob, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Two random words for this head, from Philox."""
     if problem.dropout is not None:
         counter = job.batch * problem.heads + head
@@ -162,7 +162,7 @@ def dropout_keys(problem: Problem, job: Job, head: tl.tensor) -> tuple[tl.tensor
 def kept(
     scores: tl.tensor,
     problem: Problem,
-    job: Job,
+    job: TileJob,
     random: tl.tuple,
     column: tl.tensor,
     C: tl.constexpr,
@@ -196,7 +196,7 @@ def _scramble(positions: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _positions(
-    scores: tl.tensor, job: Job, column: tl.tensor, C: tl.constexpr
+    scores: tl.tensor, job: TileJob, column: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The tile's queries and keys, shaped to broadcast over it."""
     rows = job.start + indices(scores, 0)[:, None]
@@ -213,7 +213,7 @@ def _gain(problem: Problem) -> tl.tensor:
 def _hide(
     scores: tl.tensor,
     walk: Walk,
-    job: Job,
+    job: TileJob,
     head: tl.tensor,
     column: tl.tensor,
     flagged: tl.tensor,
@@ -240,7 +240,7 @@ def _hide(
 
 @triton.jit
 def _read_bits(
-    bits: Bits, scores: tl.tensor, job: Job, head: tl.tensor, column: tl.tensor, C: tl.constexpr
+    bits: Bits, scores: tl.tensor, job: TileJob, head: tl.tensor, column: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     rows = job.start + indices(scores, 0)
     corner = job.batch.to(tl.int64) * bits.batch_stride + head.to(tl.int64) * bits.head_stride

@@ -18,7 +18,7 @@ from ..._runtime.launch import View
 from ..._runtime.releases import async_load, tma_load, tma_store
 from ..arguments import GROUP_ROWS, Problem, Walk
 from ..device.backward import prepared_rows
-from ..device.geometry import Job, Place, begin_walk, job_at, locate, take_step
+from ..device.geometry import Place, TileJob, begin_walk, job_at, locate, take_step
 from ..device.memory import Source, store_own
 
 ROWS = tl.constexpr(GROUP_ROWS)
@@ -209,7 +209,7 @@ def along_rows(vector: tl.tensor, tile: tl.tensor) -> tl.tensor:
 def store(
     results: tl.tuple,
     pipeline: Pipeline,
-    job: Job,
+    job: TileJob,
     tile: tl.tensor,
     DIM: tl.constexpr,
     GROUP: tl.constexpr,
@@ -301,7 +301,7 @@ def _send(
     ring: Ring,
     slot: tl.tensor,
     tensor: Source,
-    job: Job,
+    job: TileJob,
     head: tl.tensor,
     column: tl.tensor,
     EXTRA_BYTES: tl.constexpr,
@@ -313,7 +313,9 @@ def _send(
 
 
 @gluon.jit
-def _corner(tensor: Source, job: Job, head: tl.tensor, row: tl.tensor, high: tl.tensor) -> tl.tuple:
+def _corner(
+    tensor: Source, job: TileJob, head: tl.tensor, row: tl.tensor, high: tl.tensor
+) -> tl.tuple:
     """Where a tile starts in a tensor from `Kernel._bounded`, whose rows end at `high`."""
     if len(tensor.block_shape) == 5:
         corner = (high, job.batch, head, tensor.shape[3] - high + row, 0)
@@ -327,7 +329,7 @@ def _send_bias(
     pipeline: Pipeline,
     slot: tl.tensor,
     bias: Source,
-    job: Job,
+    job: TileJob,
     head: tl.tensor,
     column: tl.tensor,
     C: tl.constexpr,
@@ -346,7 +348,7 @@ def _send_statistics(
     pipeline: Pipeline,
     slot: tl.tensor,
     prepared: View,
-    job: Job,
+    job: TileJob,
     head: tl.tensor,
     column: tl.tensor,
     C: tl.constexpr,

@@ -36,7 +36,7 @@ _Body = Callable[[Tiles, Operands, BlockSparse | None], flat.Tensors]
 _has_stepped_down = False
 
 
-class Plan(abc.ABC):
+class TiledPlan(abc.ABC):
     """The three kernels of one call, with what can be worked out before the tensors arrive."""
 
     def __init__(self, call: Call, machine: Machine, largest_side: int | None = None) -> None:
