@@ -1,5 +1,6 @@
 """`attention()` and `explain()`."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
@@ -106,6 +107,24 @@ def attention(
     if not plain:
         return _looked_into(x, _new(Options, options), backend)
     return _planned(x, options, backend)
+
+
+def attend_sorted(x: Inputs, options: Options, backend: Names) -> Any:
+    """`attention()`, for arguments that have been sorted already."""
+    masks = tuple(mask for mask in (x.mask, x.bias, x.sparse) if mask is not None)
+    linear = None
+    if options.linear is not None:
+        feature_map, normalize, eps, return_state = options.linear
+        linear = Linear(feature_map, normalize, eps, x.state, return_state)
+    layout: Any = options.layout
+    align: Any = options.align
+    return attention(
+        x.query, x.key, x.value, masks or None, options.dropout_p, options.is_causal,
+        scale=options.scale, enable_gqa=options.enable_gqa, layout=layout, align=align,
+        window=options.window, seqlens=x.seqlens, softcap=options.softcap,
+        alibi_slopes=x.alibi_slopes, sinks=x.sinks, linear=linear, return_lse=options.return_lse,
+        backend=backend,
+    )  # fmt: skip
 
 
 def _extras_are_plain(x: Inputs) -> bool:
@@ -224,7 +243,7 @@ def _not_plain(x: Inputs, options: Options, backend: Names) -> Any:
         from attn_dispatch.frontend import dtensor  # slow to import
 
         if dtensor.splits_cleanly(x, options):
-            return dtensor.attention(x, options, backend)
+            return dtensor.attention(x, options, functools.partial(attend_sorted, backend=backend))
     options = checked_options(x, options)
     if (extra := _beyond_sdpa(x, options)) is not None:
         raise ValueError(

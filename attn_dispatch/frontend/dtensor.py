@@ -4,6 +4,7 @@ Dynamo traces this module, so it keeps to plain Python.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,10 +14,14 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.frontend.arguments import Options, checked_options
 from attn_dispatch.frontend.frame import frame_of
+from attn_dispatch.frontend.parts import (
+    kv_heads_of,
+    part_of,
+    regrouped,
+    sparse_part,
+)
 from attn_dispatch.options.linear import LinearState
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
-from attn_dispatch.parallel import local
-from attn_dispatch.parallel.zigzag import part_of
 
 
 def splits_cleanly(x: Inputs, options: Options) -> bool:
@@ -31,7 +36,7 @@ def splits_cleanly(x: Inputs, options: Options) -> bool:
     )
 
 
-def attention(x: Inputs, options: Options, backend: local.Names) -> Any:
+def attention(x: Inputs, options: Options, attend: Callable[[Inputs, Options], Any]) -> Any:
     """The results are sharded as the query is. Any other plain tensor is the same on all ranks."""
     options = checked_options(x, options)
     frame = frame_of(x, options)
@@ -52,7 +57,7 @@ def attention(x: Inputs, options: Options, backend: local.Names) -> Any:
         split.keys(x.value, key_batch, heads_dim),
         None if x.mask is None else split.own(x.mask, -4, -3),
         None if x.bias is None else split.own(x.bias, -4, -3),
-        None if x.sparse is None else local.sparse_part(x.sparse, split.batch, split.heads),
+        None if x.sparse is None else sparse_part(x.sparse, split.batch, split.heads),
         None if x.seqlens is None else split.seqlens(x.seqlens),
         None if x.alibi_slopes is None else split.own(x.alibi_slopes, -2, -1),
         None if x.sinks is None else split.own(x.sinks, None, -1),
@@ -64,7 +69,7 @@ def attention(x: Inputs, options: Options, backend: local.Names) -> Any:
             f"linear.return_state needs whole key heads on each rank, but {frame.kv_heads} "
             f"of them do not divide among {split.head_shards} ranks"
         )
-    result = local.attend(shards, options, backend)
+    result = attend(shards, options)
     if not isinstance(result, tuple):
         return split.whole(result, heads_dim, frame.heads)
     output, extra = split.whole(result[0], heads_dim, frame.heads), result[1]
@@ -110,9 +115,9 @@ class _Split:
         if self.keeps_groups(x.shape[heads_dim]):
             return self._local(x, [batch_dim, heads_dim])
         group = self._sizes[1] // x.shape[heads_dim]
-        heads = local.kv_heads_of(self.heads, group) if len(self.heads) else range(0)
+        heads = kv_heads_of(self.heads, group) if len(self.heads) else range(0)
         needed = part_of(self._local(x, [batch_dim, None]), heads_dim, heads)
-        return local.regrouped(needed, heads_dim, self.heads, group)
+        return regrouped(needed, heads_dim, self.heads, group)
 
     def seqlens(self, given: SeqLens) -> SeqLens:
         def whole(x: Tensor) -> Tensor:

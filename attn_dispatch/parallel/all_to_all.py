@@ -5,11 +5,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attn_dispatch.api import attend_sorted
 from attn_dispatch.contract.backend import Inputs, Outputs
-from attn_dispatch.parallel import local
-from attn_dispatch.parallel.local import ShardedJob
+from attn_dispatch.frontend.parts import (
+    kv_heads_of,
+    part_of,
+    part_unless_broadcast,
+    regrouped,
+    sparse_part,
+)
+from attn_dispatch.parallel.job import ShardedJob
 from attn_dispatch.parallel.peers import Peers
-from attn_dispatch.parallel.zigzag import Zigzag, even_parts, part_of
+from attn_dispatch.parallel.zigzag import Zigzag, even_parts
 
 
 def attention(job: ShardedJob, x: Inputs, peers: Peers) -> Outputs:
@@ -17,21 +24,21 @@ def attention(job: ShardedJob, x: Inputs, peers: Peers) -> Outputs:
     heads = even_parts(call.heads, peers.size)
     own = heads[peers.rank]
     queries = _Trade(peers, job.queries, heads)
-    keys = _Trade(peers, job.keys, [local.kv_heads_of(part, call.group) for part in heads])
+    keys = _Trade(peers, job.keys, [kv_heads_of(part, call.group) for part in heads])
     query = _ToHeads.apply(x.query, queries)
     key, value = _ToHeads.apply(x.key, keys), _ToHeads.apply(x.value, keys)
     piece = Inputs(
         query,
-        local.regrouped(key, 1, own, call.group),
-        local.regrouped(value, 1, own, call.group),
-        local.part_unless_broadcast(x.mask, 1, own),
-        local.part_unless_broadcast(x.bias, 1, own),
-        x.sparse and local.sparse_part(x.sparse, range(call.batch), own),
+        regrouped(key, 1, own, call.group),
+        regrouped(value, 1, own, call.group),
+        part_unless_broadcast(x.mask, 1, own),
+        part_unless_broadcast(x.bias, 1, own),
+        x.sparse and sparse_part(x.sparse, range(call.batch), own),
         x.seqlens,
-        local.part_unless_broadcast(x.alibi_slopes, 1, own),
-        local.part_unless_broadcast(x.sinks, 0, own),
+        part_unless_broadcast(x.alibi_slopes, 1, own),
+        part_unless_broadcast(x.sinks, 0, own),
     )
-    result = local.attend(piece, job.options, job.backend)
+    result = attend_sorted(piece, job.options, job.backend)
     if not job.options.return_lse:
         return Outputs(_ToSequence.apply(result, queries))
     output = _ToSequence.apply(result[0], queries)
@@ -41,7 +48,7 @@ def attention(job: ShardedJob, x: Inputs, peers: Peers) -> Outputs:
 def bytes_sent(job: ShardedJob) -> int:
     """The most that a rank sends to the others in a forward pass."""
     call, heads = job.call, even_parts(job.call.heads, job.ranks)
-    kv_heads = [len(local.kv_heads_of(part, call.group)) for part in heads]
+    kv_heads = [len(kv_heads_of(part, call.group)) for part in heads]
     elements = max(
         queries * (call.heads - len(own)) * call.head_dim
         + keys * (sum(kv_heads) - kept) * (call.head_dim + call.value_dim)

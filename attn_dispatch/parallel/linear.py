@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_dispatch.api import attend_sorted
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.backend import Inputs, Outputs
 from attn_dispatch.options.linear import LinearState
-from attn_dispatch.parallel import local
-from attn_dispatch.parallel.local import ShardedJob
+from attn_dispatch.parallel.job import ShardedJob
 from attn_dispatch.parallel.peers import Peers
 
 
@@ -62,7 +62,7 @@ def _attend(job: ShardedJob, x: Inputs, causal: bool, return_state: bool) -> Any
     linear = job.options.linear._replace(return_state=return_state)
     # An empty chunk is run too, so that its rank takes part in the backward pass.
     backend = job.backend if x.query.shape[2] and x.key.shape[2] else registry.REFERENCE
-    return local.attend(x, job.options._replace(is_causal=causal, linear=linear), backend)
+    return attend_sorted(x, job.options._replace(is_causal=causal, linear=linear), backend)
 
 
 def _joined(state: LinearState) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch import torch_private
+from attn_dispatch.api import Names, attend_sorted
 from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.contract.kernel_backend import KernelBackend
@@ -17,8 +18,9 @@ from attn_dispatch.dispatch.plans import CallPlan, forced_by, keep, key_of, plan
 from attn_dispatch.errors import logger, reraise_interruption
 from attn_dispatch.frontend.arguments import Options
 from attn_dispatch.frontend.describe import Wanted
-from attn_dispatch.parallel import local
-from attn_dispatch.parallel.zigzag import part_of
+from attn_dispatch.frontend.parts import (
+    part_of,
+)
 
 Fold = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
@@ -76,9 +78,7 @@ class Merged(NamedTuple):
         weights = (sinks[:, None] - _finite(self.lse)).exp()
         return (weights * self._slope(-self.output.to(self.lse.dtype))).sum((0, 2))
 
-    def gradients(
-        self, x: Inputs, options: Options, backend: local.Names, bias_grad: bool
-    ) -> Gradients:
+    def gradients(self, x: Inputs, options: Options, backend: Names, bias_grad: bool) -> Gradients:
         """What the keys of `x` add to the gradients.
 
         A backward kernel takes its weights from the LSE that it is given. With the merged output
@@ -96,13 +96,15 @@ class Merged(NamedTuple):
         return plan.backend.backward(plan.choice.call, x, outputs, Outputs(grad, lse_grad))
 
     def _by_autograd(
-        self, x: Inputs, options: Options, backend: local.Names, bias_grad: bool
+        self, x: Inputs, options: Options, backend: Names, bias_grad: bool
     ) -> Gradients:
         """For any other backend: run the part again, and differentiate its merge by hand."""
         with torch_private.autograd_restored():
             query, key, value = (t.detach().requires_grad_() for t in x[:3])
             bias = None if x.bias is None else x.bias.detach().requires_grad_(bias_grad)
-            part, part_lse = local.attend(Inputs(query, key, value, x.mask, bias), options, backend)
+            part, part_lse = attend_sorted(
+                Inputs(query, key, value, x.mask, bias), options, backend
+            )
         weight = (part_lse - self.lse).exp()
         grad = (self.output_grad * weight[..., None]).to(part.dtype)
         lse_grad = weight * self._slope(part.to(weight.dtype) - self.output)

@@ -14,14 +14,17 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from attn_dispatch import torch_private
+from attn_dispatch.api import attend_sorted
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.frontend.arguments import Options
-from attn_dispatch.parallel import local
-from attn_dispatch.parallel.local import ShardedJob
+from attn_dispatch.frontend.parts import (
+    part_of,
+    part_unless_broadcast,
+)
+from attn_dispatch.parallel.job import ShardedJob
 from attn_dispatch.parallel.partials import Merged, fold
 from attn_dispatch.parallel.peers import Message, Peers, Steps, Transfer
 from attn_dispatch.parallel.schedule import Piece, Visit, schedule_of
-from attn_dispatch.parallel.zigzag import part_of
 
 KEYS, GRADIENTS = 0, 1  # message tags
 
@@ -90,7 +93,7 @@ class Rank:
             yield transfer
             for piece in held.visit.pieces:
                 so_far = part_of(output, 2, piece.queries), part_of(lse, 2, piece.queries)
-                fold(*so_far, *local.attend(*self._call_of(piece, held), self._job.backend))
+                fold(*so_far, *attend_sorted(*self._call_of(piece, held), self._job.backend))
         del held, arriving
         return output.to(x.query.dtype), lse
 
@@ -185,8 +188,8 @@ class Rank:
         if mask is None:
             return None
         start = sum(self._schedule.keys.sizes[:owner]) + piece.keys.start
-        mask = local.part_unless_broadcast(mask, 2, piece.queries)
-        return local.part_unless_broadcast(mask, 3, range(start, start + len(piece.keys)))
+        mask = part_unless_broadcast(mask, 2, piece.queries)
+        return part_unless_broadcast(mask, 3, range(start, start + len(piece.keys)))
 
 
 def _paired(key: Tensor, value: Tensor) -> Tensor:

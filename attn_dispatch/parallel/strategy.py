@@ -13,7 +13,7 @@ from attn_dispatch.contract.requirements import Rejection
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.errors import ConfigError, NoBackendError, choices, logger
 from attn_dispatch.parallel import all_to_all, linear, ring
-from attn_dispatch.parallel.local import ShardedJob
+from attn_dispatch.parallel.job import ShardedJob
 
 STRATEGIES = {"all_to_all": all_to_all, "ring": ring, "state": linear}
 CHOOSABLE = ("auto", "all_to_all", "ring")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from attn_dispatch.api import Names
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.call import Window
 from attn_dispatch.dispatch.plans import forced_by
@@ -21,7 +22,7 @@ from attn_dispatch.frontend.describe import describe, wanted_gradients
 from attn_dispatch.frontend.frame import Frame, frame_of
 from attn_dispatch.options.linear import Linear
 from attn_dispatch.options.seqlens import Paged, SeqLens
-from attn_dispatch.parallel.local import Names, ShardedJob
+from attn_dispatch.parallel.job import ShardedJob
 
 
 class Arguments(NamedTuple):

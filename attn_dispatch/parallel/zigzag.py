@@ -11,16 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from attn_dispatch.frontend.parts import part_of
+
 
 def even_parts(total: int, count: int) -> list[range]:
     """`range(total)` in consecutive parts. The first ones take what is left over."""
     size, extra = divmod(total, count)
     edges = [index * size + min(index, extra) for index in range(count + 1)]
     return [range(edges[index], edges[index + 1]) for index in range(count)]
-
-
-def part_of(x: Tensor, dim: int, rows: range) -> Tensor:
-    return x.narrow(dim, rows.start, len(rows))
 
 
 @dataclass(frozen=True)
