@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-import attn_dispatch as ad
 from attn_dispatch.bench.contenders import Contender, Lineup
 from attn_dispatch.bench.floor import count_work, too_large
 from attn_dispatch.bench.pattern import Pattern
@@ -16,6 +15,9 @@ from attn_dispatch.bench.reference import Reference
 from attn_dispatch.bench.results import ATTENTION, SDPA, Ceilings, Result, Timing
 from attn_dispatch.bench.timing import Lane, Track
 from attn_dispatch.bench.workloads import CallSpec, Case
+from attn_dispatch.dispatch.decision import Decision
+from attn_dispatch.dispatch.listeners import listening
+from attn_dispatch.settings.config import configure
 
 NO_KERNEL = ("No available kernel", "No viable backend", "No operator found")
 
@@ -77,7 +79,7 @@ def time_call(track: Track, job: BenchJob, ceilings: Ceilings) -> Result:
         result.timings.append(timing)
         if timing.status != "ok":
             continue
-        with track.turn(timing), ad.record() as decisions:
+        with track.turn(timing), listening(list[Decision]()) as decisions:
             if entry := _enter(contender, problem, timing):
                 lanes.append(_checked_lane(entry, reference, timing))
         _excuse_missing_kernel(timing)
@@ -140,14 +142,14 @@ def _step(entry: Entry, inputs: tuple[Tensor, ...], upstream: Tensor) -> None:
     torch.autograd.grad(entry.call(), inputs, upstream)
 
 
-def _ranking(decision: ad.Decision) -> list[str]:
+def _ranking(decision: Decision) -> list[str]:
     return sorted(decision.eligible, key=lambda name: name != decision.chosen)
 
 
-def _estimated(problem: Problem) -> ad.Decision:
+def _estimated(problem: Problem) -> Decision:
     """The decision that nothing measured has a part in."""
-    ad.configure(tune="off")
+    configure(tune="off")
     try:
         return problem.explain()
     finally:
-        ad.configure()
+        configure()

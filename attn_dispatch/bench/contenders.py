@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch.nn.attention import SDPBackend
 
-from attn_dispatch import Decision
 from attn_dispatch.bench.peers import flash, flex, linear, sdpa
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
 from attn_dispatch.bench.results import ATTENTION, SDPA, Kind, Status
@@ -15,6 +14,7 @@ from attn_dispatch.bench.workloads import UsageError, matching
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.machine import installed
 from attn_dispatch.contract.requirements import Installed
+from attn_dispatch.dispatch.decision import Decision
 
 SDPA_NO_CUDNN, EAGER = "sdpa_no_cudnn", "eager"
 OPTIONAL_PACKAGES = ("flash-attn", "flash-attn-4", "xformers", "fla-core")

@@ -9,7 +9,7 @@ import torch
 
 from attn_dispatch.bench.pattern import Pattern
 from attn_dispatch.bench.results import Ceilings
-from attn_dispatch.bench.timing import synchronize
+from attn_dispatch.dispatch.measure import synchronize
 
 MAX_FLOOR_SECONDS = 0.25
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import attn_dispatch as ad
 from attn_dispatch.bench.calls import BenchJob
 from attn_dispatch.bench.contenders import EAGER, SDPA_NO_CUDNN
 from attn_dispatch.bench.reference import Verdict, relative_errors
@@ -22,6 +21,7 @@ from attn_dispatch.bench.routing import Routing
 from attn_dispatch.bench.timing import Lane, Track, running
 from attn_dispatch.bench.workloads import FIRST_GENERATE, ModelSpec, UsageError, unknown
 from attn_dispatch.contract.machine import installed
+from attn_dispatch.settings.config import configure
 
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 CACHE_VARIABLES = (
@@ -210,13 +210,13 @@ def _time_first_generate(track: Track, subject: Subject, lanes: list[Lane]) -> N
         subject.generate(*subject.batch(length), WARM_UP_TOKENS)
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, dict.fromkeys(CACHE_VARIABLES, folder)):
-            ad.configure()
+            configure()
             for lane in running(lanes):
                 lane.step = subject.step("generate", length)
                 track.sample(lane)
                 with track.turn(lane.timing):
                     subject.check(ATTENTION, "generate", length).record(lane.timing)
-        ad.configure()
+        configure()
 
 
 def _race(track: Track, subject: Subject, lanes: list[Lane], task: str, novelty: str) -> None:
@@ -245,5 +245,5 @@ def _warm_up(subject: Subject, timing: Timing, task: str, lengths: list[int]) ->
         subject.verdicts[key] = subject.check(timing.contender, task, lengths[0] - GAP // 2)
         if timing.contender == ATTENTION:
             subject.check(ATTENTION, task, lengths[-1] - GAP // 2)
-            ad.configure()
+            configure()
     subject.verdicts[key].record(timing)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attn_dispatch import BlockSparse
 from attn_dispatch.bench.workloads import CallSpec
+from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.grids import SMALL_GRID, checked_shape
 
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of (batch, head, query, key) indices

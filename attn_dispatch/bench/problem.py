@@ -10,8 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import attn_dispatch as ad
+from attn_dispatch.api import attention, explain
 from attn_dispatch.bench.pattern import Pattern
+from attn_dispatch.dispatch.decision import Decision
+from attn_dispatch.options.linear import Linear
+from attn_dispatch.options.seqlens import Packed, Paged
 
 
 class UnsupportedError(Exception):
@@ -107,14 +110,14 @@ class Problem:
             "window": spec.window,
             "softcap": spec.softcap,
             "sinks": self.sinks,
-            "linear": ad.Linear(feature_map=None) if spec.linear else None,
+            "linear": Linear(feature_map=None) if spec.linear else None,
         }
         if spec.docs:
             boundaries, longest = self.cumulative_lengths
-            options["seqlens"] = ad.Packed(boundaries, boundaries, longest, longest)
+            options["seqlens"] = Packed(boundaries, boundaries, longest, longest)
         if spec.page:
             key, value, table = self.paged
-            options["seqlens"] = ad.Paged(table, self.pattern.lengths)
+            options["seqlens"] = Paged(table, self.pattern.lengths)
         if spec.beams:
             query = swap_heads(query).contiguous().unsqueeze(3)
             key, value = key.unsqueeze(1), value.unsqueeze(1)
@@ -132,15 +135,15 @@ class Problem:
             return tensor
         return pattern.sparse if tensor is None else (pattern.sparse, tensor)
 
-    def explain(self, **extra: Any) -> ad.Decision:
+    def explain(self, **extra: Any) -> Decision:
         (query, key, value), options = self.arguments
-        return ad.explain(query, key, value, **options, **extra)
+        return explain(query, key, value, **options, **extra)
 
     def dispatched(self, **extra: Any) -> Entry:
         """The call through attention()."""
         tensors, options = self.arguments
         query, key, value = tensors
-        call = partial(ad.attention, query, key, value, **options, **extra)
+        call = partial(attention, query, key, value, **options, **extra)
         if self.spec.beams:
             return Entry(call, tensors, lambda out: swap_heads(out.squeeze(3)))
         return Entry(call, tensors)

@@ -14,6 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from attn_dispatch.bench.results import Timing
+from attn_dispatch.dispatch.measure import synchronize
 
 SAMPLE_SECONDS = 0.005  # calls run back to back for this long, with one sync
 MIN_ROUNDS, MAX_ROUNDS = 5, 101
@@ -43,11 +44,6 @@ class Lane:
         if len(self.samples) >= 3:
             low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
             self.timing.spread = (high - low) / self.wall
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
 
 
 def describe(error: BaseException) -> str:

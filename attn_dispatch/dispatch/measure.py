@@ -52,14 +52,14 @@ def race(steps: Mapping[str, Step], device: torch.device) -> dict[str, float]:
 
 
 def _sample(step: Step, repeats: int, device: torch.device) -> float:
-    _synchronize(device)
+    synchronize(device)
     start = time.perf_counter()
     for _ in range(repeats):
         step()
-    _synchronize(device)
+    synchronize(device)
     return max(time.perf_counter() - start, 1e-9) / repeats
 
 
-def _synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

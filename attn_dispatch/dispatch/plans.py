@@ -14,6 +14,7 @@ from attn_dispatch.contract.backend import Backend, Inputs, Outputs, Runner
 from attn_dispatch.contract.lengths import check_lengths
 from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.dispatch.choose import Choice, Forced
+from attn_dispatch.dispatch.listeners import listeners
 from attn_dispatch.dispatch.rank import can_run_trials
 from attn_dispatch.errors import NoBackendError, logger, reraise_interruption
 from attn_dispatch.frontend.arguments import Options, checked_options
@@ -21,7 +22,6 @@ from attn_dispatch.frontend.arrange import arrange, restore
 from attn_dispatch.frontend.describe import Wanted, describe, wanted_gradients
 from attn_dispatch.frontend.frame import frame_of
 from attn_dispatch.options.seqlens import Packed
-from attn_dispatch.reporting.recording import recordings
 from attn_dispatch.settings import config
 from attn_dispatch.settings.forcing import forced_names
 from attn_dispatch.torch_private import any_autocast, deterministic, transformed
@@ -164,13 +164,13 @@ class CallPlan:
             plan, outputs = self, self.outputs(x)
         except Exception as error:
             plan, outputs = self._fall_back(x, error, {})
-        for decisions in recordings.get():
+        for decisions in listeners.get():
             decisions.append(plan.choice.decision)
         return plan, outputs
 
     def result(self, x: Inputs) -> Any:
         """What `attention()` returns."""
-        if self._direct and not recordings.get():
+        if self._direct and not listeners.get():
             try:
                 return self._direct(x)[0]
             except Exception as error:

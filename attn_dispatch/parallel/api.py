@@ -12,6 +12,7 @@ from attn_dispatch import torch_private
 from attn_dispatch.contract.call import Window
 from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.dispatch.decision import Decision
+from attn_dispatch.dispatch.listeners import listeners
 from attn_dispatch.frontend.arguments import Masks, checked_count
 from attn_dispatch.frontend.arrange import restore
 from attn_dispatch.options.linear import Linear
@@ -21,7 +22,6 @@ from attn_dispatch.parallel.peers import Peers
 from attn_dispatch.parallel.strategy import STRATEGIES, checked_strategy, decide, decide_to_run
 from attn_dispatch.parallel.whole import Arguments, checked
 from attn_dispatch.parallel.zigzag import Zigzag, zigzag_of
-from attn_dispatch.reporting.recording import recordings
 
 if TYPE_CHECKING:
     from attn_dispatch.parallel.peers import Group
@@ -99,7 +99,7 @@ def _run(given: Arguments, group: Group, strategy: str, unchecked_length: int | 
         )
     job, shards, frame, options = checked(given, lengths, peers.size)
     decision = decide_to_run(job, checked_strategy(strategy), machine_of(given.query.device))
-    for decisions in recordings.get():
+    for decisions in listeners.get():
         decisions.append(decision)
     assert decision.chosen is not None
     return restore(frame, options, STRATEGIES[decision.chosen].attention(job, shards, peers))

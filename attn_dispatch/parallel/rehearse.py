@@ -11,9 +11,12 @@ import torch
 import typer
 from torch import Tensor
 
-import attn_dispatch as ad
-from attn_dispatch.bench.timing import synchronize
+from attn_dispatch.api import attention
 from attn_dispatch.contract.call import dtype_name
+from attn_dispatch.dispatch.decision import Decision
+from attn_dispatch.dispatch.listeners import listening
+from attn_dispatch.dispatch.measure import synchronize
+from attn_dispatch.errors import ConfigError, NoBackendError
 from attn_dispatch.parallel import ring
 from attn_dispatch.parallel.lockstep import LocalRing, Watch
 from attn_dispatch.parallel.partials import Merged
@@ -38,7 +41,7 @@ class Rehearsal:
     def single(self) -> list[Tensor]:
         """The output, then any gradients."""
         query, key, value = self._tensors
-        output = ad.attention(query, key, value, **self._options)
+        output = attention(query, key, value, **self._options)
         grads = () if self._grad is None else torch.autograd.grad(output, self._tensors, self._grad)
         return [output.detach(), *grads]
 
@@ -53,9 +56,9 @@ class Rehearsal:
 
     def check(self) -> str:
         """Run both once, which also chooses their backends, and compare the results."""
-        with ad.record() as whole:
+        with listening(list[Decision]()) as whole:
             expected = self.single()
-        with ad.record() as pieces:
+        with listening(list[Decision]()) as pieces:
             found = self.ring()
         worst = 0.0
         for index, reference in enumerate(expected):
@@ -179,7 +182,7 @@ def main(
         print(*rehearsal.timings(repeats), rehearsal.balance(), sep="\n")
         if on_gpu:
             print(f"its memory   {rehearsal.memory() / 2**20:9,.0f} MiB at the peak")
-    except (ad.ConfigError, ad.NoBackendError, torch.OutOfMemoryError) as error:
+    except (ConfigError, NoBackendError, torch.OutOfMemoryError) as error:
         raise SystemExit(f"error: {error}") from None
 
 

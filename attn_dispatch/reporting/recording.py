@@ -1,10 +1,10 @@
 """`record()`: the decisions of the calls made in a block."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterator
 
 from attn_dispatch.dispatch.decision import Decision
+from attn_dispatch.dispatch.listeners import listening, whole_process
 from attn_dispatch.reporting.report import Report
 
 
@@ -16,31 +16,19 @@ class Recording(list[Decision]):
         return Report(self)
 
 
-# A new thread starts with the default, so what is in this list hears every thread.
-_whole_process: list[Report] = []
-recordings: ContextVar[Sequence[Recording | Report]] = ContextVar(
-    "attn_dispatch_record",
-    default=_whole_process,
-)
-
-
 @contextlib.contextmanager
 def record() -> Iterator[Recording]:
     """Collect one `Decision` for each call that this thread or task makes inside the block."""
-    decisions = Recording()
-    token = recordings.set((*recordings.get(), decisions))
-    try:
+    with listening(Recording()) as decisions:
         yield decisions
-    finally:
-        recordings.reset(token)
 
 
 @contextlib.contextmanager
 def report_on_process() -> Iterator[Report]:
     """Sum up every thread's calls as they come, in memory that does not grow with their count."""
     report = Report()
-    _whole_process.append(report)
+    whole_process.append(report)
     try:
         yield report
     finally:
-        _whole_process.remove(report)
+        whole_process.remove(report)
