@@ -8,14 +8,17 @@ from attn_dispatch.contract import geometry, roofline
 from attn_dispatch.contract.backend import Backend, Inputs, Outputs
 from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.contract.machine import Machine
-from attn_dispatch.contract.registry import register
+from attn_dispatch.contract.registry import backends, register
 from attn_dispatch.contract.requirements import Devices, Rule
 
-from . import naive
-from ._shared import pieces, torch_kernel
-from .torch_sdpa import TorchSdpa
+from ._shared import pieces, plain, torch_kernel
 
 KEPT_SCORES = 2**16  # a call with more recomputes them in the backward pass
+
+
+def _served_by_sdpa(call: Call, machine: Machine) -> str | None:
+    sdpa = backends().get("torch_sdpa")
+    return "one that it serves" if sdpa and sdpa.serves(call, machine) else None
 
 
 @register
@@ -42,24 +45,20 @@ class ChunkedSoftmax(Backend):
             lambda call, machine: not pieces.can_cut(call) and machine.platform,
         ),
         # It does the same work several times slower, so timing it would only delay first calls.
-        Rule(
-            "feature",
-            "a call that torch_sdpa refuses",
-            lambda call, machine: TorchSdpa().serves(call, machine) and "one that it serves",
-        ),
+        Rule("feature", "a call that torch_sdpa refuses", _served_by_sdpa),
     )
 
     def run(self, call: Call, inputs: Inputs) -> Outputs:
-        attend = functools.partial(_attend, call)
+        attend: pieces.Attend = functools.partial(_attend, call)
         # Recomputing dropout rewinds the generator, which a first-use check must never do.
-        if pieces.work(call)[0] > (naive.slice_scores(call) if call.dropout_p else KEPT_SCORES):
-            attend = naive.recomputed(call, attend)
+        if pieces.work(call)[0] > (plain.slice_scores(call) if call.dropout_p else KEPT_SCORES):
+            attend = plain.recomputed(call, attend)
         return pieces.run(call, inputs, pieces.cut(call, inputs), attend)
 
     def estimate(self, call: Call, machine: Machine) -> float:
         pairs, count = pieces.work(call)
         copied = 3 * roofline.least_bytes(call)
-        return naive.seconds(call, machine, pairs, copied, launches=30 * count)
+        return plain.seconds(call, machine, pairs, copied, launches=30 * count)
 
 
 def _attend(call: Call, piece: pieces.Piece, x: Inputs) -> Outputs:
@@ -67,5 +66,5 @@ def _attend(call: Call, piece: pieces.Piece, x: Inputs) -> Outputs:
     first, end = torch.zeros_like(position), torch.full_like(position, piece.kv_len)
     rows = geometry.within_band(call, position[None], first, end)
     part = call.but(batch=piece.batch, q_len=piece.q_len, kv_len=piece.kv_len)
-    output, lse, *_ = naive.softmax(part, naive.widened(call, x), rows, piece.hides_keys(call))
+    output, lse, *_ = plain.softmax(part, plain.widened(call, x), rows, piece.hides_keys(call))
     return Outputs(output.to(call.dtype), lse)

@@ -80,6 +80,7 @@ class Cudnn(TorchKernel):
     """cuDNN's fused attention."""
 
     name = "cudnn"
+    sdpa_kernel = "CUDNN_ATTENTION"
     plans_per_shape = True
     features = torch_kernel.COMMON_FEATURES | torch_kernel.MASK_FEATURES
     requires = (

@@ -50,6 +50,7 @@ class TorchEfficient(TorchKernel):
     """The memory-efficient kernel that ships in torch."""
 
     name = "torch_efficient"
+    sdpa_kernel = "EFFICIENT_ATTENTION"
     features = (
         torch_kernel.COMMON_FEATURES
         | torch_kernel.MASK_FEATURES

@@ -29,6 +29,7 @@ class TorchFlash(TorchKernel):
     """FlashAttention 2 as it ships in torch."""
 
     name = "torch_flash"
+    sdpa_kernel = "FLASH_ATTENTION"
     empty_row_lse = math.inf
     features = torch_kernel.COMMON_FEATURES | {Feature.PACKED, Feature.DETERMINISTIC}
     requires = (

@@ -162,6 +162,7 @@ class TorchSdpa(TorchKernel):
     """torch's own choice on CPU, MPS, XPU and ROCm."""
 
     name = "torch_sdpa"
+    sdpa_kernel = "any"
     features = (
         torch_kernel.COMMON_FEATURES
         | torch_kernel.MASK_FEATURES

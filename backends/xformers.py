@@ -1,11 +1,6 @@
 """xformers' memory-efficient attention, on whichever of its operators it picks."""
 
-import contextlib
-import functools
-import importlib
 import math
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,7 +9,8 @@ from torch import Tensor
 from attn_dispatch.contract import geometry, roofline
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.contract.call import Call, Feature
-from attn_dispatch.contract.machine import Machine, installed
+from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.packages import fmha
 from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import (
     BF16_NEEDS_SM80,
@@ -31,36 +27,6 @@ from ._shared.repairs import round_up
 from ._shared.torch_kernel import GRID_LIMIT, TorchKernel, additive_mask, zero_idle_rows
 
 HOST_LAUNCHES = 20  # its own dispatch, on top of a kernel that is usually torch's
-
-
-@functools.cache
-def fmha() -> Any:
-    """`xformers.ops.fmha`, or an ImportError that says why it has no operators."""
-    with _flash_attn_4_hidden():
-        library = importlib.import_module("xformers._cpp_lib")
-        if failure := getattr(library, "_cpp_library_load_exception", None):
-            raise ImportError(f"xformers has no operators: {failure.__cause__ or failure}")
-        ops = importlib.import_module("xformers.ops")
-    if not hasattr(ops, "memory_efficient_attention"):
-        cause = getattr(ops, "_MSLK_ERROR", None)
-        raise ImportError(f"xformers keeps its attention in mslk, which did not import: {cause}")
-    return ops.fmha
-
-
-@contextlib.contextmanager
-def _flash_attn_4_hidden() -> Iterator[None]:
-    """xformers takes any `flash_attn` for version 2, and fails to import beside 4 alone."""
-    if installed("flash-attn") or not installed("flash-attn-4"):
-        yield
-        return
-    modules: dict[str, Any] = sys.modules
-    hidden, modules["flash_attn"] = modules.get("flash_attn"), None
-    try:
-        yield
-    finally:
-        del modules["flash_attn"]
-        if hidden is not None:
-            modules["flash_attn"] = hidden
 
 
 def _suits_flash(call: Call) -> bool:

@@ -68,6 +68,7 @@ class Backend(abc.ABC):
     features: Set[Feature] = frozenset()
     plans_per_shape = False  # whether each new exact shape costs tens of milliseconds
     asserts_lengths = False  # whether its kernels check the values in `seqlens` themselves
+    sdpa_kernel: str | None = None  # the `SDPBackend` that it runs, or "any" for torch's own choice
 
     @abc.abstractmethod
     def run(self, call: Call, inputs: Inputs) -> Outputs:

@@ -9,6 +9,9 @@ import torch
 Shape = tuple[int, ...]
 Window = tuple[int | None, int | None]
 
+# Up to this many queries, a call is bound by reading its keys.
+DECODE_QUERIES = 16
+
 
 class Feature(enum.StrEnum):
     """Something a call asks for. A backend serves only the features that it lists."""

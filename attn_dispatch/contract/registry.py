@@ -5,7 +5,7 @@ import importlib.metadata
 import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from attn_dispatch.contract.backend import Backend
 from attn_dispatch.contract.call import Feature
@@ -97,16 +97,17 @@ def backends() -> Mapping[str, Backend]:
 
 def _discover() -> None:
     package = importlib.import_module(ENTRY_POINTS)
-    for module in pkgutil.iter_modules(package.__path__, f"{ENTRY_POINTS}."):
+    for module in pkgutil.iter_modules(package.__path__):
+        if module.name.startswith("_"):  # shared code, and no backend
+            continue
+        source = f"{ENTRY_POINTS}.{module.name}"
         try:
-            importlib.import_module(module.name)
+            importlib.import_module(source)
         except Exception as error:
             reraise_interruption(error)
-            name = module.name.rpartition(".")[2]
-            if name == REFERENCE:
+            if module.name == REFERENCE:
                 raise
-            if _defines_a_backend(module):  # else those that import it will fail in turn
-                _note_unloaded(name, module.name, error)
+            _note_unloaded(module.name, source, error)
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         try:
             loaded = entry.load()
@@ -115,11 +116,6 @@ def _discover() -> None:
         except Exception as error:
             reraise_interruption(error)
             _note_unloaded(normalise(entry.name), entry.value, error)
-
-
-def _defines_a_backend(module: pkgutil.ModuleInfo) -> bool:
-    spec: Any = module.module_finder.find_spec(module.name, None)
-    return "@register" in (spec.loader.get_source(module.name) or "@register")
 
 
 def _note_unloaded(name: str, source: str, error: Exception) -> None:

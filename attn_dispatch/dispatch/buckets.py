@@ -4,8 +4,7 @@ import math
 
 from torch.nn.attention import current_flash_attention_impl
 
-from attn_dispatch.contract.call import Call, Shape, dtype_name
-from attn_dispatch.frontend.frame import DECODE_QUERIES
+from attn_dispatch.contract.call import DECODE_QUERIES, Call, Shape, dtype_name
 
 
 def _rounded(size: int | None) -> int | None:

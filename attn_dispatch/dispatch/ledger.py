@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from attn_dispatch.contract.backend import Backend
-from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.call import DECODE_QUERIES, Call
 from attn_dispatch.contract.requirements import Rejection
 from attn_dispatch.dispatch import remedies
 from attn_dispatch.dispatch.store import Store
 from attn_dispatch.errors import logger
-from attn_dispatch.frontend.frame import DECODE_QUERIES
 
 PLANNED_SHAPES = 2  # for each bucket
 EVERY_KIND = ""

@@ -10,12 +10,9 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import Shape
+from attn_dispatch.contract.call import DECODE_QUERIES, Shape
 from attn_dispatch.frontend.arguments import FLOATS, Options, check_tensor, checked_count
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
-
-# Up to this many queries, a call is bound by reading its keys.
-DECODE_QUERIES = 16
 
 
 class Frame(NamedTuple):

@@ -12,11 +12,6 @@ from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.dispatch.decision import Decision
 
 _BEYOND_SDPA = {Feature.SOFTCAP, Feature.ALIBI, Feature.SINKS, Feature.LINEAR, Feature.LSE}
-_SAME_KERNEL = {
-    SDPBackend.CUDNN_ATTENTION: "cudnn",
-    SDPBackend.FLASH_ATTENTION: "torch_flash",
-    SDPBackend.EFFICIENT_ATTENTION: "torch_efficient",
-}
 VECTOR = 8  # GPU kernels take head dims in multiples of this
 
 
@@ -24,13 +19,14 @@ def seconds_gained(decision: Decision) -> float | None:
     """For one call: the measured time of the kernel that SDPA would run, less the chosen one's."""
     if decision.chosen not in decision.measured or decision.call.features & _BEYOND_SDPA:
         return None
-    theirs = _sdpa_kernel(decision.call) if decision.machine.sm else "torch_sdpa"
-    if theirs not in decision.measured:
+    kernel = _sdpa_kernel(decision.call) if decision.machine.sm else "any"
+    same = (name for name, backend in registry.backends().items() if backend.sdpa_kernel == kernel)
+    if (theirs := next(same, None)) is None or theirs not in decision.measured:
         return None
     return decision.eligible[theirs] - decision.eligible[decision.chosen]
 
 
-def _sdpa_kernel(call: Call) -> str | None:
+def _sdpa_kernel(call: Call) -> str:
     """Ask torch, with tensors of the call's sizes that hold one row each."""
 
     def blank(heads: int, rows: int, width: int) -> torch.Tensor:
@@ -48,7 +44,7 @@ def _sdpa_kernel(call: Call) -> str | None:
         call.is_causal and not masked,
         enable_gqa=call.group > 1,
     )
-    return _SAME_KERNEL.get(SDPBackend(choice))
+    return str(SDPBackend(choice).name)
 
 
 def hints(decision: Decision) -> list[str]:

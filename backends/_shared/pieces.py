@@ -17,7 +17,7 @@ from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.strides import rows_like
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
 
-from ..naive import nothing_to_attend
+from .plain import nothing_to_attend
 
 MERGED_ROWS = 2048  # packed sequences of one length run side by side, up to this many rows
 ALL = slice(None)

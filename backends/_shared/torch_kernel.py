@@ -11,12 +11,11 @@ from torch import Tensor
 from attn_dispatch import torch_private
 from attn_dispatch.contract import geometry, roofline
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
-from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.call import DECODE_QUERIES, Call, Feature
 from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.requirements import Rule
 from attn_dispatch.contract.strides import ALIGNMENT, is_aligned
-from attn_dispatch.frontend.frame import DECODE_QUERIES
 from attn_dispatch.options.seqlens import Packed
 
 from . import tiles

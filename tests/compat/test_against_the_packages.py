@@ -5,9 +5,9 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch import compat
-from attn_dispatch.backends.xformers import fmha
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.machine import installed
+from attn_dispatch.contract.packages import fmha
 from tests.oracle import formula
 from tests.problems import qkv
 

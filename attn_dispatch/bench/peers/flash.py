@@ -1,7 +1,6 @@
 """The kernels that take (batch, length, heads, dim): torch's flash operator, flash-attn 4 and
 xformers. Each gets contiguous inputs in that layout."""
 
-import importlib
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from attn_dispatch.bench.peers.sdpa import repeated
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError, swap_heads
+from attn_dispatch.contract import packages
 
 
 def _require_flash_like(problem: Problem) -> None:
@@ -89,7 +89,7 @@ def flash_attn4(problem: Problem) -> Entry:
 def xformers(problem: Problem) -> Entry:
     problem.refuse("linear", "block", "softcap", "sinks")
     _require_right_aligned(problem)
-    fmha = importlib.import_module("attn_dispatch.backends.xformers").fmha()
+    fmha = packages.fmha()
     spec, group = problem.spec, problem.group_size
     query, key, value = inputs = problem.length_major
     bias = _xformers_bias(problem, fmha.attn_bias)

@@ -8,8 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attn_dispatch as ad
-from attn_dispatch.backends import naive
-from attn_dispatch.backends._shared import pieces
+from attn_dispatch.backends._shared import pieces, plain
 from attn_dispatch.contract import registry
 from tests.oracle import assert_matches
 from tests.problems import on, qkv
@@ -110,7 +109,7 @@ def test_many_small_pieces_make_the_whole(backend, window, align, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["chunked_softmax", "naive"])
 def test_pieces_that_are_recomputed_keep_their_dropout(backend, monkeypatch):
-    monkeypatch.setitem(naive.SLICE_SCORES, "cpu", 500)
+    monkeypatch.setitem(plain.SLICE_SCORES, "cpu", 500)
     query, key, _ = qkv((1, 2, 40, 8))
     value = torch.eye(40).repeat(1, 2, 1, 1).requires_grad_()  # so the output is the weights
     options = {"seqlens": packed([9, 20, 11]), "softcap": 5.0, "dropout_p": 0.5}
