@@ -3,6 +3,7 @@
 import enum
 import struct
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,10 +12,9 @@ from torch import Tensor
 from attn_dispatch.contract.call import Call, dtype_name
 from attn_dispatch.options.linear import LinearState
 
-from .._runtime import replay
+from .._runtime import nvrtc, replay
+from .._runtime.nvrtc import Constants, Kernel
 from .._runtime.replay import Pointer
-from . import compiler
-from .compiler import Constants, Kernel
 from .plan import Grid, ScanPlan
 from .tiling import BlockJob, Pass, Tiling, ceil_div
 
@@ -25,8 +25,11 @@ Dtype = enum.Enum("Dtype", "FLOAT16 BFLOAT16 FLOAT32")
 SIZES = struct.Struct("6if4x")
 PREFIX_SIZES = struct.Struct("3i4x")
 
+SOURCES = Path(__file__).parent / "csrc"
 PREFIX_THREADS = 256
-PREFIX = Kernel("prefix", (("threads", PREFIX_THREADS),), PREFIX_THREADS)
+PREFIX = Kernel(
+    SOURCES / "prefix.cu", "linear_prefix", (("threads", PREFIX_THREADS),), PREFIX_THREADS
+)
 
 _NULL = bytes(8)
 
@@ -101,7 +104,7 @@ def kernel(call: Call, grid: Grid, vectors: Vectors) -> Kernel:
         *zip(("first", "second"), (_of_pass(*x, vectors) for x in grid.jobs), strict=False),
     )
     shared_bytes = max(tiling.shared_bytes(job) for job, tiling in grid.jobs)
-    return Kernel("scan", constants, threads, shared_bytes)
+    return Kernel(SOURCES / "scan.cu", "linear_scan", constants, threads, shared_bytes)
 
 
 def _of_pass(job: BlockJob, tiling: Tiling, vectors: Vectors) -> Constants:
@@ -167,4 +170,4 @@ class Scan:
 
 
 def _add(kernel: Kernel, blocks: int, argument: Fields) -> None:
-    replay.add(compiler.load(kernel, replay.device()), (blocks, 1, 1), [argument])
+    replay.add(nvrtc.load(kernel, replay.device()), (blocks, 1, 1), [argument])

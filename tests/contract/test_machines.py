@@ -195,9 +195,10 @@ def test_our_kernels_run_beside_a_useless_nvcc_and_with_no_c_compiler(tmp_path):
 
 @pytest.mark.skipif(not torch.version.cuda, reason="NVRTC comes with CUDA builds of torch")
 def test_a_cache_moved_to_another_gpu_is_not_used_there(empty_cache):
-    from attn_dispatch.backends.cuda_linear import compiler, scan
+    from attn_dispatch.backends._runtime import nvrtc
+    from attn_dispatch.backends.cuda_linear import scan
 
-    assert compiler.binary(scan.PREFIX, 86) != compiler.binary(scan.PREFIX, 90)
+    assert nvrtc.binary(scan.PREFIX, 86) != nvrtc.binary(scan.PREFIX, 90)
     Store(empty_cache, imagined(86)).put("check", {"passed": 1})
     assert Store(empty_cache, imagined(86)).get("check")
     assert not Store(empty_cache, imagined(90)).get("check")

@@ -19,7 +19,7 @@
 //
 // A block's multiplier warps hold the state in registers, while its mover warps feed them through
 // shared memory. With kSumsOnly the kernel only totals its segment, so that a later launch can
-// scan all segments at once. compiler.py puts the constants before this text.
+// scan all segments at once. nvrtc.py puts the constants before this text.
 #include "arguments.cuh"
 #include "fragments.cuh"
 

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from attn_dispatch.backends._runtime import driver
-from attn_dispatch.backends.cuda_linear import compiler, scan
+from attn_dispatch.backends.cuda_linear import scan
 
 # A misaligned access is a fault on a GPU, so it is one here too.
 FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE"
@@ -31,10 +31,10 @@ class Emulator:
         shutil.copy(Path(__file__).with_name("emulated_ptx.h"), folder / "ptx.cuh")
 
     def load(self, kernel, sm):
-        """As `compiler.load`."""
+        """As `nvrtc.load`."""
         if (kernel, sm) not in self.libraries:
             path = self.folder / f"{len(self.libraries)}.so"
-            includes = [f"-I{self.folder}", f"-I{compiler.SOURCES}"]
+            includes = [f"-I{self.folder}", f"-I{kernel.source.parent}"]
             command = ["g++", *FLAGS.split(), f"-DSM={sm}", *includes, "-o", path, "-xc++", "-"]
             source = kernel.text + ENTRY.format(name=kernel.name)
             subprocess.run(command, input=source, text=True, check=True)

@@ -10,8 +10,7 @@ import torch
 import attn_dispatch as ad
 from attn_dispatch import torch_private
 from attn_dispatch.backends import cuda_linear
-from attn_dispatch.backends._runtime import driver
-from attn_dispatch.backends.cuda_linear import compiler
+from attn_dispatch.backends._runtime import driver, nvrtc
 from attn_dispatch.contract.machine import imagined
 from tests.backends import linear_cases
 from tests.backends.cuda_linear.emulator import Emulator
@@ -34,7 +33,7 @@ def attention_on(emulator, monkeypatch):
         monkeypatch.setattr(
             cuda_linear, "_passes", functools.cache(cuda_linear._passes.__wrapped__)
         )
-        monkeypatch.setattr(compiler, "load", lambda kernel, device: emulator.load(kernel, sm))
+        monkeypatch.setattr(nvrtc, "load", lambda kernel, device: emulator.load(kernel, sm))
         monkeypatch.setattr(driver, "library", lambda: emulator)
         monkeypatch.setattr(torch_private, "raw_stream", lambda index: 0)
         monkeypatch.setattr(torch_private, "current_gpu", lambda: 0)

@@ -7,7 +7,7 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch.backends import cuda_linear
-from attn_dispatch.backends.cuda_linear import compiler
+from attn_dispatch.backends._runtime import nvrtc
 from attn_dispatch.contract.machine import imagined
 from tests.backends import linear_cases
 from tests.backends.linear_cases import Case
@@ -44,9 +44,9 @@ def as_sm75(monkeypatch):
     """Plans for sm75, and runs sm75's PTX, which the driver translates for the GPU at hand."""
     monkeypatch.setattr(cuda_linear, "machine_of", lambda device: imagined(75))
     monkeypatch.setattr(cuda_linear, "_passes", functools.cache(cuda_linear._passes.__wrapped__))
-    monkeypatch.setattr(compiler, "load", functools.cache(compiler.load.__wrapped__))
+    monkeypatch.setattr(nvrtc, "load", functools.cache(nvrtc.load.__wrapped__))
     monkeypatch.setattr(
-        compiler, "binary", lambda kernel, sm: compiler.compile_kernel(kernel, "compute_75")
+        nvrtc, "binary", lambda kernel, sm: nvrtc.compile_kernel(kernel, "compute_75")
     )
 
 

@@ -15,9 +15,8 @@ from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.errors import logger, reraise_interruption
 from attn_dispatch.settings import config
 
-from .._runtime import driver
+from . import driver
 
-SOURCES = Path(__file__).parent / "csrc"
 OPTIONS = {"std": "c++17"}
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -26,12 +25,17 @@ Constants = tuple[tuple[str, "int | enum.Enum | Constants"], ...]
 
 
 class Kernel(NamedTuple):
-    """A file of csrc/, the constants that it is compiled with, and the size of its blocks."""
+    """A backend's CUDA file, the constants that it is compiled with, and the size of its blocks."""
 
-    name: str  # csrc/{name}.cu defines linear_{name}
+    source: Path  # in the backend's csrc/, beside all that it includes
+    function: str
     constants: Constants
     threads: int
     shared_bytes: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.source.stem
 
     @property
     def text(self) -> str:
@@ -41,7 +45,7 @@ class Kernel(NamedTuple):
             f"enum class {kind.__name__} {{ {', '.join(x.name.lower() for x in kind)} }};"
             for kind in enums
         )
-        return "\n".join([*types, *lines, f'#include "{self.name}.cu"', ""])
+        return "\n".join([*types, *lines, f'#include "{self.source.name}"', ""])
 
 
 def _declarations(constants: Constants, enums: dict[type[enum.Enum], None]) -> Iterator[str]:
@@ -64,15 +68,16 @@ def load(kernel: Kernel, device: torch.device) -> driver.Function:
     """Compile a kernel for this device if need be, and load it there."""
     sm = machine_of(device).sm
     assert sm is not None
-    name = f"linear_{kernel.name}"
-    return driver.load(binary(kernel, sm), name, kernel.threads, kernel.shared_bytes, device.index)
+    code = binary(kernel, sm)
+    return driver.load(code, kernel.function, kernel.threads, kernel.shared_bytes, device.index)
 
 
 def binary(kernel: Kernel, sm: int) -> bytes:
     """Machine code for one architecture: from the cache, or compiled and put there."""
-    key = repr((kernel.text, _sources(), OPTIONS, sm, compiler_version()))
+    csrc = kernel.source.parent
+    key = repr((kernel.text, _sources(csrc), OPTIONS, sm, compiler_version()))
     digest = hashlib.sha256(key.encode()).hexdigest()[:32]
-    path = Path(config.settings().cache_dir) / "cuda_linear" / f"{kernel.name}-sm{sm}-{digest}"
+    path = Path(config.settings().cache_dir) / csrc.parent.name / f"{kernel.name}-sm{sm}-{digest}"
     code = _read(path)
     if code is None:
         code = compile_kernel(kernel, f"sm_{sm}")
@@ -83,7 +88,7 @@ def binary(kernel: Kernel, sm: int) -> bytes:
 def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
     """A cubin for "sm_86", or PTX for "compute_86"."""
     nvrtc = _nvrtc()
-    options = {**OPTIONS, "gpu-architecture": architecture, "include-path": SOURCES}
+    options = {**OPTIONS, "gpu-architecture": architecture, "include-path": kernel.source.parent}
     flags = [os.fsencode(f"--{name}={value}") for name, value in options.items()]
     (program,) = _checked(nvrtc.nvrtcCreateProgram(kernel.text.encode(), b"kernel.cu", 0, [], []))
 
@@ -97,7 +102,7 @@ def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         if status:
             log = fetched("ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise RuntimeError(f"{kernel.name}.cu did not compile: {status.name}\n{log}")
+            raise RuntimeError(f"{kernel.source.name} did not compile: {status.name}\n{log}")
         return fetched("CUBIN" if architecture.startswith("sm_") else "PTX")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -122,8 +127,8 @@ def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _sources() -> list[tuple[str, bytes]]:
-    return [(path.name, path.read_bytes()) for path in sorted(SOURCES.glob("*.cu*"))]
+def _sources(folder: Path) -> list[tuple[str, bytes]]:
+    return [(path.name, path.read_bytes()) for path in sorted(folder.glob("*.cu*"))]
 
 
 def _read(path: Path) -> bytes | None:
