@@ -49,7 +49,7 @@ graph_task = _private(
     "_C._current_graph_task_id", lambda: -1 if _C._current_autograd_node() is None else 0
 )
 next_sequence_number = _private("_C._autograd._get_sequence_nr")
-jit_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
+jit_tracing = _private("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 current_gpu = _private("_C._cuda_getDevice", torch.cuda.current_device)
 raw_stream = _private(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
@@ -184,7 +184,7 @@ def drawing_from(generator: torch.Generator) -> Iterator[list[Any]]:
                     return twin(*args, **kwargs | {"generator": generator})
             return func(*args, **kwargs)
 
-    with Redirect():
+    with Redirect():  # type: ignore[no-untyped-call]
         yield redirected
 
 

@@ -92,7 +92,7 @@ class Problem:
         keys = torch.randperm(batch * length, generator=self.generator, device="cpu")[:width]
         values = torch.zeros(heads, batch * length, width, dtype=self.call.dtype, device="cpu")
         values[:, keys, torch.arange(len(keys), device="cpu")] = 1
-        return values.unflatten(1, (batch, length)).transpose(0, 1).contiguous().to(self.device)
+        return values.view(heads, batch, length, width).transpose(0, 1).contiguous().to(self.device)
 
     def _mask(self, shape: Shape) -> Tensor:
         mask = self.normal(*shape) > -0.5

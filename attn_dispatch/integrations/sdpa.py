@@ -99,7 +99,8 @@ def _take_the_name() -> None:
     if before is scaled_dot_product_attention:
         return
     bias.__torch_function__ = classmethod(recognise)
-    functional.scaled_dot_product_attention = overrides.stand_in = scaled_dot_product_attention
+    overrides.stand_in = scaled_dot_product_attention
+    functional.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
     _restore.callback(give_back)
 
 

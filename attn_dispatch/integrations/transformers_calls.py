@@ -39,7 +39,7 @@ _find_packed = masking_utils.find_packed_sequence_indices
 
 def watch_calls() -> None:
     """Models with any other attention run as before."""
-    PreTrainedModel.__call__ = _call
+    PreTrainedModel.__call__ = _call  # type: ignore[method-assign]
     masking_utils.find_packed_sequence_indices = _leave_packing_to_us
 
 

@@ -235,7 +235,7 @@ class BlockSparse:
         return f"BlockSparse(layout={shape}, block={self._block}, density={self.density:.3g})"
 
     def __str__(self) -> str:
-        if not (grids.is_readable(self._grid.data) and math.prod(self.shape)):
+        if not (grids.is_readable(self._grid.data) and all(self.shape)):
             return repr(self)
         return f"{self!r}\n{patterns.picture(self._grid)}"
 

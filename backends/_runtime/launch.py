@@ -220,7 +220,7 @@ def _for_triton(args: tuple[Any, ...]) -> Iterator[Any]:
         if arg is replay.ZERO:
             yield torch.zeros_like(arg, device=replay.device())
         elif isinstance(arg, Descriptor):
-            yield replace(arg, base=_Address(arg.base, arg.skipped_bytes))
+            yield replace(arg, base=_Address(arg.base, arg.skipped_bytes))  # type: ignore[call-arg]
         else:
             yield arg
 
