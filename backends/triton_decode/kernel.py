@@ -100,7 +100,9 @@ def _attend(query, key, value, tile, first, end, cache, options, sizes, variant:
     weighted = tl.zeros((variant.rows, variant.value_width), tl.float32)
     peak = tl.full((variant.rows,), float("-inf"), tl.float32)
     total = tl.zeros((variant.rows,), tl.float32)
-    for start in range(first, end, variant.keys):
+    # From 0: if a loop starts where `trim` says, Triton 3.9 loads its keys one element at a time.
+    for offset in range(0, end - first, variant.keys):
+        start = first + offset
         keys = start + tl.arange(0, variant.keys)
         key_rows, value_rows = _locate(key, value, tile, start, end, cache, sizes, variant)
         k = _load(key_rows, keys < end, variant.head_dim, variant.head_width)

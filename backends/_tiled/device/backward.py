@@ -110,6 +110,10 @@ def key_value_gradients(
 
             products = inner_products(k, q, C)
             dp = inner_products(v, do, C)
+            # Never taken. Where Triton sees one product feed another, it has both warp groups
+            # compute all 64 rows. Behind a branch, each takes half of the columns.
+            if C.own == 64 and C.warps == 8 and index < 0:
+                dp *= 2
             scores, capped = score_tile(
                 products, None, problem, walk, job, head, column, flagged, C
             )

@@ -37,6 +37,15 @@ def test_kernel_compiles_within_shared_memory(sm, case):
     assert 0 < used["decode"] <= SHARED_MEMORY[sm]
 
 
+def test_a_mask_keeps_the_keys_loading_ahead():
+    """Keys that the compiler cannot prove aligned get no stages in shared memory."""
+    plain, masked = (
+        dict(shared_memory_used(90, cases.run_for, 90, CASES[name]))["decode"]
+        for name in ("one query", "right padding")
+    )
+    assert masked >= plain
+
+
 def _explain(q_shape, kv_shape, gpu="sm90", dtype=torch.float16, **options):
     query, key = (torch.empty(shape, dtype=dtype, device="meta") for shape in (q_shape, kv_shape))
     return ad.explain(query, key, key, enable_gqa=True, gpu=gpu, **options)
