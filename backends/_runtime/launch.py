@@ -21,10 +21,10 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.language import constexpr, str_to_ty
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attn_dispatch.contract.flat import Tensors
@@ -37,6 +37,7 @@ from .driver import Grid
 from .releases import GluonSource, gl
 from .replay import Parameter, Pointer, TensorMap
 
+_Path = tuple[int, ...]  # to an argument inside named tuples
 _int32, _int64, _float32 = (struct.Struct(code).pack for code in "iqf")
 _SPARE: list[Parameter] = [[bytes(8)]] * 2  # in case a later Triton adds more scratch pointers
 _ELEMENTS = {
@@ -67,10 +68,10 @@ class _UnknownConvention(Exception):
 class View(NamedTuple):
     """A 4-D tensor whose rows are contiguous and aligned, with strides in elements. See `view`."""
 
-    pointer: Any
-    batch_stride: Any  # int64
-    head_stride: Any  # int64
-    row_stride: Any  # int32
+    pointer: tl.tensor
+    batch_stride: int  # int64
+    head_stride: int  # int64
+    row_stride: int  # int32
 
     @property
     def dtype(self) -> Any:
@@ -80,11 +81,11 @@ class View(NamedTuple):
 class Strided(NamedTuple):
     """Any 4-D tensor, with int64 strides that are 0 where it broadcasts. See `strided`."""
 
-    pointer: Any
-    batch_stride: Any
-    head_stride: Any
-    row_stride: Any
-    column_stride: Any
+    pointer: tl.tensor
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+    column_stride: int
 
     @property
     def dtype(self) -> Hashable:
@@ -259,8 +260,8 @@ def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> 
     """Compile what `launch` would run. This needs no GPU."""
     types = [*(_signature(arg, kernel.is_gluon()) for arg in args), "constexpr"]
     # Triton 3.6 cannot build a shape from a constant's fields unless they are constants too.
-    constants: dict[tuple[int, ...], Any] = {(len(args),): variant._make(map(constexpr, variant))}
-    hints: dict[tuple[int, ...], Any] = {}
+    constants: dict[_Path, Any] = {(len(args),): variant._make(map(tl.constexpr, variant))}
+    hints: dict[_Path, Any] = {}
     for path, leaf in _leaves(args, ()):
         if leaf is None:
             constants[path] = None
@@ -292,25 +293,23 @@ def _types(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _signature(arg: Any, is_gluon: bool = False) -> Any:
     if isinstance(arg, View):
-        return View(_signature(arg.pointer), "i64", "i64", "i32")
+        return View._make([_signature(arg.pointer), "i64", "i64", "i32"])
     if isinstance(arg, Strided):
-        return Strided(_signature(arg.pointer), "i64", "i64", "i64", "i64")
+        return Strided._make([_signature(arg.pointer), "i64", "i64", "i64", "i64"])
     if isinstance(arg, tuple):
         return type(arg)(*map(_signature, arg))
     if isinstance(arg, Descriptor):
         dtype, block = _ELEMENTS[arg.base.dtype], list(arg.block_shape)
         if not is_gluon:
             return f"tensordesc<{dtype}{block}>"
-        layout = gl.NVMMASharedLayout.get_default_for(block, str_to_ty(dtype, None))
+        layout = gl.NVMMASharedLayout.get_default_for(block, tl.str_to_ty(dtype, None))
         return f"tensordesc<{dtype}{block},{layout!r}>"
     if isinstance(arg, Tensor):
         return f"*{_ELEMENTS[arg.dtype]}"
     return {int: "i32", float: "fp32", type(None): "constexpr"}[type(arg)]
 
 
-def _leaves(
-    args: tuple[Any, ...], prefix: tuple[int, ...]
-) -> Iterator[tuple[tuple[int, ...], Any]]:
+def _leaves(args: tuple[Any, ...], prefix: _Path) -> Iterator[tuple[_Path, Any]]:
     for index, arg in enumerate(args):
         if isinstance(arg, tuple) and not isinstance(arg, View):
             yield from _leaves(arg, (*prefix, index))

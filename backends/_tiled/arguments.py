@@ -2,10 +2,20 @@
 
 A program *owns* one tile of rows and *walks* over tiles of columns. Rows are queries and columns
 are keys, except in the kernel for dK and dV, where it is the other way round. Each field below is
-a Python value on the host and a Triton value in a kernel. Code for a None is compiled out.
+a Python value on the host and a Triton value in a kernel. A `tl.tensor` is a pointer, and a torch
+tensor on the host. Code for a None is compiled out.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+    from attn_dispatch.contract.call import Call
+
+    from .._runtime.launch import View
 
 GROUP_ROWS = 64  # of one warp group's matrix instruction on Hopper
 WORD = 32  # columns in one word of `Bits`
@@ -40,52 +50,59 @@ class Variant(NamedTuple):
 
 
 class Dropout(NamedTuple):
-    seed: Any  # one int64 on the device
-    threshold: Any  # a 31-bit draw below this is dropped
-    boost: Any  # 1 / (1 - p)
+    seed: tl.tensor  # one int64 on the device
+    threshold: int  # a 31-bit draw below this is dropped
+    boost: float  # 1 / (1 - p)
 
 
-class Slopes(NamedTuple):
-    pointer: Any
-    batch_stride: Any
+class Scoring(NamedTuple):
+    """What `score_step` takes from a call, in every kernel."""
+
+    scale: float
+    softcap: float | None
+    slopes: tl.tensor | None  # ALiBi's, (batch or 1, heads)
+    slopes_stride: int
+
+
+def scoring_of(call: Call, slopes: tl.tensor | None) -> Scoring:
+    stride = slopes.stride(0) if slopes is not None and len(slopes) > 1 else 0
+    return Scoring(float(call.scale), float(call.softcap) if call.softcap else None, slopes, stride)
 
 
 class Packing(NamedTuple):
-    cu_q: Any
-    cu_k: Any
-    sequences: Any
+    cu_q: tl.tensor
+    cu_k: tl.tensor
+    sequences: int
 
 
 class Problem(NamedTuple):
     """The sizes and options of a call."""
 
-    batch: Any
-    heads: Any
-    group: Any
-    q_len: Any
-    kv_len: Any
-    left: Any  # always finite
-    right: Any
-    bottom_right: Any  # 0 or 1
-    scale: Any
-    softcap: Any
-    padding_level: Any  # with a bias: a row with no score above this is padding
-    bias: Any = None  # a View, with its keys padded to a multiple of 8
-    slopes: Any = None
-    dropout: Any = None
-    packing: Any = None
-    lengths: Any = None
-    starts: Any = None
+    batch: int
+    heads: int
+    group: int
+    q_len: int
+    kv_len: int
+    left: int  # always finite
+    right: int
+    bottom_right: int  # 0 or 1
+    scoring: Scoring
+    padding_level: float | None  # with a bias: a row with no score above this is padding
+    bias: View | None = None  # a View, with its keys padded to a multiple of 8
+    dropout: Dropout | None = None
+    packing: Packing | None = None
+    lengths: tl.tensor | None = None
+    starts: tl.tensor | None = None
 
 
 class Bits(NamedTuple):
     """A bool mask as int32 words, (batch, heads, columns / 32, rows / rows_each)."""
 
-    words: Any
-    batch_stride: Any
-    head_stride: Any
-    word_stride: Any
-    rows_each: Any  # rows that share a word
+    words: tl.tensor
+    batch_stride: int
+    head_stride: int
+    word_stride: int
+    rows_each: int  # rows that share a word
 
 
 class Lists(NamedTuple):
@@ -93,30 +110,30 @@ class Lists(NamedTuple):
 
     # (batch, heads, programs, 4): row tile, first entry, entries, and the slot for a partial
     # result, which is -1 when the program has the whole row.
-    items: Any
-    batch_stride: Any  # in items
-    head_stride: Any
-    entries: Any  # 2 * column tile + whether it is flagged
+    items: tl.tensor
+    batch_stride: int  # in items
+    head_stride: int
+    entries: tl.tensor  # 2 * column tile + whether it is flagged
 
 
 class Walk(NamedTuple):
     """Which tiles are visited, in what order, and which parts of them are hidden."""
 
-    programs: Any  # for each head of each batch member
-    together: Any  # heads whose programs take turns
-    lists: Any = None  # without them, every tile in the band
-    flagged_bits: Any = None  # hold in flagged tiles
-    bits: Any = None  # hold in every tile
+    programs: int  # for each head of each batch member
+    together: int  # heads whose programs take turns
+    lists: Lists | None = None  # without them, every tile in the band
+    flagged_bits: Bits | None = None  # hold in flagged tiles
+    bits: Bits | None = None  # hold in every tile
 
 
 class Splits(NamedTuple):
     """Row tiles whose lists were shared out among several programs."""
 
-    table: Any  # (batch, heads, count, 3): row tile, first slot, slots
-    batch_stride: Any  # in rows of the table
-    head_stride: Any
-    count: Any
-    slots: Any  # for each head of each batch member
+    table: tl.tensor  # (batch, heads, count, 3): row tile, first slot, slots
+    batch_stride: int  # in rows of the table
+    head_stride: int
+    count: int
+    slots: int  # for each head of each batch member
 
 
 class Route(NamedTuple):

@@ -1,6 +1,14 @@
 """What the host hands to the decode kernel."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+    from .._runtime.launch import Strided
+    from .._tiled.arguments import Scoring
 
 
 class Variant(NamedTuple):
@@ -23,35 +31,34 @@ class Variant(NamedTuple):
     slot_size: int
     merge_step: int
     precision: str
-    fast_tanh: bool
     warps: int
     stages: int
+    natural: bool = True  # these two are as in the tiled kernels
+    fast_tanh: bool = False
 
 
 class Sizes(NamedTuple):
-    sequences: Any
-    q_len: Any
-    kv_len: Any
-    kv_heads: Any
-    group: Any
-    row_tiles: Any
-    splits: Any  # of each row tile; or of the whole batch, if the plan is made on the device
-    left: Any  # how far a query sees
-    right: Any
-    scale: Any
-    softcap: Any
+    sequences: int
+    q_len: int
+    kv_len: int
+    kv_heads: int
+    group: int
+    row_tiles: int
+    splits: int  # of each row tile; or of the whole batch, if the plan is made on the device
+    left: int  # how far a query sees
+    right: int
 
 
 class Cache(NamedTuple):
-    lengths: Any = None
-    starts: Any = None
-    cu_q: Any = None
-    table: Any = None
-    pages: Any = None
+    lengths: tl.tensor | None = None
+    starts: tl.tensor | None = None
+    cu_q: tl.tensor | None = None
+    table: tl.tensor | None = None
+    pages: int | None = None
 
 
 class Options(NamedTuple):
-    mask: Any = None
-    bias: Any = None
-    slopes: Any = None
-    sinks: Any = None
+    scoring: Scoring
+    mask: Strided | None
+    bias: Strided | None
+    sinks: tl.tensor | None

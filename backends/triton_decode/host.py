@@ -14,6 +14,7 @@ from attn_dispatch.contract.strides import rows_like
 from .._runtime import launch
 from .._runtime.launch import View, view
 from .._runtime.replay import Recordings
+from .._tiled.arguments import scoring_of
 from .._tiled.host.lengths import assert_lengths
 from .arguments import Cache, Options
 from .kernel import decode
@@ -60,12 +61,8 @@ def _attend(
         assert_lengths(call, seqlens, len(key))
     first, second, third = seqlens
     cache = Cache(second, None, third, first, len(key)) if call.page_size else Cache(first, second)
-    options = Options(
-        None if mask is None else launch.strided(mask),
-        None if bias is None else launch.strided(bias),
-        None if slopes is None else launch.strided(slopes[..., None, None]),
-        sinks,
-    )
+    added = (None if each is None else launch.strided(each) for each in (mask, bias))
+    options = Options._make((scoring_of(call, slopes), *added, sinks))
     launch.launch(
         *(decode, (programs, 1, 1), variant, view(query), view(key), view(value), view(output)),
         *(lse, View(scratch, 0, slots * variant.slot_size, 0), cache, options, sizes),

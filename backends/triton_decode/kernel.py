@@ -2,25 +2,26 @@
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from .._tiled.device.scores import LOG2_E, tanh
+from .._tiled.device.scores import NEG_INF, Positions, score_step
+from .._tiled.device.softmax import normalize, online_softmax
 from . import masks, merge, schedule
 
 
 class Tile(NamedTuple):
     """The rows of one program: token-major, so that a tile covers consecutive tokens."""
 
-    sequence: Any
-    batch: Any
-    kv_head: Any
-    q_begin: Any
-    first_row: Any
-    last_row: Any
-    origin: Any  # the key position of the sequence's first query
+    sequence: tl.tensor
+    batch: tl.tensor
+    kv_head: tl.tensor
+    q_begin: tl.tensor
+    first_row: tl.tensor
+    last_row: tl.tensor
+    origin: tl.tensor  # the key position of the sequence's first query
 
 
 @triton.jit
@@ -53,18 +54,18 @@ def decode(query, key, value, output, lse, scratch, cache, options, sizes, varia
     lowest, highest = _positions(tile, sizes)
     first, end = schedule.seen_keys(lowest, highest, first, length, sizes, variant)
     first, end = schedule.split_of(first, end, split, splits, variant.keys)
-    weighted, peak, total = _attend(
+    out, row_max, row_sum = _attend(
         query, key, value, tile, first, end, cache, options, sizes, variant
     )
 
     if splits == 1:
-        _finish(weighted, peak, total, output, lse, tile, options, sizes, variant)
+        _finish(out, row_max, row_sum, output, lse, tile, options, sizes, variant)
     else:
         merge.open_counter(counter, found)
         own = slots + split * variant.slot_size
-        if merge.arrive(own, counter, splits, weighted, peak, total, variant):
-            all_weighted, all_peak, all_total = merge.merged(slots, counter, splits, variant)
-            _finish(all_weighted, all_peak, all_total, output, lse, tile, options, sizes, variant)
+        if merge.arrive(own, counter, splits, out, row_max, row_sum, variant):
+            all_out, all_max, all_sum = merge.merged(slots, counter, splits, variant)
+            _finish(all_out, all_max, all_sum, output, lse, tile, options, sizes, variant)
 
 
 @triton.jit
@@ -82,14 +83,10 @@ def _rows(tile, sizes, count: tl.constexpr):
 
 @triton.jit
 def _attend(query, key, value, tile, first, end, cache, options, sizes, variant: tl.constexpr):
-    """The online softmax over keys `first:end`: unnormalised sums, peaks and totals."""
+    """The online softmax over keys `first:end`: unnormalised output, row max and row sum."""
     head, token = _rows(tile, sizes, variant.rows)
-    queries = _load(
-        _row_pointers(query, tile.batch, head, token),
-        head >= 0,
-        variant.head_dim,
-        variant.head_width,
-    )
+    query_rows = _row_pointers(query, tile.batch, head, token)
+    q = _load(query_rows, head >= 0, variant.head_dim, variant.head_width)  # (rows, head_width)
     is_plain = True
     if options.mask is not None or options.bias is not None:
         scan_head, scan_token = _rows(tile, sizes, variant.mask_rows)
@@ -97,28 +94,33 @@ def _attend(query, key, value, tile, first, end, cache, options, sizes, variant:
             first, end, options, tile.batch, scan_head, scan_token, variant
         )
 
-    weighted = tl.zeros((variant.rows, variant.value_width), tl.float32)
-    peak = tl.full((variant.rows,), float("-inf"), tl.float32)
-    total = tl.zeros((variant.rows,), tl.float32)
+    out = tl.zeros((variant.rows, variant.value_width), tl.float32)
+    row_max = tl.full((variant.rows,), NEG_INF, tl.float32)
+    row_sum = tl.zeros((variant.rows,), tl.float32)
     # From 0: if a loop starts where `trim` says, Triton 3.9 loads its keys one element at a time.
     for offset in range(0, end - first, variant.keys):
         start = first + offset
         keys = start + tl.arange(0, variant.keys)
         key_rows, value_rows = _locate(key, value, tile, start, end, cache, sizes, variant)
-        k = _load(key_rows, keys < end, variant.head_dim, variant.head_width)
-        v = _load(value_rows, keys < end, variant.value_dim, variant.value_width)
-        scores = tl.dot(queries, k.T, input_precision=variant.precision)
-        scores = _adjust(scores, tile, head, token, start, end, is_plain, options, sizes, variant)
-
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        origin = merge.finite_or_zero(new_peak)
-        decay = tl.exp2((peak - origin) * LOG2_E)
-        weights = tl.exp2((scores - origin[:, None]) * LOG2_E)
-        weighted *= decay[:, None]
-        weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision=variant.precision)
-        total = total * decay + tl.sum(weights, 1)
-        peak = new_peak
-    return weighted, peak, total
+        k = _load(key_rows, keys < end, variant.head_dim, variant.head_width)  # (keys, head_width)
+        v = _load(value_rows, keys < end, variant.value_dim, variant.value_width)  # (keys, width)
+        products = tl.dot(q, k.T, input_precision=variant.precision)  # (rows, keys)
+        at = Positions(
+            tile.batch, head[:, None], token[:, None], keys[None, :], tile.origin - tile.q_begin
+        )
+        bias = None
+        if options.bias is not None:
+            bias = tl.zeros(products.shape, tl.float32)
+            if variant.mask_rows > 1 or not is_plain:  # outside a branch, tiles load ahead
+                bias += _addend(tile, keys, end, options, sizes, variant)
+            products = tl.where(bias == NEG_INF, 0.0, products)  # a hidden key may hold NaN
+        step = (tile, at, start, end, is_plain, options, sizes)
+        scores = score_step(products, bias, at, options.scoring, _mask, step, variant)[0]
+        p, alpha, row_max, row_sum = online_softmax(
+            scores, row_max, row_sum, options.scoring, variant
+        )
+        out = tl.dot(p.to(v.dtype), v, out * alpha[:, None], input_precision=variant.precision)
+    return out, row_max, row_sum
 
 
 @triton.jit
@@ -140,55 +142,43 @@ def _locate(key, value, tile, start, end, cache, sizes, variant: tl.constexpr):
 
 
 @triton.jit
-def _adjust(scores, tile, head, token, start, end, is_plain, options, sizes, variant: tl.constexpr):
-    """From products to scores, with -inf for the keys that a row does not see."""
-    keys = start + tl.arange(0, variant.keys)
-    distance = (tile.origin + token - tile.q_begin)[:, None] - keys[None, :]
-    if sizes.softcap is not None:
-        scores = sizes.softcap * tanh(scores * (sizes.scale / sizes.softcap), variant.fast_tanh)
-    else:
-        scores *= sizes.scale
-    if options.slopes is not None:
-        own = options.slopes.pointer + tile.batch * options.slopes.batch_stride + head
-        scores -= tl.load(own).to(tl.float32)[:, None] * tl.abs(distance).to(tl.float32)
-    if options.mask is not None or options.bias is not None:  # noqa: SIM102 (known when compiling)
-        if not is_plain:
-            heads, tokens = _rows(tile, sizes, 1 if variant.mask_rows == 1 else variant.rows)
-            added = masks.addend(keys, end, options, tile.batch, heads, tokens)
-            scores = tl.where(added == float("-inf"), added, scores + added)
+def _addend(tile, keys, end, options, sizes, variant: tl.constexpr):
+    head, token = _rows(tile, sizes, 1 if variant.mask_rows == 1 else variant.rows)
+    return masks.addend(keys, end, options, tile.batch, head, token)
+
+
+@triton.jit
+def _mask(scores, step, variant: tl.constexpr):
+    """Write -inf for the keys that a row does not see."""
+    tile, at, start, end, is_plain, options, sizes = step
+    if options.mask is not None and options.bias is None and not is_plain:  # else it is in the bias
+        hidden = _addend(tile, start + tl.arange(0, variant.keys), end, options, sizes, variant)
+        scores = tl.where(hidden == NEG_INF, NEG_INF, scores)
     if variant.banded:
         lowest, highest = _positions(tile, sizes)
         last = start + variant.keys - 1
         if (start < highest - sizes.left) | (last > tl.minimum(lowest + sizes.right, end - 1)):
-            seen = (distance <= sizes.left) & (distance >= -sizes.right) & (keys < end)[None, :]
-            scores = tl.where(seen, scores, float("-inf"))
+            distance = at.query + at.offset - at.key
+            seen = (distance <= sizes.left) & (distance >= -sizes.right) & (at.key < end)
+            scores = tl.where(seen, scores, NEG_INF)
     else:
-        scores = tl.where((keys < end)[None, :], scores, float("-inf"))
+        scores = tl.where(at.key < end, scores, NEG_INF)
     return scores
 
 
 @triton.jit
-def _finish(weighted, peak, total, output, lse, tile, options, sizes, variant: tl.constexpr):
+def _finish(out, row_max, row_sum, output, lse, tile, options, sizes, variant: tl.constexpr):
     """Add the sinks, normalise and store."""
-    head, token = _rows(tile, sizes, peak.shape[0])
-    live = tile.first_row + tl.arange(0, peak.shape[0]) <= tile.last_row
-    share = 1.0
-    if options.sinks is not None:
-        sink = tl.load(options.sinks + head).to(tl.float32)
-        new_peak = tl.maximum(peak, sink)
-        origin = merge.finite_or_zero(new_peak)
-        share = tl.exp(peak - origin)
-        total = total * share + tl.exp(sink - origin)
-        peak = new_peak
-    is_empty = total == 0
-    total = tl.where(is_empty, 1.0, total)
-    result = tl.where(is_empty[:, None], 0.0, weighted * (share / total)[:, None])
+    head, token = _rows(tile, sizes, row_max.shape[0])
+    live = tile.first_row + tl.arange(0, row_max.shape[0]) <= tile.last_row
+    factor, row_lse = normalize(row_max, row_sum, options.sinks, head)
+    result = tl.where((row_sum == 0)[:, None], 0.0, out * factor[:, None])  # (rows, value_width)
     column = tl.arange(0, variant.value_width)[None, :]
     cells = _row_pointers(output, tile.batch, head, token)[:, None] + column
     tl.store(cells, result, live[:, None] & (column < variant.value_dim))
     if lse is not None:
         row = (tile.batch.to(tl.int64) * sizes.kv_heads * sizes.group + head) * sizes.q_len + token
-        tl.store(lse + row, peak + tl.log(total), live)
+        tl.store(lse + row, row_lse, live)
 
 
 @triton.jit

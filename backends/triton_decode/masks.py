@@ -5,6 +5,8 @@
 import triton
 import triton.language as tl
 
+from .._tiled.device.scores import NEG_INF
+
 
 @triton.jit
 def trim(first, end, options, batch, head, token, variant: tl.constexpr):
@@ -18,8 +20,8 @@ def trim(first, end, options, batch, head, token, variant: tl.constexpr):
     plain = step * 0
     for start in range(first, end, variant.scan_keys):
         keys = start + step
-        added = addend(keys, end, options, batch, head, token)
-        seen = tl.max((added != float("-inf")).to(tl.int32), 0) > 0
+        added = addend(keys, end, options, batch, head, token)  # (mask_rows, scan_keys)
+        seen = tl.max((added != NEG_INF).to(tl.int32), 0) > 0
         lowest = tl.minimum(lowest, tl.where(seen, keys, end))
         highest = tl.where(seen, keys, highest)
         plain += tl.min((added == 0).to(tl.int32), 0)
@@ -33,16 +35,14 @@ def addend(keys, end, options, batch, head, token):
     exists = (keys < end)[None, :]
     added = tl.zeros((head.shape[0], keys.shape[0]), tl.float32)
     if options.bias is not None:
-        bias = tl.load(_cells(options.bias, batch, head, token, keys), exists, float("-inf"))
+        bias = tl.load(_cells(options.bias, batch, head, token, keys), exists, NEG_INF)
         added = bias.to(tl.float32)
         # Models write "hidden" as their dtype's lowest value.
-        if bias.dtype == tl.float16:
-            added = tl.where(added <= -65504.0, float("-inf"), added)
-        else:
-            added = tl.where(added <= -3.38e38, float("-inf"), added)
+        lowest: tl.constexpr = -65504.0 if bias.dtype == tl.float16 else -3.38e38
+        added = tl.where(added <= lowest, NEG_INF, added)
     if options.mask is not None:
         allowed = tl.load(_cells(options.mask, batch, head, token, keys), exists, 0)
-        added = tl.where(allowed, added, float("-inf"))
+        added = tl.where(allowed, added, NEG_INF)
     return added
 
 

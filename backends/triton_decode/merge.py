@@ -2,13 +2,16 @@
 
 Each program leaves its partial softmax in a slot of the scratch buffer, and the last to arrive
 merges them all, in a fixed order. A slot holds float32: (live_rows, value_width) sums, then the
-rows' peaks and totals, then a 64-bit counter in a cache line of its own.
+row maxes and row sums, then a 64-bit counter in a cache line of its own.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, assignment"
 
 import triton
 import triton.language as tl
+
+from .._tiled.device.scores import NEG_INF
+from .._tiled.device.softmax import merge_parts
 
 # The scratch buffer is uninitialised: clearing it would take a second launch, and keeping one
 # between calls would tie streams and graphs together. So a counter is valid only while its upper
@@ -32,15 +35,15 @@ def open_counter(counter, found):
 
 
 @triton.jit
-def arrive(slot, counter, splits, weighted, peak, total, variant: tl.constexpr):
+def arrive(slot, counter, splits, out, row_max, row_sum, variant: tl.constexpr):
     """Leave a partial result in `slot`. Returns whether all the splits have now done so."""
     row = tl.arange(0, variant.rows)
     live = row < variant.live_rows
     cell = row[:, None] * variant.value_width + tl.arange(0, variant.value_width)[None, :]
     statistics = slot + variant.live_rows * variant.value_width + row
-    tl.store(slot + cell, weighted, live[:, None])
-    tl.store(statistics, peak, live)
-    tl.store(statistics + variant.live_rows, total, live)
+    tl.store(slot + cell, out, live[:, None])
+    tl.store(statistics, row_max, live)
+    tl.store(statistics + variant.live_rows, row_sum, live)
     tl.debug_barrier()  # one thread releases what all have stored
     arrived = (tl.atomic_add(counter, 1, sem="acq_rel") & COUNT_BITS) + 1
     return arrived == splits
@@ -48,36 +51,25 @@ def arrive(slot, counter, splits, weighted, peak, total, variant: tl.constexpr):
 
 @triton.jit
 def merged(slots, counter, splits, variant: tl.constexpr):
-    """The weighted sums, peaks and totals of `splits` consecutive slots, as one softmax."""
+    """The unnormalised output, row max and row sum of `splits` consecutive slots together."""
     tl.store(counter, 0)
     row = tl.arange(0, variant.live_rows)
     cell = row[:, None] * variant.value_width + tl.arange(0, variant.value_width)[None, :]
-    weighted = tl.zeros((variant.live_rows, variant.value_width), tl.float32)
-    peak = tl.full((variant.live_rows,), float("-inf"), tl.float32)
-    total = tl.zeros((variant.live_rows,), tl.float32)
+    out = tl.zeros((variant.live_rows, variant.value_width), tl.float32)
+    row_max = tl.full((variant.live_rows,), NEG_INF, tl.float32)
+    row_sum = tl.zeros((variant.live_rows,), tl.float32)
     for start in range(0, splits, variant.merge_step):
         # Unrolled: as an axis of one tile, the splits would be summed across warps.
-        parts, peaks, totals, new_peak = (), (), (), peak
+        parts, maxes, sums = (), (row_max,), (row_sum,)
         for index in tl.static_range(variant.merge_step):
             slot = slots + (start + index) * variant.slot_size
             live = row * 0 + start + index < splits  # Triton 3.9's interpreter takes no scalar
             statistics = slot + variant.live_rows * variant.value_width + row
             parts += (tl.load(slot + cell, live[:, None], 0.0, cache_modifier=".cg"),)
-            peaks += (tl.load(statistics, live, float("-inf"), cache_modifier=".cg"),)
-            totals += (tl.load(statistics + variant.live_rows, live, 0.0, cache_modifier=".cg"),)
+            maxes += (tl.load(statistics, live, NEG_INF, cache_modifier=".cg"),)
+            sums += (tl.load(statistics + variant.live_rows, live, 0.0, cache_modifier=".cg"),)
+        shares, row_max, row_sum = merge_parts(maxes, sums)
+        out *= shares[0][:, None]
         for index in tl.static_range(variant.merge_step):
-            new_peak = tl.maximum(new_peak, peaks[index])
-        origin = finite_or_zero(new_peak)
-        decay = tl.exp(peak - origin)
-        weighted, total, peak = weighted * decay[:, None], total * decay, new_peak
-        for index in tl.static_range(variant.merge_step):
-            share = tl.exp(peaks[index] - origin)
-            weighted += parts[index] * share[:, None]
-            total += totals[index] * share
-    return weighted, peak, total
-
-
-@triton.jit
-def finite_or_zero(peak):
-    """What to subtract from a row's scores: -inf from -inf would be NaN."""
-    return tl.where(peak == float("-inf"), 0.0, peak)
+            out += parts[index] * shares[index + 1][:, None]
+    return out, row_max, row_sum

@@ -9,6 +9,7 @@ import torch
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
 
+from .._tiled.host.tiles import width_of
 from .arguments import Sizes, Variant
 
 # Positions and the distances between them stay within int32.
@@ -38,7 +39,7 @@ class Tiles(NamedTuple):
 
 def plan_for(call: Call, machine: Machine) -> DecodePlan:
     rows = call.group * (call.max_q if call.packed_queries else call.q_len)
-    row_bytes = (_width(call.head_dim) + _width(call.value_dim)) * call.dtype.itemsize
+    row_bytes = (width_of(call.head_dim) + width_of(call.value_dim)) * call.dtype.itemsize
     tiles = tiles_for(
         min(_power_of_two(rows), 128),
         row_bytes,
@@ -58,14 +59,10 @@ def plan_for(call: Call, machine: Machine) -> DecodePlan:
         splits = splits_for(call, variant, sequences * row_tiles, wave)
         items = sequences * row_tiles * splits
         slots = items if splits > 1 else 0
-    left, right = (
-        2 * MAX_LENGTH if side is None else min(side, 2 * MAX_LENGTH) for side in call.band
-    )
-    softcap = float(call.softcap) if call.softcap else None
+    band = (2 * MAX_LENGTH if side is None else min(side, 2 * MAX_LENGTH) for side in call.band)
     sizes = Sizes(
-        sequences, call.q_len, call.kv_len, call.kv_heads, call.group, row_tiles, splits,
-        left, right, float(call.scale), softcap,
-    )  # fmt: skip
+        sequences, call.q_len, call.kv_len, call.kv_heads, call.group, row_tiles, splits, *band
+    )
     return DecodePlan(variant, sizes, items * call.kv_heads, slots)
 
 
@@ -102,7 +99,7 @@ def splits_for(call: Call, variant: Variant, units: int, wave: int) -> int:
 
 
 def _variant(call: Call, tiles: Tiles, live_rows: int) -> Variant:
-    value_width = _width(call.value_dim)
+    value_width = width_of(call.value_dim)
     shapes = (call.mask_shape, call.bias_shape)
     by_row = any(shape and shape[1:3] != (1, 1) for shape in shapes)
     mask_rows = live_rows if by_row else 1
@@ -114,7 +111,7 @@ def _variant(call: Call, tiles: Tiles, live_rows: int) -> Variant:
         keys=tiles.keys,
         head_dim=call.head_dim,
         value_dim=call.value_dim,
-        head_width=_width(call.head_dim),
+        head_width=width_of(call.head_dim),
         value_width=value_width,
         page_size=call.page_size,
         sequences=next(w for w in PLAN_WIDTHS if w >= call.sequences + 2) if balanced else 0,
@@ -126,7 +123,6 @@ def _variant(call: Call, tiles: Tiles, live_rows: int) -> Variant:
         slot_size=_ceil(live_rows * (value_width + 2), 32) * 32 + 32,
         merge_step=min(max(64 * threads // (live_rows * value_width), 1), 8),
         precision="tf32" if call.allow_tf32 or call.dtype != torch.float32 else "ieee",
-        fast_tanh=False,
         warps=tiles.warps,
         stages=tiles.stages,
     )
@@ -134,10 +130,6 @@ def _variant(call: Call, tiles: Tiles, live_rows: int) -> Variant:
 
 def _power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
-
-
-def _width(dim: int) -> int:
-    return max(_power_of_two(dim), 16)
 
 
 def _ceil(size: int, step: int) -> int:

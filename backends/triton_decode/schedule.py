@@ -9,6 +9,8 @@ keys that a tile sees are cut into splits. Lengths are asserted by the launch be
 import triton
 import triton.language as tl
 
+from .._tiled.device.geometry import clamp
+
 
 @triton.jit
 def sequence_bounds(index, cache, sizes, variant: tl.constexpr):
@@ -22,14 +24,14 @@ def sequence_bounds(index, cache, sizes, variant: tl.constexpr):
         # Queries before cu_q[0] and after cu_q[-1] make two more sequences, which have no keys.
         sequence = index - 1
         has_begin = (index > 0) & (sequence <= sizes.sequences)
-        q_begin = _clamp(tl.load(cache.cu_q + sequence, has_begin, 0), 0, sizes.q_len)
+        q_begin = clamp(tl.load(cache.cu_q + sequence, has_begin, 0), 0, sizes.q_len)
         q_end = tl.load(cache.cu_q + index, index <= sizes.sequences, sizes.q_len)
-        q_len = _clamp(q_end, q_begin, sizes.q_len) - q_begin
+        q_len = clamp(q_end, q_begin, sizes.q_len) - q_begin
     exists = (sequence >= 0) & (sequence < sizes.sequences)
     if cache.lengths is not None:
-        length = _clamp(tl.load(cache.lengths + sequence, exists, 0), 0, sizes.kv_len)
+        length = clamp(tl.load(cache.lengths + sequence, exists, 0), 0, sizes.kv_len)
     if cache.starts is not None:
-        first = _clamp(tl.load(cache.starts + sequence, exists, 0), 0, length)
+        first = clamp(tl.load(cache.starts + sequence, exists, 0), 0, length)
     return q_begin, q_len, first, length
 
 
@@ -73,7 +75,7 @@ def balanced_share(item, items, cache, sizes, variant: tl.constexpr):
     key_tiles = tl.cdiv(end - first, variant.keys)
 
     work = tl.sum(row_tiles.to(tl.int64) * key_tiles)
-    piece = _clamp(tl.cdiv(work, sizes.splits), 1, 2**30).to(tl.int32)
+    piece = clamp(tl.cdiv(work, sizes.splits), 1, 2**30).to(tl.int32)
     # One program merges the splits, so past this many they cost more than they save.
     worthwhile = tl.sqrt(((end - first) // variant.live_rows).to(tl.float32)).to(tl.int32)
     splits = tl.maximum(tl.minimum(tl.cdiv(key_tiles, piece), worthwhile), 1)
@@ -102,8 +104,3 @@ def split_of(first, end, split, splits, keys: tl.constexpr):
     each, extra = tiles // splits, tiles % splits
     begin = first + (split * each + tl.minimum(split, extra)) * keys
     return begin, tl.minimum(begin + (each + (split < extra).to(tl.int32)) * keys, end)
-
-
-@triton.jit
-def _clamp(x, lowest, highest):
-    return tl.minimum(tl.maximum(x, lowest), highest)

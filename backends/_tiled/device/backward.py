@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,20 +10,21 @@ import triton.language as tl
 from ..._runtime.launch import View
 from ..arguments import Problem, Walk
 from .forward import Results
-from .geometry import TileJob, begin_walk, find_job, take_step
+from .geometry import Step, TileJob, begin_walk, find_job, take_step
 from .memory import Source, indices, load_own, load_step, store_own
 from .products import add_product, as_factor, inner_products
-from .scores import NEVER, bias_tile, drop, dropout_keys, kept, score_tile, shift_of_lse, weights
+from .scores import NEG_INF, bias_tile, drop, dropout_keys, kept, score_tile
+from .softmax import shift_of_lse, weights
 
 
 class Statistics(NamedTuple):
     """Float32 numbers for each query."""
 
-    lse: Any  # contiguous (batch, heads, q_len)
-    lse_grad: Any
-    # A View (batch, heads, 2, q_len rounded up to 4) that the first kernel writes for the second:
+    lse: tl.tensor  # contiguous (batch, heads, q_len)
+    lse_grad: tl.tensor | None
+    # (batch, heads, 2, q_len rounded up to 4) that the first kernel writes for the second:
     # the shift that `weights` takes, and delta, which is sum(out * out_grad) - lse_grad.
-    prepared: Any
+    prepared: View
 
 
 @triton.jit
@@ -45,30 +46,26 @@ def query_gradient(
     first, steps, entry = begin_walk(problem, walk, job, job.head, C)
     random = dropout_keys(problem, job, job.head)
     kv_head = job.head // problem.group
-    q = as_factor(load_own(query, job, C.head_dim, C.head_width, C), C)
-    do = load_own(out_grad, job, C.value_dim, C.value_width, C)
+    q = as_factor(load_own(query, job, C.head_dim, C.head_width, C), C)  # (own, head_width)
+    do = load_own(out_grad, job, C.value_dim, C.value_width, C)  # (own, value_width)
     o = load_own(out, job, C.value_dim, C.value_width, C)
-    delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
+    delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)  # (own,)
     shift, delta = prepare_rows(delta, statistics, problem, job, C)
     do = as_factor(do, C)
 
     dq = tl.zeros([C.own, C.head_width], tl.float32)
     for index in range(steps):
         column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+        step = Step(problem, walk, job, job.head, random, column, flagged)
+        # (step, head_width) and (step, value_width)
         k = load_step(key, job, kv_head, column, 0, C.head_dim, C.head_width, C)
         v = load_step(value, job, kv_head, column, 0, C.value_dim, C.value_width, C)
-        products = inner_products(q, k, C)
-        dp = inner_products(do, v, C)
-        scores, capped = score_tile(
-            products, None, problem, walk, job, job.head, column, flagged, C
-        )
-        p = weights(scores, shift[:, None], problem, C)
-        keep = kept(p, problem, job, random, column, C)
-        ds = product_gradient(
-            p, dp, delta[:, None], capped, keep, bias_grad, problem, job, column, C
-        )
+        products, dp = inner_products(q, k, C), inner_products(do, v, C)  # (own, step)
+        p, capped, keep = recompute(products, None, shift[:, None], step, C)
+        ds = product_gradient(p, dp, delta[:, None], capped, keep, bias_grad, step, C)
         dq = add_product(dq, ds, k, C)
-    store_own(query_grad.whole, query_grad.partial, job, 0, dq * problem.scale, C.head_dim, C)
+    dq *= problem.scoring.scale
+    store_own(query_grad.whole, query_grad.partial, job, 0, dq, C.head_dim, C)
 
 
 @triton.jit
@@ -86,8 +83,8 @@ def key_value_gradients(
 ) -> None:
     """dK and dV for one tile of keys, over every query head of its group. Tiles are transposed."""
     job = find_job(problem, walk, C)
-    k = as_factor(load_own(key, job, C.head_dim, C.head_width, C), C)
-    v = as_factor(load_own(value, job, C.value_dim, C.value_width, C), C)
+    k = as_factor(load_own(key, job, C.head_dim, C.head_width, C), C)  # (own, head_width)
+    v = as_factor(load_own(value, job, C.value_dim, C.value_width, C), C)  # (own, value_width)
 
     dk = tl.zeros([C.own, C.head_width], tl.float32)
     dv = tl.zeros([C.own, C.value_width], tl.float32)
@@ -98,37 +95,40 @@ def key_value_gradients(
         shifts, deltas = prepared_rows(prepared, job, head)
         for index in range(steps):
             column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+            step = Step(problem, walk, job, head, random, column, flagged)
+            # (step, head_width) and (step, value_width)
             q = load_step(query, job, head, column, 0, C.head_dim, C.head_width, C)
             do = load_step(out_grad, job, head, column, 0, C.value_dim, C.value_width, C)
             queries = tl.arange(0, C.step)
             exists = queries < tl.cdiv(job.column_high, 4) * 4 - column
-            shift = tl.load(shifts + column + queries, mask=exists, other=0.0)
+            shift = tl.load(shifts + column + queries, mask=exists, other=0.0)  # (step,)
             delta = tl.load(deltas + column + queries, mask=exists, other=0.0)
             if problem.packing is not None:  # the ends of the tile may be another sequence's NaN
                 is_own = _in_sequence(column + queries, job)
                 shift, delta = tl.where(is_own, shift, 0.0), tl.where(is_own, delta, 0.0)
 
-            products = inner_products(k, q, C)
-            dp = inner_products(v, do, C)
+            products, dp = inner_products(k, q, C), inner_products(v, do, C)  # (own, step)
             # Never taken. Where Triton sees one product feed another, it has both warp groups
             # compute all 64 rows. Behind a branch, each takes half of the columns.
             if C.own == 64 and C.warps == 8 and index < 0:
                 dp *= 2
-            scores, capped = score_tile(
-                products, None, problem, walk, job, head, column, flagged, C
-            )
-            p = weights(scores, shift[None, :], problem, C)
-            keep = kept(p, problem, job, random, column, C)
-            used = drop(p, keep, problem)
-            dv = add_product(dv, used, do, C)
-            ds = product_gradient(
-                p, dp, delta[None, :], capped, keep, None, problem, job, column, C
-            )
+            p, capped, keep = recompute(products, None, shift[None, :], step, C)
+            dv = add_product(dv, drop(p, keep, problem), do, C)
+            ds = product_gradient(p, dp, delta[None, :], capped, keep, None, step, C)
             dk = add_product(dk, ds, q, C)
 
-    dk, dv = finish_keys(dk * problem.scale, problem, job), finish_values(dv, problem, job)
+    dk, dv = finish_gradients(dk, dv, problem, job)
     store_own(key_grad.whole, key_grad.partial, job, 0, dk, C.head_dim, C)
     store_own(value_grad.whole, value_grad.partial, job, 0, dv, C.value_dim, C)
+
+
+@triton.jit
+def recompute(
+    products: tl.tensor, bias: tl.tensor, shift: tl.tensor, step: Step, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The forward pass's weights, the soft cap's tanh, and what dropout kept."""
+    scores, capped = score_tile(products, bias, step, C)
+    return weights(scores, shift, step.problem.scoring, C), capped, kept(scores, step, C)
 
 
 @triton.jit
@@ -139,24 +139,23 @@ def product_gradient(
     capped: tl.tensor,
     keep: tl.tensor,
     bias_grad: View,
-    problem: Problem,
-    job: TileJob,
-    column: tl.tensor,
+    step: Step,
     C: tl.constexpr,
 ) -> tl.tensor:
     """The gradient of scale * q·k for one tile. The bias's is written on the way."""
+    problem = step.problem
     if problem.dropout is not None:
         dp = drop(dp * problem.dropout.boost, keep, problem)
     ds = p * (dp - delta)
     if bias_grad is not None:
-        pointers, exists = bias_tile(bias_grad, ds, problem, job, job.head, column, C)
+        pointers, exists = bias_tile(bias_grad, ds, step, C)
         if problem.packing is not None:  # a row of NaN must not spill into the next sequence
-            ds = tl.where(_in_sequence(column + indices(ds, 1), job)[None, :], ds, 0.0)
+            ds = tl.where(_in_sequence(step.column + indices(ds, 1), step.job)[None, :], ds, 0.0)
         if C.shared_bias_grad:
             tl.atomic_add(pointers, ds, mask=exists, sem="relaxed")
         else:
             tl.store(pointers, ds.to(pointers.dtype.element_ty), mask=exists)
-    if problem.softcap is not None and capped is not None:
+    if problem.scoring.softcap is not None and capped is not None:
         ds *= 1 - capped * capped
     return ds
 
@@ -167,18 +166,18 @@ def _in_sequence(columns: tl.tensor, job: TileJob) -> tl.tensor:
 
 
 @triton.jit
-def finish_keys(grad: tl.tensor, problem: Problem, job: TileJob) -> tl.tensor:
+def finish_gradients(dk: tl.tensor, dv: tl.tensor, problem: Problem, job: TileJob) -> tl.tuple:
+    if problem.dropout is not None:
+        dv *= problem.dropout.boost
+    return _existing(dk * problem.scoring.scale, problem, job), _existing(dv, problem, job)
+
+
+@triton.jit
+def _existing(grad: tl.tensor, problem: Problem, job: TileJob) -> tl.tensor:
     if problem.lengths is not None:  # keys that do not exist were not hidden, and are written
         rows = job.start + indices(grad, 0)[:, None]
         grad = tl.where((rows >= job.row_low) & (rows < job.row_high), grad, 0.0)
     return grad
-
-
-@triton.jit
-def finish_values(grad: tl.tensor, problem: Problem, job: TileJob) -> tl.tensor:
-    if problem.dropout is not None:
-        grad *= problem.dropout.boost
-    return finish_keys(grad, problem, job)
 
 
 @triton.jit
@@ -189,12 +188,12 @@ def prepare_rows(
     rows = job.start + indices(delta, 0)
     exists = rows < job.row_high
     places = (job.batch * problem.heads + job.head).to(tl.int64) * problem.q_len + rows
-    lse = tl.load(statistics.lse + places, mask=exists, other=NEVER)
+    lse = tl.load(statistics.lse + places, mask=exists, other=NEG_INF)
     if problem.packing is not None:  # a spare row's gradient may be NaN, and a sink would sum it
         delta = tl.where(job.column_low < job.column_high, delta, 0.0)
     if statistics.lse_grad is not None:
         delta -= tl.load(statistics.lse_grad + places, mask=exists, other=0.0)
-    delta = tl.where(lse == NEVER, 0.0, delta)
+    delta = tl.where(lse == NEG_INF, 0.0, delta)
     shift = shift_of_lse(lse, C)
     shifts, deltas = prepared_rows(statistics.prepared, job, job.head)
     is_padding = (rows >= problem.q_len) & (rows < tl.cdiv(problem.q_len, 4) * 4)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..._runtime.launch import View
 from ..arguments import Problem, Splits, Walk
-from .geometry import TileJob, begin_walk, find_job, take_step
+from .geometry import Step, TileJob, begin_walk, find_job, take_step
 from .memory import (
     Source,
     indices,
@@ -21,28 +21,19 @@ from .memory import (
     tile_pointers,
 )
 from .products import add_product, as_factor, inner_products
-from .scores import (
-    NEVER,
-    as_shift,
-    drop,
-    dropout_keys,
-    exp_of_shift,
-    from_shift,
-    kept,
-    score_tile,
-    shifted_weights,
-)
+from .scores import NEG_INF, drop, dropout_keys, kept, score_tile
+from .softmax import in_natural_units, merge_parts, normalize, online_softmax
 
 
 class Results(NamedTuple):
     """Where rows go. A gradient has no LSE, and a walk without splits has no partial results."""
 
-    whole: Any  # View
-    partial: Any = None  # View, float32 (batch, heads, slots * own, dim)
-    lse: Any = None
-    partial_lse: Any = None
-    partial_rows: Any = 0
-    sinks: Any = None
+    whole: View
+    partial: View | None = None  # float32 (batch, heads, slots * own, dim)
+    lse: tl.tensor | None = None
+    partial_lse: tl.tensor | None = None
+    partial_rows: int = 0
+    sinks: tl.tensor | None = None
 
 
 class MergeVariant(NamedTuple):
@@ -70,22 +61,23 @@ def attend(
     random = dropout_keys(problem, job, job.head)
     kv_head = job.head // problem.group
     first_dim = tl.program_id(1) * C.value_width if C.value_width < C.value_dim else 0
-    q = as_factor(load_own(query, job, C.head_dim, C.head_width, C), C)
+    q = as_factor(load_own(query, job, C.head_dim, C.head_width, C), C)  # (own, head_width)
 
-    peak = tl.full([C.own], NEVER, tl.float32)
-    total = tl.zeros([C.own], tl.float32)
+    row_max = tl.full([C.own], NEG_INF, tl.float32)
+    row_sum = tl.zeros([C.own], tl.float32)
     out = tl.zeros([C.own, C.value_width], tl.float32)
     for index in range(steps):
         column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+        step = Step(problem, walk, job, job.head, random, column, flagged)
+        # (step, head_width)
         k = load_step(key, job, kv_head, column, 0, C.head_dim, C.head_width, C)
-        products = inner_products(q, k, C)
-        p, decay, peak, total = softmax_step(
-            products, None, peak, total, problem, walk, job, random, column, flagged, C
-        )
+        products = inner_products(q, k, C)  # (own, step)
+        p, alpha, row_max, row_sum = softmax_step(products, None, row_max, row_sum, step, C)
+        # (step, value_width)
         v = load_step(value, job, kv_head, column, first_dim, C.value_dim, C.value_width, C)
-        out = add_product(out * decay[:, None], p, v, C)
+        out = add_product(out * alpha[:, None], p, v, C)
 
-    out *= finish_rows(peak, total, results, problem, job, C)[:, None]
+    out *= finish_rows(row_max, row_sum, results, problem, job, C)[:, None]
     store_own(results.whole, results.partial, job, first_dim, out, C.value_dim, C)
 
 
@@ -93,31 +85,21 @@ def attend(
 def softmax_step(
     products: tl.tensor,
     bias: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
-    problem: Problem,
-    walk: Walk,
-    job: TileJob,
-    random: tl.tuple,
-    column: tl.tensor,
-    flagged: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    step: Step,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """One tile's weights, the factor for what came before it, and the new peak and total."""
-    scores = score_tile(products, bias, problem, walk, job, job.head, column, flagged, C)[0]
-    new_peak = tl.maximum(peak, as_shift(tl.max(scores, 1), problem, C))
-    shift = _finite(new_peak)
-    p = shifted_weights(scores, shift, problem, C)
-    decay = exp_of_shift(peak - shift, C)
-    total = total * decay + tl.sum(p, 1)
-    p = drop(p, kept(p, problem, job, random, column, C), problem)
-    return p, decay, new_peak, total
+    """`online_softmax`, from a tile of q·k to the weights that dropout leaves."""
+    scores = score_tile(products, bias, step, C)[0]
+    p, alpha, row_max, row_sum = online_softmax(scores, row_max, row_sum, step.problem.scoring, C)
+    return drop(p, kept(p, step, C), step.problem), alpha, row_max, row_sum
 
 
 @triton.jit
 def finish_rows(
-    peak: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     results: Results,
     problem: Problem,
     job: TileJob,
@@ -126,29 +108,29 @@ def finish_rows(
     """Write the LSE, and return the factor that normalises the output."""
     if problem.bias is not None:
         # What such a row sees depends on which tiles were skipped, so it counts as empty.
-        total = tl.where(peak <= problem.padding_level, total * 0, total)
-    factor, lse = _normalize(from_shift(peak, problem, C), total)
-    if problem.dropout is not None:
-        factor *= problem.dropout.boost
-    rows = job.start + indices(peak, 0)
+        row_max = tl.where(row_max <= problem.padding_level, NEG_INF, row_max)
+        row_sum = tl.where(row_max == NEG_INF, row_sum * 0, row_sum)
+    row_max = in_natural_units(row_max, problem.scoring, C)
+    rows = job.start + indices(row_max, 0)
     if results.partial is not None and job.slot >= 0:
+        factor, lse = normalize(row_max, row_sum, None, job.head)
         lses = row_statistics(
             results.partial_lse, job.batch, job.head, problem.heads, results.partial_rows
         )
         tl.store(lses + job.slot * C.own + rows % C.own, lse)
     else:
-        factor, lse = _add_sink(factor, lse, results.sinks, job.head)
+        factor, lse = normalize(row_max, row_sum, results.sinks, job.head)
         if results.lse is not None:
             lses = row_statistics(results.lse, job.batch, job.head, problem.heads, problem.q_len)
             tl.store(lses + rows, lse, mask=rows < job.row_high)
-    return factor
+    return factor if problem.dropout is None else factor * problem.dropout.boost
 
 
 @triton.jit
 def merge(
     results: Results, splits: Splits, heads: tl.tensor, length: tl.tensor, C: tl.constexpr
 ) -> None:
-    """Join the parts of split rows: weighted by their LSEs if they have them, or else summed."""
+    """Join the parts of split rows: out by their LSEs if they have them, or else summed."""
     member, split = tl.program_id(0) // splits.count, tl.program_id(0) % splits.count
     batch, head = member // heads, member % heads
     item = splits.table + 3 * (batch * splits.batch_stride + head * splits.head_stride + split)
@@ -156,55 +138,25 @@ def merge(
     first_slot, slots = tl.load(item + 1), tl.load(item + 2)
     rows, dims = tl.arange(0, C.rows), tl.arange(0, C.width)[None, :]
 
-    peak = tl.full([C.rows], NEVER, tl.float32)
-    total = tl.zeros([C.rows], tl.float32)
+    row_max = tl.full([C.rows], NEG_INF, tl.float32)
+    row_sum = tl.zeros([C.rows], tl.float32)
     out = tl.zeros([C.rows, C.width], tl.float32)
     for slot in tl.range(first_slot, first_slot + slots, num_stages=4):
         source = slot * C.own + tl.program_id(1) * C.rows
         pointers = tile_pointers(results.partial, batch, head, source, rows[:, None], dims)
-        part = tl.load(pointers, mask=dims < C.dim, other=0.0)
+        part = tl.load(pointers, mask=dims < C.dim, other=0.0)  # (rows, width)
         if results.partial_lse is not None:
             lses = row_statistics(results.partial_lse, batch, head, heads, results.partial_rows)
             part_lse = tl.load(lses + source + rows)
-            new_peak = tl.maximum(peak, part_lse)
-            decay, share = tl.exp(peak - _finite(new_peak)), tl.exp(part_lse - _finite(new_peak))
-            peak, total = new_peak, total * decay + share
-            out = out * decay[:, None] + part * share[:, None]
+            shares, row_max, row_sum = merge_parts((row_max, part_lse), (row_sum, 1.0))
+            out = out * shares[0][:, None] + part * shares[1][:, None]
         else:
             out += part
 
     if results.partial_lse is not None:
-        factor, lse = _normalize(peak, total)
-        factor, lse = _add_sink(factor, lse, results.sinks, head)
+        factor, lse = normalize(row_max, row_sum, results.sinks, head)
         out *= factor[:, None]
         if results.lse is not None:
             lses = row_statistics(results.lse, batch, head, heads, length)
             tl.store(lses + start + rows, lse, mask=start + rows < length)
     store_rows(results.whole, batch, head, start, length, 0, out, C.dim)
-
-
-@triton.jit
-def _finite(peak: tl.tensor) -> tl.tensor:
-    """A shift that gives a row with no key yet weights of zero, and not NaN."""
-    return tl.where(peak == NEVER, 0.0, peak)
-
-
-@triton.jit
-def _normalize(peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """1 / total and the LSE, which are 0 and -inf for an empty row."""
-    is_empty = total == 0
-    total = tl.where(is_empty, 1.0, total)
-    return tl.where(is_empty, 0.0, 1 / total), tl.where(is_empty, NEVER, peak + tl.log(total))
-
-
-@triton.jit
-def _add_sink(
-    factor: tl.tensor, lse: tl.tensor, sinks: tl.tensor, head: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    if sinks is not None:
-        sink = tl.load(sinks + head).to(tl.float32)
-        peak = _finite(tl.maximum(lse, sink))
-        share = tl.exp(lse - peak)
-        inverse, lse = _normalize(peak, share + tl.exp(sink - peak))
-        factor *= share * inverse
-    return factor, lse

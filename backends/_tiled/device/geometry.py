@@ -2,44 +2,56 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..arguments import Lists, Problem, Walk
+from ..arguments import Lists, Packing, Problem, Walk
 
 
 class TileJob(NamedTuple):
     """One program's share. Positions are the tensors' own, and ranges exclude their ends."""
 
-    batch: Any
-    head: Any  # a key head if the program owns keys
-    rank: Any  # among the programs of that head
-    start: Any  # the first row of the tile
-    row_low: Any  # rows that exist
-    row_high: Any
-    store_high: Any  # rows below this are written
-    column_low: Any  # columns that exist
-    column_high: Any
-    offset: Any  # query i sits at key i + offset
-    band_low: Any  # row r sees columns r + band_low to r + band_high, both included
-    band_high: Any
-    slot: Any  # for a partial result, or -1
+    batch: tl.tensor
+    head: tl.tensor  # a key head if the program owns keys
+    rank: tl.tensor  # among the programs of that head
+    start: tl.tensor  # the first row of the tile
+    row_low: tl.tensor  # rows that exist
+    row_high: tl.tensor
+    store_high: tl.tensor  # rows below this are written
+    column_low: tl.tensor  # columns that exist
+    column_high: tl.tensor
+    offset: tl.tensor  # query i sits at key i + offset
+    band_low: tl.tensor  # row r sees columns r + band_low to r + band_high, both included
+    band_high: tl.tensor
+    slot: tl.tensor  # for a partial result, or -1
 
 
 class Place(NamedTuple):
     """The part of a `TileJob` that takes divisions and loads to find."""
 
-    batch: Any
-    head: Any
-    rank: Any
-    start: Any
-    slot: Any
-    q_low: Any
-    q_high: Any
-    k_low: Any
-    k_high: Any
+    batch: tl.tensor
+    head: tl.tensor
+    rank: tl.tensor
+    start: tl.tensor
+    slot: tl.tensor
+    q_low: tl.tensor
+    q_high: tl.tensor
+    k_low: tl.tensor
+    k_high: tl.tensor
+
+
+class Step(NamedTuple):
+    """One tile of a job's walk."""
+
+    problem: Problem
+    walk: Walk
+    job: TileJob
+    head: tl.tensor  # of the queries
+    random: tl.tuple  # that head's `dropout_keys`
+    column: tl.tensor  # the first of the tile
+    flagged: tl.tensor
 
 
 @triton.jit
@@ -54,15 +66,15 @@ def locate(problem: Problem, walk: Walk, program: tl.tensor, C: tl.constexpr) ->
         slot = tl.load(item + 3)
 
     if problem.packing is not None:
-        start, q_low, q_high, k_low, k_high = _packed_tile(problem, tile, C)
+        start, q_low, q_high, k_low, k_high = _packed_tile(problem, problem.packing, tile, C)
     else:
         start = tile * C.own
         q_low, q_high = 0, problem.q_len
         k_low, k_high = 0, problem.kv_len
         if problem.lengths is not None:
-            k_high = _clamp(tl.load(problem.lengths + batch), 0, problem.kv_len)
+            k_high = clamp(tl.load(problem.lengths + batch), 0, problem.kv_len)
         if problem.starts is not None:
-            k_low = _clamp(tl.load(problem.starts + batch), 0, k_high)
+            k_low = clamp(tl.load(problem.starts + batch), 0, k_high)
     return Place(batch, head, rank, start, slot, q_low, q_high, k_low, k_high)
 
 
@@ -109,10 +121,8 @@ def begin_walk(
         first, steps = tl.load(item + 1), tl.load(item + 2)
         entry = tl.load(walk.lists.entries + first, mask=steps > 0, other=0)
     else:
-        top, bottom = (
-            tl.maximum(job.start, job.row_low),
-            tl.minimum(job.start + C.own, job.row_high),
-        )
+        top = tl.maximum(job.start, job.row_low)
+        bottom = tl.minimum(job.start + C.own, job.row_high)
         first = tl.maximum(job.column_low, top + job.band_low)
         end = tl.minimum(job.column_high, bottom + job.band_high)
         is_empty = (top >= bottom) | (first >= end)
@@ -183,7 +193,7 @@ def _item(lists: Lists, batch: tl.tensor, head: tl.tensor, rank: tl.tensor) -> t
 
 @triton.jit
 def _packed_tile(
-    problem: Problem, tile: tl.tensor, C: tl.constexpr
+    problem: Problem, packing: Packing, tile: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The first row of a tile, and its sequence's queries and keys.
 
@@ -191,7 +201,6 @@ def _packed_tile(
     however uneven the lengths are. Rows before the first sequence and after the last count as
     two more sequences, with nothing to attend, so that they get their zeros.
     """
-    packing = problem.packing
     cuts = packing.cu_k if C.owns_keys else packing.cu_q
     total = problem.kv_len if C.owns_keys else problem.q_len
     sequence = 0
@@ -220,9 +229,9 @@ def _cut(cuts: tl.tensor, index: tl.tensor, sequences: tl.tensor, total: tl.tens
     """Element `index` of (0, *cuts, total), held within the tensor."""
     inside = (index > 0) & (index <= sequences + 1)
     cut = tl.load(cuts + index - 1, mask=inside, other=0)
-    return tl.where(index > sequences + 1, total, _clamp(cut, 0, total))
+    return tl.where(index > sequences + 1, total, clamp(cut, 0, total))
 
 
 @triton.jit
-def _clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(value, low), high)

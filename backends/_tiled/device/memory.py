@@ -70,34 +70,16 @@ def load_step(
     C: tl.constexpr,
 ) -> tl.tensor:
     """One step's rows of a walked tensor, (step, WIDTH). What does not exist reads as zero."""
-    if C.planes:
-        tile = ()
-        for index in tl.static_range(PLANES):
-            plane = PLANES * head + index
-            part = _load_walked(tensor, job, plane, start, first_dim, DIM, WIDTH, C)
-            tile += (part,)  # type: ignore[assignment]
-    else:
-        tile = _load_walked(tensor, job, head, start, first_dim, DIM, WIDTH, C)
-    return tile
-
-
-@triton.jit
-def _load_walked(
-    tensor: Source,
-    job: TileJob,
-    head: tl.tensor,
-    start: tl.tensor,
-    first_dim: tl.tensor,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    C: tl.constexpr,
-) -> tl.tensor:
-    if C.tma:
-        tile = tensor.load([job.batch, head, start, first_dim]).reshape(C.step, WIDTH)
-    else:
-        low, high = job.column_low, job.column_high
-        tile = load_rows(tensor, job.batch, head, start, low, high, first_dim, C.step, DIM, WIDTH)
-    return tile
+    parts: tl.tuple = ()
+    batch, low, high = job.batch, job.column_low, job.column_high
+    for index in tl.static_range(PLANES if C.planes else 1):
+        own = PLANES * head + index if C.planes else head
+        if C.tma:
+            part = tensor.load([batch, own, start, first_dim]).reshape(C.step, WIDTH)
+        else:
+            part = load_rows(tensor, batch, own, start, low, high, first_dim, C.step, DIM, WIDTH)
+        parts += (part,)
+    return parts if C.planes else parts[0]
 
 
 @triton.jit

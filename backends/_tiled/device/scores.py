@@ -1,150 +1,88 @@
-"""Device code: from one tile of q·k to its softmax weights. All three kernels share it."""
+"""Device code: from one tile of q·k to its scores, and which of its weights dropout keeps."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..._runtime.launch import View
-from ..arguments import WORD, Bits, Problem, Walk
-from .geometry import TileJob
+from ..arguments import WORD, Bits, Problem, Scoring
+from .geometry import Step, TileJob
 from .memory import indices, tile_pointers
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-NEVER = tl.constexpr(-math.inf)
+NEG_INF = tl.constexpr(-math.inf)
 _WORD = tl.constexpr(WORD)
-_COARSE = tl.constexpr(2.0**24)  # from here a float32 has no fraction
-_MANTISSA = tl.constexpr(2**23 - 1)
+
+
+class Positions(NamedTuple):
+    """Whose score each element of a tile is. Every field broadcasts over the tile."""
+
+    batch: tl.tensor
+    head: tl.tensor
+    query: tl.tensor
+    key: tl.tensor
+    offset: tl.tensor  # query i sits at key i + offset
 
 
 @triton.jit
-def score_tile(
+def score_step(
     products: tl.tensor,
     bias: tl.tensor,
-    problem: Problem,
-    walk: Walk,
-    job: TileJob,
-    head: tl.tensor,
-    column: tl.tensor,
-    flagged: tl.tensor,
+    at: Positions,
+    scoring: Scoring,
+    mask: tl.constexpr,
+    mask_arguments: tl.tuple,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Scores for `weights`, with -inf where hidden; and the soft cap's tanh, if there is one.
+    """Scale, cap, ALiBi, bias and mask, for every kernel. Also returns the soft cap's tanh.
 
-    `bias` is the bias's tile, if the caller has read it already.
+    `mask(scores, mask_arguments, C)` writes -inf where a key is hidden: each kernel has its own
+    way to skip that for most tiles. Unless `C.natural`, the scores still lack their `gain`.
     """
     capped = products
-    if problem.softcap is not None:
-        capped = tanh(products * (problem.scale / problem.softcap), C.fast_tanh)
-    scores = capped
-    if C.natural:
-        scores *= _gain(problem)
-    if problem.slopes is not None:
-        slope = tl.load(problem.slopes.pointer + job.batch * problem.slopes.batch_stride + head)
-        queries, keys = _positions(scores, job, column, C)
-        scores -= slope.to(tl.float32) * tl.abs(queries + job.offset - keys).to(tl.float32)
-    if C.bias_tiles:
+    if scoring.softcap is not None:
+        capped = _tanh(products * (scoring.scale / scoring.softcap), C.fast_tanh)
+    scores = capped * gain(scoring) if C.natural else capped
+    if scoring.slopes is not None:
+        slope = tl.load(scoring.slopes + at.batch * scoring.slopes_stride + at.head)
+        scores -= slope.to(tl.float32) * tl.abs(at.query + at.offset - at.key).to(tl.float32)
+    if bias is not None:
         scores += bias.to(tl.float32)
-    elif C.bias_by_key:
-        keys = _positions(scores, job, column, C)[1]
-        pointers = tile_pointers(problem.bias, job.batch, head, column, 0, keys)
-        exists = keys < tl.cdiv(problem.kv_len, 8) * 8
-        scores += tl.load(pointers, mask=exists, other=0.0).to(tl.float32)
-    elif problem.bias is not None:
-        pointers, exists = bias_tile(problem.bias, scores, problem, job, head, column, C)
-        scores += tl.load(pointers, mask=exists, other=0.0).to(tl.float32)
-    return _hide(scores, walk, job, head, column, flagged, C), capped
+    return mask(scores, mask_arguments, C), capped
 
 
 @triton.jit
-def as_shift(scores: tl.tensor, problem: Problem, C: tl.constexpr) -> tl.tensor:
-    """Each row's top score in the units of the shift that `shifted_weights` subtracts."""
-    if not C.natural:
-        usual, exact = _gains_for_exp2(problem)
-        scores = tl.where(tl.abs(scores * usual) < _COARSE, scores * usual, scores * exact)
-    return scores
+def gain(scoring: Scoring) -> tl.tensor:
+    return scoring.scale if scoring.softcap is None else scoring.softcap
 
 
 @triton.jit
-def from_shift(shift: tl.tensor, problem: Problem, C: tl.constexpr) -> tl.tensor:
-    """Undo `as_shift`, to natural units."""
-    if not C.natural:
-        exact = _gains_for_exp2(problem)[1]
-        shift *= tl.where(tl.abs(shift) < _COARSE, 1 / LOG2_E, _gain(problem) / exact)
-    return shift
+def score_tile(products: tl.tensor, bias: tl.tensor, step: Step, C: tl.constexpr) -> tl.tuple:
+    """`score_step` for an (own, step) tile of a walk. `bias` is its tile, if TMA brought it."""
+    problem, at = step.problem, _positions(products, step, C)
+    if C.bias_by_key:
+        pointers = tile_pointers(problem.bias, at.batch, at.head, step.column, 0, at.key)
+        bias = tl.load(pointers, mask=at.key < tl.cdiv(problem.kv_len, 8) * 8, other=0.0)
+    elif problem.bias is not None and not C.bias_tiles:
+        pointers, exists = bias_tile(problem.bias, products, step, C)
+        bias = tl.load(pointers, mask=exists, other=0.0)
+    return score_step(products, bias, at, problem.scoring, _mask_tile, step, C)
 
 
 @triton.jit
-def shifted_weights(
-    scores: tl.tensor, shift: tl.tensor, problem: Problem, C: tl.constexpr
-) -> tl.tensor:
-    """exp(score - shift), with a shift for each row.
-
-    Without a bias this is one multiply-add and an exp2. With one, scores may be so large that
-    scaling them before the subtraction would round the difference away.
-    """
-    if not C.natural:
-        usual, exact = _gains_for_exp2(problem)
-        scores *= tl.where(tl.abs(shift) < _COARSE, usual, exact)[:, None]
-    return exp_of_shift(scores - shift[:, None], C)
-
-
-@triton.jit
-def _gains_for_exp2(problem: Problem) -> tuple[tl.tensor, tl.tensor]:
-    """The factor from a score to an exponent, and the next power of two.
-
-    A multiply-add leaves the shift's rounding error in the exponent, where past `_COARSE` it
-    could overflow a weight. The power of two leaves none, and serves as well there: the rounding
-    of a score already changes its weight by as much.
-    """
-    usual = _gain(problem) * LOG2_E
-    return usual, ((usual.to(tl.int32, bitcast=True) | _MANTISSA) + 1).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def exp_of_shift(shift: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.exp2(shift * LOG2_E if C.natural else shift)
-
-
-@triton.jit
-def shift_of_lse(lse: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The shift that `weights` takes. An empty row's is +inf, which makes each weight zero.
-
-    A large LSE is too coarse to give its row's top weight back. So it is lowered by more than its
-    rounding error, and `weights` stops at 1.
-    """
-    shift = lse if C.natural else lse * LOG2_E
-    shift = tl.where(tl.abs(shift) < 2.0**15, shift, shift - tl.abs(shift) * 2.0**-21)
-    return tl.where(lse == NEVER, -NEVER, shift)
-
-
-@triton.jit
-def weights(scores: tl.tensor, shift: tl.tensor, problem: Problem, C: tl.constexpr) -> tl.tensor:
-    """exp(score - LSE), in the backward pass."""
-    exponent = (scores if C.natural else scores * (_gain(problem) * LOG2_E)) - shift
-    return exp_of_shift(tl.minimum(exponent, 0.0, tl.PropagateNan.ALL), C)
-
-
-@triton.jit
-def bias_tile(
-    tensor: View,
-    scores: tl.tensor,
-    problem: Problem,
-    job: TileJob,
-    head: tl.tensor,
-    column: tl.tensor,
-    C: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+def bias_tile(tensor: View, scores: tl.tensor, step: Step, C: tl.constexpr) -> tl.tuple:
     """Pointers to this step's tile of a bias or of its gradient, and which of them are valid."""
-    rows, columns = indices(scores, 0)[:, None], indices(scores, 1)[None, :]
+    job, rows, columns = step.job, indices(scores, 0)[:, None], indices(scores, 1)[None, :]
     if C.owns_keys:
-        first, queries, high, keys = column, columns, job.column_high, job.start + rows
+        first, queries, high, keys = step.column, columns, job.column_high, job.start + rows
     else:
-        first, queries, high, keys = job.start, rows, job.row_high, column + columns
-    exists = (queries < high - first) & (keys < tl.cdiv(problem.kv_len, 8) * 8)
-    return tile_pointers(tensor, job.batch, head, first, queries, keys), exists
+        first, queries, high, keys = job.start, rows, job.row_high, step.column + columns
+    exists = (queries < high - first) & (keys < tl.cdiv(step.problem.kv_len, 8) * 8)
+    return tile_pointers(tensor, job.batch, step.head, first, queries, keys), exists
 
 
 @triton.jit
@@ -159,25 +97,18 @@ def dropout_keys(problem: Problem, job: TileJob, head: tl.tensor) -> tuple[tl.te
 
 
 @triton.jit
-def kept(
-    scores: tl.tensor,
-    problem: Problem,
-    job: TileJob,
-    random: tl.tuple,
-    column: tl.tensor,
-    C: tl.constexpr,
-) -> tl.tensor:
+def kept(scores: tl.tensor, step: Step, C: tl.constexpr) -> tl.tensor:
     """What dropout keeps: a hash of seed, head, query and key, so it is the same for any tiles.
 
     Philox for each weight would cost several times the rest of the step.
     """
     keep = True
-    if problem.dropout is not None:
-        queries, keys = _positions(scores, job, column, C)
-        draws = _scramble(queries, random[0]) ^ _scramble(keys, random[1])
+    if step.problem.dropout is not None:
+        at = _positions(scores, step, C)
+        draws = _scramble(at.query, step.random[0]) ^ _scramble(at.key, step.random[1])
         draws *= 0x7FEB352D
         draws = (draws ^ (draws >> 15)) * 0x2C1B3C6D
-        keep = (draws >> 1).to(tl.int32) >= problem.dropout.threshold
+        keep = (draws >> 1).to(tl.int32) >= step.problem.dropout.threshold
     return keep
 
 
@@ -195,31 +126,17 @@ def _scramble(positions: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _positions(
-    scores: tl.tensor, job: TileJob, column: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The tile's queries and keys, shaped to broadcast over it."""
-    rows = job.start + indices(scores, 0)[:, None]
-    columns = column + indices(scores, 1)[None, :]
-    return columns if C.owns_keys else rows, rows if C.owns_keys else columns
+def _positions(scores: tl.tensor, step: Step, C: tl.constexpr) -> Positions:
+    rows = step.job.start + indices(scores, 0)[:, None]  # (own, 1)
+    columns = step.column + indices(scores, 1)[None, :]  # (1, step)
+    queries, keys = columns if C.owns_keys else rows, rows if C.owns_keys else columns
+    return Positions(step.job.batch, step.head, queries, keys, step.job.offset)
 
 
 @triton.jit
-def _gain(problem: Problem) -> tl.tensor:
-    return problem.scale if problem.softcap is None else problem.softcap
-
-
-@triton.jit
-def _hide(
-    scores: tl.tensor,
-    walk: Walk,
-    job: TileJob,
-    head: tl.tensor,
-    column: tl.tensor,
-    flagged: tl.tensor,
-    C: tl.constexpr,
-) -> tl.tensor:
+def _mask_tile(scores: tl.tensor, step: Step, C: tl.constexpr) -> tl.tensor:
     """Most tiles are wholly visible and pay only for a branch."""
+    walk, job, column = step.walk, step.job, step.column
     rows = job.start + indices(scores, 0)
     open_low = tl.maximum(job.column_low, job.start + scores.shape[0] - 1 + job.band_low)
     open_high = tl.minimum(job.column_high - 1, job.start + job.band_high)
@@ -228,20 +145,17 @@ def _hide(
         high = tl.minimum(job.column_high - 1, rows + job.band_high) - column
         fixed, by_lane = _column_parts(scores)
         inside = (fixed >= low[:, None] - by_lane) & (fixed <= high[:, None] - by_lane)
-        scores = tl.where(inside, scores, NEVER)
-    if walk.flagged_bits is not None and flagged:
-        scores = tl.where(
-            _read_bits(walk.flagged_bits, scores, job, head, column, C), scores, NEVER
-        )
+        scores = tl.where(inside, scores, NEG_INF)
+    if walk.flagged_bits is not None and step.flagged:
+        scores = tl.where(_read_bits(walk.flagged_bits, scores, step, C), scores, NEG_INF)
     if walk.bits is not None:
-        scores = tl.where(_read_bits(walk.bits, scores, job, head, column, C), scores, NEVER)
+        scores = tl.where(_read_bits(walk.bits, scores, step, C), scores, NEG_INF)
     return scores
 
 
 @triton.jit
-def _read_bits(
-    bits: Bits, scores: tl.tensor, job: TileJob, head: tl.tensor, column: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
+def _read_bits(bits: Bits, scores: tl.tensor, step: Step, C: tl.constexpr) -> tl.tensor:
+    job, head, column = step.job, step.head, step.column
     rows = job.start + indices(scores, 0)
     corner = job.batch.to(tl.int64) * bits.batch_stride + head.to(tl.int64) * bits.head_stride
     corner += (column // _WORD).to(tl.int64) * bits.word_stride
@@ -268,7 +182,7 @@ def _column_parts(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+def _tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST:  # good to 11 bits, as a 16-bit score is at best
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:

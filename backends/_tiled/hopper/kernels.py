@@ -17,11 +17,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..._runtime.launch import View
 from ..arguments import Problem, Walk
-from ..device.backward import Statistics, finish_keys, finish_values, prepare_rows, product_gradient
+from ..device import backward
+from ..device.backward import Statistics, product_gradient, recompute
 from ..device.forward import Results, finish_rows, softmax_step
-from ..device.geometry import begin_walk, job_at, steps_in_reach, take_step
+from ..device.geometry import Step, begin_walk, job_at, steps_in_reach, take_step
 from ..device.memory import Source
-from ..device.scores import NEVER, drop, dropout_keys, kept, score_tile, weights
+from ..device.scores import NEG_INF, drop, dropout_keys
 from .pipeline import (
     ROWS,
     Pipeline,
@@ -123,65 +124,66 @@ def _attend(
     """
     by_row: tl.constexpr = gl.SliceLayout(1, product_layout(C.step))
     dtype: tl.constexpr = pipeline.first.tiles.dtype
-    turn, tick = 0, 0
+    turn, count = 0, 0
     place = receive_place(pipeline, turn, C)
     while place.batch >= 0:
         job = job_at(problem, place, GROUP * ROWS, C)
         first, steps, entry = begin_walk(problem, walk, job_at(problem, place, 0, C), job.head, C)
         random = dropout_keys(problem, job, job.head)
-        q = own_tile(pipeline, 0, turn, GROUP, C)
-        peak = gl.full([ROWS], NEVER, gl.float32, by_row)
-        total = gl.zeros([ROWS], gl.float32, by_row)
+        q = own_tile(pipeline, 0, turn, GROUP, C)  # (ROWS, head_width)
+        row_max = gl.full([ROWS], NEG_INF, gl.float32, by_row)
+        row_sum = gl.zeros([ROWS], gl.float32, by_row)
         out = zeros(C.value_width)
         if C.own > 2 * ROWS:
             needed = steps_in_reach(walk, job, first, steps, ROWS, C)
             for index in range(needed):
                 column, flagged, entry = take_step(walk, first, steps, index, entry, C)
-                pending = begin_product(q, receive(pipeline.first, tick))
-                products = warpgroup_mma_wait(0, [pending])
-                release(pipeline.first, tick)
-                p, decay, peak, total = softmax_step(
-                    products, None, peak, total, problem, walk, job, random, column, flagged, C
-                )
-                out = _add_values(pipeline, tick, as_operand(p, dtype, C.value_width), decay, out)
-                tick += 1
+                pending = begin_product(q, receive(pipeline.first, count))
+                products = warpgroup_mma_wait(0, [pending])  # (ROWS, step)
+                release(pipeline.first, count)
+                step = Step(problem, walk, job, job.head, random, column, flagged)
+                p, alpha, row_max, row_sum = softmax_step(products, None, row_max, row_sum, step, C)
+                out = _add_values(pipeline, count, as_operand(p, dtype, C.value_width), alpha, out)
+                count += 1
             release(pipeline.own, turn)
-            tick = pass_over(pipeline, tick, steps - needed)
+            count = pass_over(pipeline, count, steps - needed)
         elif steps > 0:
             column, flagged, entry = take_step(walk, first, steps, 0, entry, C)
-            k = receive(pipeline.first, tick)
+            k = receive(pipeline.first, count)  # (step, head_width)
             pending = begin_product(q, k)
-            bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
-            products = warpgroup_mma_wait(0, [pending])
-            release(pipeline.first, tick)
-            p, decay, peak, total = softmax_step(
-                products, bias, peak, total, problem, walk, job, random, column, flagged, C
+            bias = bias_of(pipeline, count, GROUP, C) if C.bias_tiles else None
+            products = warpgroup_mma_wait(0, [pending])  # (ROWS, step)
+            release(pipeline.first, count)
+            first_step = Step(problem, walk, job, job.head, random, column, flagged)
+            p, alpha, row_max, row_sum = softmax_step(
+                products, bias, row_max, row_sum, first_step, C
             )
             used = as_operand(p, dtype, C.value_width)
             for index in range(1, steps):
                 column, flagged, entry = take_step(walk, first, steps, index, entry, C)
-                k = receive(pipeline.first, tick + 1)
+                k = receive(pipeline.first, count + 1)  # (step, head_width)
                 pending = begin_product(q, k)
-                out *= along_rows(decay, out)
-                summing = warpgroup_mma(used, receive(pipeline.second, tick), out, is_async=True)
-                next_bias = bias_of(pipeline, tick + 1, GROUP, C) if C.bias_tiles else None
-                products = warpgroup_mma_wait(1, [pending])
-                release(pipeline.first, tick + 1)
-                p, decay, peak, total = softmax_step(
-                    products, next_bias, peak, total, problem, walk, job, random, column, flagged, C
+                out *= along_rows(alpha, out)
+                summing = warpgroup_mma(used, receive(pipeline.second, count), out, is_async=True)
+                later = bias_of(pipeline, count + 1, GROUP, C) if C.bias_tiles else None
+                products = warpgroup_mma_wait(1, [pending])  # (ROWS, step)
+                release(pipeline.first, count + 1)
+                step = Step(problem, walk, job, job.head, random, column, flagged)
+                p, alpha, row_max, row_sum = softmax_step(
+                    products, later, row_max, row_sum, step, C
                 )
-                keep_order(pipeline.second, tick)
+                keep_order(pipeline.second, count)
                 out, p, used = warpgroup_mma_wait(0, [summing, p, used])
-                release(pipeline.second, tick)
+                release(pipeline.second, count)
                 used = as_operand(p, dtype, C.value_width)
-                tick += 1
+                count += 1
             release(pipeline.own, turn)
-            out = _add_values(pipeline, tick, used, decay, out)
-            tick += 1
+            out = _add_values(pipeline, count, used, alpha, out)
+            count += 1
         else:
             release(pipeline.own, turn)
 
-        out *= along_rows(finish_rows(peak, total, results, problem, job, C), out)
+        out *= along_rows(finish_rows(row_max, row_sum, results, problem, job, C), out)
         store(results, pipeline, job, out, C.value_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)
@@ -189,12 +191,12 @@ def _attend(
 
 @gluon.jit
 def _add_values(
-    pipeline: Pipeline, tick: tl.tensor, used: tl.tensor, decay: tl.tensor, out: tl.tensor
+    pipeline: Pipeline, count: tl.tensor, used: tl.tensor, alpha: tl.tensor, out: tl.tensor
 ) -> tl.tensor:
-    out *= along_rows(decay, out)
-    summing = warpgroup_mma(used, receive(pipeline.second, tick), out, is_async=True)
+    out *= along_rows(alpha, out)
+    summing = warpgroup_mma(used, receive(pipeline.second, count), out, is_async=True)
     out, used = warpgroup_mma_wait(0, [summing, used])
-    release(pipeline.second, tick)
+    release(pipeline.second, count)
     return out
 
 
@@ -209,43 +211,38 @@ def _query_gradient(
 ) -> None:
     statistics, query_grad, bias_grad = arguments[0], arguments[1], arguments[2]
     operand: tl.constexpr = operand_layout(C.step)
-    turn, tick = 0, 0
+    turn, count = 0, 0
     place = receive_place(pipeline, turn, C)
     while place.batch >= 0:
         job = job_at(problem, place, GROUP * ROWS, C)
         first, steps, entry = begin_walk(problem, walk, job_at(problem, place, 0, C), job.head, C)
         random = dropout_keys(problem, job, job.head)
         q, do = own_tile(pipeline, 0, turn, GROUP, C), own_tile(pipeline, 1, turn, GROUP, C)
-        o = own_tile(pipeline, 2, turn, GROUP, C).load(operand)
+        o = own_tile(pipeline, 2, turn, GROUP, C).load(operand)  # (ROWS, value_width)
         delta = gl.sum(o.to(gl.float32) * do.load(operand).to(gl.float32), 1)
         delta = gl.convert_layout(delta, gl.SliceLayout(1, product_layout(C.step)))
-        shift, delta = prepare_rows(delta, statistics, problem, job, C)
+        shift, delta = backward.prepare_rows(delta, statistics, problem, job, C)
 
         dq = zeros(C.head_width)
         for index in range(steps):
             column, flagged, entry = take_step(walk, first, steps, index, entry, C)
-            k = receive(pipeline.first, tick)
+            k = receive(pipeline.first, count)  # (step, head_width)
             pending = begin_product(q, k)
-            pending_dp = begin_product(do, receive(pipeline.second, tick))
-            bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
-            products = warpgroup_mma_wait(1, [pending])
-            scores, capped = score_tile(
-                products, bias, problem, walk, job, job.head, column, flagged, C
-            )
-            p = weights(scores, shift[:, None], problem, C)
-            keep = kept(p, problem, job, random, column, C)
-            keep_order(pipeline.second, tick)
+            pending_dp = begin_product(do, receive(pipeline.second, count))
+            bias = bias_of(pipeline, count, GROUP, C) if C.bias_tiles else None
+            products = warpgroup_mma_wait(1, [pending])  # (ROWS, step)
+            step = Step(problem, walk, job, job.head, random, column, flagged)
+            p, capped, keep = recompute(products, bias, shift[:, None], step, C)
+            keep_order(pipeline.second, count)
             dp, p = warpgroup_mma_wait(0, [pending_dp, p])
-            release(pipeline.second, tick)
-            ds = product_gradient(
-                p, dp, delta[:, None], capped, keep, bias_grad, problem, job, column, C
-            )
+            release(pipeline.second, count)
+            ds = product_gradient(p, dp, delta[:, None], capped, keep, bias_grad, step, C)
             used = as_operand(ds, k.dtype, C.head_width)
             dq, used = warpgroup_mma_wait(0, [warpgroup_mma(used, k, dq, is_async=True), used])
-            release(pipeline.first, tick)
-            tick += 1
+            release(pipeline.first, count)
+            count += 1
         release(pipeline.own, turn)
-        dq *= problem.scale
+        dq *= problem.scoring.scale
         store(query_grad, pipeline, job, dq, C.head_dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)
@@ -261,14 +258,14 @@ def _key_gradients(
     C: tl.constexpr,
 ) -> None:
     by_column: tl.constexpr = gl.SliceLayout(0, product_layout(C.step))
-    turn, tick = 0, 0
+    turn, count = 0, 0
     place = receive_place(pipeline, turn, C)
     while place.batch >= 0:
         job, whole = job_at(problem, place, GROUP * ROWS, C), job_at(problem, place, 0, C)
         k, v = own_tile(pipeline, 0, turn, GROUP, C), own_tile(pipeline, 1, turn, GROUP, C)
         dk, dv = zeros(C.head_width), zeros(C.value_width)
         if C.lagging:
-            summing_k, summing_v, began = warpgroup_mma_init(dk), warpgroup_mma_init(dv), tick
+            summing_k, summing_v, began = warpgroup_mma_init(dk), warpgroup_mma_init(dv), count
             used_p = gl.zeros([ROWS, C.step], k.dtype, operand_layout(C.value_width))
             used_ds = gl.zeros([ROWS, C.step], k.dtype, operand_layout(C.head_width))
         for member in range(problem.group):
@@ -277,46 +274,41 @@ def _key_gradients(
             random = dropout_keys(problem, job, head)
             for index in range(steps):
                 column, flagged, entry = take_step(walk, first, steps, index, entry, C)
-                q = receive(pipeline.first, tick)
+                q = receive(pipeline.first, count)  # (step, head_width)
                 pending = begin_product(k, q)
-                do = receive(pipeline.second, tick)
+                do = receive(pipeline.second, count)  # (step, value_width)
                 pending_dp = begin_product(v, do)
-                shift = pipeline.statistics.index(tick % C.stages * 2).load(by_column)
-                bias = bias_of(pipeline, tick, GROUP, C) if C.bias_tiles else None
+                shift = pipeline.statistics.index(count % C.stages * 2).load(by_column)  # (step,)
+                bias = bias_of(pipeline, count, GROUP, C) if C.bias_tiles else None
                 if C.lagging:
                     products, dv, dk, used_p, used_ds = warpgroup_mma_wait(
                         1, [pending, summing_v, summing_k, used_p, used_ds]
                     )
-                    release_step(pipeline, tick - 1, tick > began)
+                    release_step(pipeline, count - 1, count > began)
                 else:
-                    products = warpgroup_mma_wait(1, [pending])
-                scores, capped = score_tile(
-                    products, bias, problem, walk, job, head, column, flagged, C
-                )
-                p = weights(scores, shift[None, :], problem, C)
-                keep = kept(p, problem, job, random, column, C)
+                    products = warpgroup_mma_wait(1, [pending])  # (ROWS, step)
+                step = Step(problem, walk, job, head, random, column, flagged)
+                p, capped, keep = recompute(products, bias, shift[None, :], step, C)
                 used_p = as_operand(drop(p, keep, problem), q.dtype, C.value_width)
-                if problem.softcap is not None:  # one tile fewer waits in registers
+                if problem.scoring.softcap is not None:  # one tile fewer waits in registers
                     p *= 1 - capped * capped
                 summing_v = warpgroup_mma(used_p, do, dv, is_async=True)
                 dp, p = warpgroup_mma_wait(1, [pending_dp, p])
-                delta = pipeline.statistics.index(tick % C.stages * 2 + 1).load(by_column)
-                ds = product_gradient(
-                    p, dp, delta[None, :], None, keep, None, problem, job, column, C
-                )
+                delta = pipeline.statistics.index(count % C.stages * 2 + 1).load(by_column)
+                ds = product_gradient(p, dp, delta[None, :], None, keep, None, step, C)
                 used_ds = as_operand(ds, q.dtype, C.head_width)
                 summing_k = warpgroup_mma(used_ds, q, dk, is_async=True)
                 if not C.lagging:
                     dv, dk, used_p, used_ds = warpgroup_mma_wait(
                         0, [summing_v, summing_k, used_p, used_ds]
                     )
-                    release_step(pipeline, tick)
-                tick += 1
+                    release_step(pipeline, count)
+                count += 1
         if C.lagging:
             dv, dk, used_p, used_ds = warpgroup_mma_wait(0, [summing_v, summing_k, used_p, used_ds])
-            release_step(pipeline, tick - 1, tick > began)
+            release_step(pipeline, count - 1, count > began)
         release(pipeline.own, turn)
-        dk, dv = finish_keys(dk * problem.scale, problem, job), finish_values(dv, problem, job)
+        dk, dv = backward.finish_gradients(dk, dv, problem, job)
         store(grads[0], pipeline, job, dk, C.head_dim, GROUP, C)
         store(grads[1], pipeline, job, dv, C.value_dim, GROUP, C)
         turn += 1

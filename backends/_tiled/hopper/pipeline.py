@@ -1,7 +1,7 @@
 """Device code: one warp finds jobs and loads their tiles, while warp groups multiply them.
 
 A program stays on its multiprocessor and takes job after job from a counter. Tiles pass through
-rings of shared memory, where each slot has a barrier for "full" and one for "free".
+rings of shared memory, where each stage has a barrier for "full" and one for "empty".
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ..._runtime.launch import View
 from ..._runtime.releases import async_load, tma_load, tma_store
 from ..arguments import GROUP_ROWS, Problem, Walk
 from ..device.backward import prepared_rows
-from ..device.geometry import Place, TileJob, begin_walk, job_at, locate, take_step
+from ..device.geometry import Place, Step, TileJob, begin_walk, job_at, locate, take_step
 from ..device.memory import Source, store_own
 
 ROWS = tl.constexpr(GROUP_ROWS)
@@ -27,19 +27,19 @@ _LOADER_REGISTERS = 24
 
 
 class Ring(NamedTuple):
-    full: Any
-    free: Any
-    tiles: Any
+    full: Source
+    empty: Source
+    tiles: Source
 
 
 class Pipeline(NamedTuple):
     own: Ring  # its tiles are a tuple, with a buffer for each owned tensor
-    places: Any  # the job that goes with each slot of `own`; a batch of -1 ends the work
+    places: Source  # the job that goes with each stage of `own`; a batch of -1 ends the work
     first: Ring  # the two walked tensors
     second: Ring
-    statistics: Any  # shifts and deltas that go with each slot of `first`, for dK and dV
-    biases: Any  # likewise, a tile of the bias for each warp group
-    outlet: Any  # empty; or the descriptor of a result, and a tile of it for each warp group
+    statistics: Source  # shifts and deltas that go with each stage of `first`, for dK and dV
+    biases: Source  # likewise, a tile of the bias for each warp group
+    outlet: tl.tuple  # empty; or the descriptor of a result, and a tile of it for each warp group
 
 
 @gluon.jit
@@ -74,14 +74,12 @@ def run(
     )
     hopper.fence_async_shared()
 
+    sources = (owned, first, second, prepared, bias, counter)
     gl.warp_specialize(
         [
             (_work, (work, pipeline, arguments, problem, walk, part, C))
             if part < groups
-            else (
-                _load,
-                (pipeline, owned, first, second, prepared, bias, counter, problem, walk, C),
-            )
+            else (_load, (pipeline, sources, problem, walk, C))
             for part in (0, 1, 2, 3, 4)[: groups + 1]
         ],
         _added_warps(groups),
@@ -107,10 +105,10 @@ def _work(
 @gluon.jit
 def receive_place(pipeline: Pipeline, turn: tl.tensor, C: tl.constexpr) -> Place:
     """Wait for a program's next job, and for the tiles that it owns."""
-    slot = _await(pipeline.own.full, turn, 0)
+    stage = _await(pipeline.own.full, turn, 0)
     fields = ()
     for index in tl.static_range(_PLACE_FIELDS):
-        field = pipeline.places.index(slot * _PLACE_FIELDS + index)
+        field = pipeline.places.index(stage * _PLACE_FIELDS + index)
         fields += (gl.sum(field.load(_spread(4)), 0),)  # type: ignore[assignment]
     return Place(*fields)  # type: ignore[call-arg]
 
@@ -119,56 +117,55 @@ def receive_place(pipeline: Pipeline, turn: tl.tensor, C: tl.constexpr) -> Place
 def own_tile(
     pipeline: Pipeline, INDEX: tl.constexpr, turn: tl.tensor, GROUP: tl.constexpr, C: tl.constexpr
 ) -> Source:
-    slot = turn % C.own_stages * (C.own // ROWS) + GROUP
-    return _matrix(pipeline.own.tiles[INDEX].index(slot))
+    stage = turn % C.own_stages * (C.own // ROWS) + GROUP
+    return _matrix(pipeline.own.tiles[INDEX].index(stage))
 
 
 @gluon.jit
-def receive(ring: Ring, tick: tl.tensor) -> Source:
-    """Wait for a walked tile. Ticks count a program's steps over all its jobs."""
-    return _matrix(ring.tiles.index(_await(ring.full, tick, 0)))
+def receive(ring: Ring, count: tl.tensor) -> Source:
+    """Wait for a walked tile. `count` numbers a program's steps over all its jobs."""
+    return _matrix(ring.tiles.index(_await(ring.full, count, 0)))
 
 
 @gluon.jit
-def bias_of(pipeline: Pipeline, tick: tl.tensor, GROUP: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """The tile of the bias that came with a tick's first tile."""
-    stored = _matrix(
-        pipeline.biases.index(_slot(pipeline.first.full, tick) * (C.own // ROWS) + GROUP)
-    )
+def bias_of(pipeline: Pipeline, count: tl.tensor, GROUP: tl.constexpr, C: tl.constexpr) -> Source:
+    """The tile of the bias that came with a step's first tile."""
+    stage = _stage(pipeline.first.full, count)
+    stored = _matrix(pipeline.biases.index(stage * (C.own // ROWS) + GROUP))
     tile = stored.permute((1, 0)) if C.owns_keys else stored
     return tile.load(product_layout(C.step))
 
 
 @gluon.jit
-def keep_order(ring: Ring, tick: tl.tensor) -> None:
+def keep_order(ring: Ring, count: tl.tensor) -> None:
     """Wait again for a tile that has arrived.
 
     That ends a basic block. Within one, ptxas moves the wait for a product ahead of the
     arithmetic that should overlap it.
     """
-    _await(ring.full, tick, 0)
+    _await(ring.full, count, 0)
 
 
 @gluon.jit
-def release(ring: Ring, tick: tl.tensor, wanted: tl.tensor = True) -> None:
-    mbarrier.arrive(ring.free.index(_slot(ring.free, tick)), pred=wanted)
+def release(ring: Ring, count: tl.tensor, wanted: tl.tensor = True) -> None:
+    mbarrier.arrive(ring.empty.index(_stage(ring.empty, count)), pred=wanted)
 
 
 @gluon.jit
-def release_step(pipeline: Pipeline, tick: tl.tensor, wanted: tl.tensor = True) -> None:
-    release(pipeline.second, tick, wanted)
-    release(pipeline.first, tick, wanted)
+def release_step(pipeline: Pipeline, count: tl.tensor, wanted: tl.tensor = True) -> None:
+    release(pipeline.second, count, wanted)
+    release(pipeline.first, count, wanted)
 
 
 @gluon.jit
-def pass_over(pipeline: Pipeline, tick: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Let tiles go by that only other warp groups need. Returns the next tick."""
-    for _ in range(count):
-        _await(pipeline.first.full, tick, 0)
-        _await(pipeline.second.full, tick, 0)
-        release_step(pipeline, tick)
-        tick += 1
-    return tick
+def pass_over(pipeline: Pipeline, count: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    """Let tiles go by that only other warp groups need. Returns the next count."""
+    for _ in range(steps):
+        _await(pipeline.first.full, count, 0)
+        _await(pipeline.second.full, count, 0)
+        release_step(pipeline, count)
+        count += 1
+    return count
 
 
 @gluon.constexpr_function
@@ -234,21 +231,13 @@ def store(
 
 @gluon.jit
 def _load(
-    pipeline: Pipeline,
-    owned: tl.tuple,
-    first: Source,
-    second: Source,
-    prepared: View,
-    bias: Source,
-    counter: tl.tensor,
-    problem: Problem,
-    walk: Walk,
-    C: tl.constexpr,
+    pipeline: Pipeline, sources: tl.tuple, problem: Problem, walk: Walk, C: tl.constexpr
 ) -> None:
+    owned, first, second, prepared, bias, counter = sources
     heads = problem.heads // problem.group if C.owns_keys else problem.heads
     jobs = problem.batch * heads * walk.programs
     extra: tl.constexpr = bias.block_type.nbytes * (C.own // ROWS) if C.bias_tiles else 0
-    program, turn, tick = gl.program_id(0), 0, 0
+    program, turn, count = gl.program_id(0), 0, 0
     while program < jobs:
         place = locate(problem, walk, program, C)
         job = job_at(problem, place, 0, C)
@@ -258,24 +247,25 @@ def _load(
             walked_head = head if C.owns_keys else head // problem.group
             begin, steps, entry = begin_walk(problem, walk, job, head, C)
             for index in range(steps):
-                column, _, entry = take_step(walk, begin, steps, index, entry, C)
-                slot = _await(pipeline.first.free, tick, 1)
+                column, flagged, entry = take_step(walk, begin, steps, index, entry, C)
+                step = Step(problem, walk, job, head, (), column, flagged)
+                stage = _await(pipeline.first.empty, count, 1)
                 if C.owns_keys:
-                    _send_statistics(pipeline, slot, prepared, job, head, column, C)
-                _send(pipeline.first, slot, first, job, walked_head, column, extra)
+                    _send_statistics(pipeline, stage, prepared, step)
+                _send(pipeline.first, stage, first, step, walked_head, extra)
                 if C.bias_tiles:
-                    _send_bias(pipeline, slot, bias, job, head, column, C)
-                slot = _await(pipeline.second.free, tick, 1)
-                _send(pipeline.second, slot, second, job, walked_head, column, 0)
-                tick += 1
+                    _send_bias(pipeline, stage, bias, step, C)
+                stage = _await(pipeline.second.empty, count, 1)
+                _send(pipeline.second, stage, second, step, walked_head, 0)
+                count += 1
         turn += 1
         program = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
 
     if program == gl.num_programs(0) + jobs - 1:  # the last draw leaves the counter as it was
         gl.store(counter, 0)
-    slot = _await(pipeline.own.free, turn, 1)
-    pipeline.places.index(slot * _PLACE_FIELDS).store(gl.full([1], -1, gl.int32, _spread(1)))
-    mbarrier.arrive(pipeline.own.full.index(slot))
+    stage = _await(pipeline.own.empty, turn, 1)
+    pipeline.places.index(stage * _PLACE_FIELDS).store(gl.full([1], -1, gl.int32, _spread(1)))
+    mbarrier.arrive(pipeline.own.full.index(stage))
 
 
 @gluon.jit
@@ -283,33 +273,27 @@ def _send_own(
     pipeline: Pipeline, owned: tl.tuple, place: Place, turn: tl.tensor, C: tl.constexpr
 ) -> None:
     groups: tl.constexpr = C.own // ROWS
-    slot = _await(pipeline.own.free, turn, 1)
+    stage = _await(pipeline.own.empty, turn, 1)
     for index in tl.static_range(_PLACE_FIELDS):
         field = gl.full([1], place[index], gl.int32, _spread(1))
-        pipeline.places.index(slot * _PLACE_FIELDS + index).store(field)
-    full = pipeline.own.full.index(slot)
+        pipeline.places.index(stage * _PLACE_FIELDS + index).store(field)
+    full = pipeline.own.full.index(stage)
     mbarrier.expect(full, groups * _bytes(owned.type))
     for index in tl.static_range(len(owned)):
         for group in tl.static_range(groups):
             corner = [place.batch, place.head, place.start + group * ROWS, 0]
-            tile = pipeline.own.tiles[index].index(slot * groups + group)
+            tile = pipeline.own.tiles[index].index(stage * groups + group)
             tma_load(owned[index], corner, full, tile)
 
 
 @gluon.jit
 def _send(
-    ring: Ring,
-    slot: tl.tensor,
-    tensor: Source,
-    job: TileJob,
-    head: tl.tensor,
-    column: tl.tensor,
-    EXTRA_BYTES: tl.constexpr,
+    ring: Ring, stage: tl.tensor, tensor: Source, step: Step, head: tl.tensor, EXTRA: tl.constexpr
 ) -> None:
-    full = ring.full.index(slot)
-    mbarrier.expect(full, tensor.block_type.nbytes + EXTRA_BYTES)
-    corner = _corner(tensor, job, head, column, job.column_high)
-    tma_load(tensor, corner, full, ring.tiles.index(slot))
+    full = ring.full.index(stage)
+    mbarrier.expect(full, tensor.block_type.nbytes + EXTRA)
+    corner = _corner(tensor, step.job, head, step.column, step.job.column_high)
+    tma_load(tensor, corner, full, ring.tiles.index(stage))
 
 
 @gluon.jit
@@ -326,53 +310,39 @@ def _corner(
 
 @gluon.jit
 def _send_bias(
-    pipeline: Pipeline,
-    slot: tl.tensor,
-    bias: Source,
-    job: TileJob,
-    head: tl.tensor,
-    column: tl.tensor,
-    C: tl.constexpr,
+    pipeline: Pipeline, stage: tl.tensor, bias: Source, step: Step, C: tl.constexpr
 ) -> None:
     groups: tl.constexpr = C.own // ROWS
-    batch, head = gl.minimum(job.batch, bias.shape[0] - 1), gl.minimum(head, bias.shape[1] - 1)
+    job, column = step.job, step.column
+    batch, head = gl.minimum(job.batch, bias.shape[0] - 1), gl.minimum(step.head, bias.shape[1] - 1)
     for group in tl.static_range(groups):
         row = job.start + group * ROWS
         corner = [batch, head, column, row] if C.owns_keys else [batch, head, row, column]
-        tile = pipeline.biases.index(slot * groups + group)
-        tma_load(bias, corner, pipeline.first.full.index(slot), tile)
+        tile = pipeline.biases.index(stage * groups + group)
+        tma_load(bias, corner, pipeline.first.full.index(stage), tile)
 
 
 @gluon.jit
-def _send_statistics(
-    pipeline: Pipeline,
-    slot: tl.tensor,
-    prepared: View,
-    job: TileJob,
-    head: tl.tensor,
-    column: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    queries = column + gl.arange(0, C.step, _spread(1))
-    rows = prepared_rows(prepared, job, head)
+def _send_statistics(pipeline: Pipeline, stage: tl.tensor, prepared: View, step: Step) -> None:
+    queries = step.column + gl.arange(0, pipeline.statistics.shape[1], _spread(1))
+    rows = prepared_rows(prepared, step.job, step.head)
     for index in tl.static_range(2):
-        destination = pipeline.statistics.index(2 * slot + index)
-        exists = queries < job.column_high
-        async_load(destination, rows[index] + queries, exists)
-    async_copy.mbarrier_arrive(pipeline.first.full.index(slot))
+        destination = pipeline.statistics.index(2 * stage + index)
+        async_load(destination, rows[index] + queries, queries < step.job.column_high)
+    async_copy.mbarrier_arrive(pipeline.first.full.index(stage))
 
 
 @gluon.jit
-def _slot(barriers: Source, tick: tl.tensor) -> tl.tensor:
-    return (tick.to(gl.uint32) % barriers.shape[0]).to(gl.int32)
+def _stage(barriers: Source, count: tl.tensor) -> tl.tensor:
+    return (count.to(gl.uint32) % barriers.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def _await(barriers: Source, tick: tl.tensor, AHEAD: tl.constexpr) -> tl.tensor:
-    """Wait for a tick's slot. With `AHEAD`, the first lap of the ring passes at once."""
-    slot, lap = _slot(barriers, tick), (tick.to(gl.uint32) // barriers.shape[0]).to(gl.int32)
-    mbarrier.wait(barriers.index(slot), (lap & 1) ^ AHEAD)
-    return slot
+def _await(barriers: Source, count: tl.tensor, AHEAD: tl.constexpr) -> tl.tensor:
+    """Wait for a step's stage. With `AHEAD`, the first phase passes at once."""
+    stage, phase = _stage(barriers, count), (count.to(gl.uint32) // barriers.shape[0]).to(gl.int32)
+    mbarrier.wait(barriers.index(stage), (phase & 1) ^ AHEAD)
+    return stage
 
 
 @gluon.jit
@@ -384,13 +354,13 @@ def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> Source:
 
 
 @gluon.jit
-def _ring(tensor: Source, SLOTS: tl.constexpr, GROUPS: tl.constexpr) -> Ring:
-    return Ring(_barriers(SLOTS, 1), _barriers(SLOTS, GROUPS), _buffer(tensor, SLOTS))
+def _ring(tensor: Source, STAGES: tl.constexpr, GROUPS: tl.constexpr) -> Ring:
+    return Ring(_barriers(STAGES, 1), _barriers(STAGES, GROUPS), _buffer(tensor, STAGES))
 
 
 @gluon.jit
-def _buffer(tensor: Source, SLOTS: tl.constexpr) -> Source:
-    shape: tl.constexpr = _stacked(SLOTS, tensor.block_type)
+def _buffer(tensor: Source, STAGES: tl.constexpr) -> Source:
+    shape: tl.constexpr = _stacked(STAGES, tensor.block_type)
     return gl.allocate_shared_memory(tensor.dtype, shape, tensor.layout)
 
 
@@ -413,8 +383,8 @@ def _added_registers(groups: int, average: int) -> list[int]:
 
 
 @gluon.constexpr_function
-def _stacked(count: int, block: Any) -> list[int]:
-    return [count, *block.shape]
+def _stacked(stages: int, block: Any) -> list[int]:
+    return [stages, *block.shape]
 
 
 @gluon.constexpr_function

@@ -85,7 +85,8 @@ class Kernel:
             )
             return min(jobs, residents * machine.multiprocessors), 1, 1
 
-        bias = self._bias_tiles(problem.bias.pointer) if variant.bias_tiles else None
+        added = problem.bias if variant.bias_tiles else None
+        bias = None if added is None else self._bias_tiles(added.pointer)
         if written is not None:
             width = width_of(written.shape[3])
             args += (self._bounded(written, GROUP_ROWS, width) if variant.tma_store else None,)

@@ -6,7 +6,7 @@ Nothing is kept between calls, so a mask that is changed in place is never stale
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -30,19 +30,19 @@ _EVERY_ROW = 2**30
 class Cells(NamedTuple):
     """Flags for each cell, int8 (batch, heads, rows, columns). Strides are 0 to broadcast."""
 
-    flags: Any
-    batch_stride: Any
-    head_stride: Any
-    query_stride: Any
-    key_stride: Any
+    flags: tl.tensor
+    batch_stride: int
+    head_stride: int
+    query_stride: int
+    key_stride: int
 
 
 class _Extent(NamedTuple):
-    heads: Any
-    queries: Any  # a dimension that broadcasts is read as one cell of equal elements
-    keys: Any
-    query_cells: Any
-    key_cells: Any
+    heads: int
+    queries: int  # a dimension that broadcasts is read as one cell of equal elements
+    keys: int
+    query_cells: int
+    key_cells: int
 
 
 class _ScanVariant(NamedTuple):

@@ -21,7 +21,7 @@ from ..._runtime import launch
 from ..._runtime.launch import CompileError, View, view
 from ..._runtime.replay import Recordings, discarded
 from ..._shared.repairs import round_up
-from ..arguments import Dropout, Packing, Problem, Route, Slopes, Splits, Variant
+from ..arguments import Dropout, Packing, Problem, Route, Splits, Variant, scoring_of
 from ..device.backward import Statistics
 from ..device.forward import MergeVariant, Results, merge
 from . import bias, tiles
@@ -46,9 +46,8 @@ class TiledPlan(abc.ABC):
         left, right = (everything if side is None else min(side, everything) for side in call.band)
         self.problem = Problem(
             *(call.batch, call.heads, call.group, call.q_len, call.kv_len),
-            *(left, right, int(call.align == "bottom_right"), float(call.scale)),
-            softcap=float(call.softcap) if call.softcap else None,
-            padding_level=call.bias_dtype and _padding_level(call.bias_dtype),
+            *(left, right, int(call.align == "bottom_right"), scoring_of(call, None)),
+            padding_level=None if call.bias_dtype is None else _padding_level(call.bias_dtype),
         )
         self._recordings = Recordings()  # the two passes differ in how many tensors they have
 
@@ -184,8 +183,7 @@ class TiledPlan(abc.ABC):
     def _problem(self, x: Operands) -> Problem:
         call = self.call
         given: dict[str, Any] = {"bias": _broadcast_view(x.bias)}
-        if x.slopes is not None:
-            given["slopes"] = Slopes(x.slopes, x.slopes.shape[1] if x.slopes.shape[0] > 1 else 0)
+        given["scoring"] = scoring_of(call, x.slopes)
         if x.seed is not None:
             share = call.dropout_p
             boost = 1 / (1 - share) if share < 1 else 0.0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._runtime import launch
 from ..._runtime.launch import View
-from ..device.scores import NEVER
+from ..device.scores import NEG_INF
 
 
 class _Variant(NamedTuple):
@@ -48,7 +48,8 @@ def _sum_over_rows(
         places = (start % q_len).to(tl.int32) + tl.arange(0, C.rows)
         members, rows = start // q_len + places // q_len, places % q_len
         exists = members < batch
-        row_lse = tl.load(lse + (members * tl.num_programs(0) + head) * q_len + rows, exists, NEVER)
+        lses = lse + (members * tl.num_programs(0) + head) * q_len
+        row_lse = tl.load(lses + rows, exists, NEG_INF)
         delta = tl.load(deltas + members * prepared.batch_stride + rows, exists, 0.0)
-        total += tl.exp(sink - tl.where(row_lse == NEVER, -NEVER, row_lse)) * delta
+        total += tl.exp(sink - tl.where(row_lse == NEG_INF, -NEG_INF, row_lse)) * delta
     tl.store(gradient + head, -tl.sum(total))
