@@ -5,6 +5,7 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch.contract import registry
+from tests.poison import poison_replays
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -35,6 +36,14 @@ def clean_dispatcher(shared_cache):
         yield
         for name in registry.backends().keys() - known:
             registry.unregister(name)
+
+
+@pytest.fixture(autouse=True)
+def nan_before_kernels():
+    """A test that counts kernels, or wants stale memory, may `undo()` this."""
+    with pytest.MonkeyPatch.context() as patch:
+        poison_replays(patch)
+        yield patch
 
 
 @pytest.fixture

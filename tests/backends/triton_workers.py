@@ -11,6 +11,8 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
+from tests.poison import poison_this_process
+
 # The most that one block may ask for, from the CUDA programming guide's table.
 SHARED_MEMORY = {
     75: 65536,
@@ -43,6 +45,7 @@ def _set_mode(interpret):
     os.environ["TRITON_INTERPRET"] = interpret
     if interpret == "1":
         _let_scalars_index()
+        poison_this_process()
 
 
 def _let_scalars_index():

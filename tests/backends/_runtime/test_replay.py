@@ -72,6 +72,16 @@ def test_each_replay_points_at_its_own_tensors(cuda):
     assert len(cuda.launches) == 3
 
 
+def test_in_tests_the_results_and_the_scratch_begin_as_nan(cuda, monkeypatch):
+    def launch(config, handle, parameters, extra):
+        *_, result, small, large, _ = (ctypes.c_uint64.from_address(x).value for x in parameters)
+        cuda.launches += [ctypes.string_at(address, 12) for address in (result, small, large)]
+
+    monkeypatch.setattr(cuda, "cuLaunchKernelEx", launch)
+    Recordings().run((torch.empty(4, 8), None, torch.empty(4, 8)), body)
+    assert cuda.launches == [b"\xff" * 12] * 3
+
+
 def test_a_tensor_that_moves_is_described_once(cuda):
     recordings, first = Recordings(), torch.empty(4, 8)
     for second in torch.empty(3, 4, 8):

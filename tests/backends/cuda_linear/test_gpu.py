@@ -92,7 +92,8 @@ def test_empty_rows_and_nan(dtype):
     linear_cases.check_empty_rows_and_nan(attention, dtype, "cuda")
 
 
-def test_a_step_is_one_launch():
+def test_a_step_is_one_launch(nan_before_kernels):
+    nan_before_kernels.undo()
     tensors, options = Case(BF16, 1, 64, 64, heads=8, state=True).arguments("cuda")
     attention(*tensors, **options)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
