@@ -111,7 +111,8 @@ def _attend(query, key, value, tile, first, end, cache, options, sizes, variant:
         bias = None
         if options.bias is not None:
             bias = tl.zeros(products.shape, tl.float32)
-            if variant.mask_rows > 1 or not is_plain:  # outside a branch, tiles load ahead
+            # Outside a branch its tiles load ahead. Taller ones lack the shared memory for that.
+            if (variant.mask_rows > 1 and variant.rows == 16) or not is_plain:
                 bias += _addend(tile, keys, end, options, sizes, variant)
             products = tl.where(bias == NEG_INF, 0.0, products)  # a hidden key may hold NaN
         step = (tile, at, start, end, is_plain, options, sizes)
