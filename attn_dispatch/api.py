@@ -1,8 +1,8 @@
 """`attention()` and `explain()`."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal
+from collections.abc import Hashable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -12,14 +12,14 @@ from torch.nn import functional
 from attn_dispatch import compiled, torch_private
 from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import Window
+from attn_dispatch.contract.call import OPERANDS, Window
 from attn_dispatch.contract.machine import Gpu, imagined, machine_of
 from attn_dispatch.contract.registry import REFERENCE
 from attn_dispatch.dispatch.choose import Choice, Forced
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.dispatch.plans import CallPlan, forced_by, keep, key_of, plans
 from attn_dispatch.errors import reraise_interruption
-from attn_dispatch.frontend import beams, overrides
+from attn_dispatch.frontend import overrides
 from attn_dispatch.frontend.arguments import (
     Masks,
     Options,
@@ -43,10 +43,43 @@ _grad_enabled = torch.is_grad_enabled
 _harmless_sdpa: object = None  # F.scaled_dot_product_attention, when it was last looked into
 
 
+class Keywords(TypedDict, total=False):
+    """The keywords of `attention()` that leave the type of its result alone."""
+
+    scale: float | None
+    enable_gqa: bool
+    layout: Literal["bhsd", "bshd"]
+    align: Literal["top_left", "bottom_right"]
+    window: Window | None
+    seqlens: SeqLens | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    backend: Names
+
+
+@overload
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Masks = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, linear: None = None, return_lse: Literal[False] = False,
+    **keywords: Unpack[Keywords],
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Masks = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, linear: None = None, return_lse: Literal[True],
+    **keywords: Unpack[Keywords],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Masks = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, linear: Linear | None = None, return_lse: bool = False,
+    **keywords: Unpack[Keywords],
+) -> Any: ...  # fmt: skip
+def attention(
+    query: Annotated[Tensor, "... heads q_len head_dim"],
+    key: Annotated[Tensor, "... kv_heads kv_len head_dim"],
+    value: Annotated[Tensor, "... kv_heads kv_len value_dim"],
     attn_mask: Masks = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
@@ -58,8 +91,8 @@ def attention(
     window: Window | None = None,
     seqlens: SeqLens | None = None,
     softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
+    alibi_slopes: Annotated[Tensor, "... heads"] | None = None,
+    sinks: Annotated[Tensor, "heads"] | None = None,
     linear: Linear | None = None,
     return_lse: bool = False,
     backend: str | Sequence[str] | None = None,
@@ -84,7 +117,7 @@ def attention(
     Returns:
         The output; or `(output, lse)`; or, if `linear` asks for it, `(output, state)`.
     """
-    tensors = (query, key, value, None, None, None, seqlens, alibi_slopes, sinks, None)
+    tensors = (query, key, value, None, None, None, seqlens, alibi_slopes, sinks, None, {})
     options: Any = (
         dropout_p, is_causal, scale, enable_gqa, layout, align, window, softcap, return_lse, None
     )  # fmt: skip
@@ -109,33 +142,54 @@ def attention(
     return _planned(x, options, backend)
 
 
+class Arguments(NamedTuple):
+    """Those of `attention()`, unchecked, for the functions that take the same."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Masks = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+    layout: str = "bhsd"
+    align: str = "top_left"
+    window: Window | None = None
+    seqlens: SeqLens | None = None
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    linear: Linear | None = None
+    return_lse: bool = False
+    backend: Names = None
+
+    def parted(self) -> tuple[Inputs, Options]:
+        """All but `attn_mask` and `linear`, which `with_masks` and `with_linear` add."""
+        given = self._replace(linear=None)._asdict()
+        x = Inputs(given.pop("query"), given.pop("key"), given.pop("value"), seqlens=self.seqlens)
+        optional = {name: t for name, t in given.items() if name in OPERANDS and t is not None}
+        return x.with_optional(optional), Options(*(given[name] for name in Options._fields))
+
+
 def attend_sorted(x: Inputs, options: Options, backend: Names) -> Any:
     """`attention()`, for arguments that have been sorted already."""
-    masks = tuple(mask for mask in (x.mask, x.bias, x.sparse) if mask is not None)
-    linear = None
-    if options.linear is not None:
-        feature_map, normalize, eps, return_state = options.linear
-        linear = Linear(feature_map, normalize, eps, x.state, return_state)
-    layout: Any = options.layout
-    align: Any = options.align
-    return attention(
-        x.query, x.key, x.value, masks or None, options.dropout_p, options.is_causal,
-        scale=options.scale, enable_gqa=options.enable_gqa, layout=layout, align=align,
-        window=options.window, seqlens=x.seqlens, softcap=options.softcap,
-        alibi_slopes=x.alibi_slopes, sinks=x.sinks, linear=linear, return_lse=options.return_lse,
-        backend=backend,
-    )  # fmt: skip
+    if is_compiling():
+        return _traced(x, options, backend)
+    plain = all(type(t) in PLAIN_TENSORS for t in x.qkv) and _extras_are_plain(x)
+    harmless = functional.scaled_dot_product_attention is _harmless_sdpa
+    return (_planned if plain and harmless else _looked_into)(x, options, backend)
 
 
 def _extras_are_plain(x: Inputs) -> bool:
     """Whether a kernel may read, and autograd save, the tensors beside query, key and value."""
-    _, _, _, mask, bias, _, seqlens, slopes, sinks, state = x
-    extras: tuple[Any, ...] = (mask, bias, slopes, sinks)
+    _, _, _, mask, bias, _, seqlens, slopes, sinks, state, extras = x
+    tensors: tuple[Any, ...] = (mask, bias, slopes, sinks)
     if seqlens is not None:
-        extras += flat.seqlens_tensors(seqlens) if isinstance(seqlens, flat.SEQLENS) else ()
-    if state is not None:
-        extras += state
-    for t in extras:
+        tensors += flat.seqlens_tensors(seqlens) if isinstance(seqlens, flat.SEQLENS) else ()
+    if state is not None or extras:
+        tensors += (*(state or ()), *extras.values())
+    for t in tensors:
         if t is not None and (
             type(t) not in PLAIN_TENSORS or (_grad_enabled() and t.is_inference())
         ):
@@ -181,7 +235,7 @@ def _looked_into(x: Inputs, options: Options, backend: Names) -> Any:
     if overrides.with_own_sdpa(x) or overrides.with_own_operators(x):
         return _overridden(x, options)
     result = _planned(savable(x) if _grad_enabled() else x, options, backend)
-    kinds = overrides.subclasses(x[:3])
+    kinds = overrides.subclasses(x.qkv)
     if not kinds or issubclass(kinds[0], torch.nn.Parameter):
         return result
     # As from any function of torch's, a subclass that overrides nothing comes back as itself.
@@ -191,12 +245,12 @@ def _looked_into(x: Inputs, options: Options, backend: Names) -> Any:
 def _overridden(x: Inputs, options: Options) -> Any:
     """A subclass's memory is not ours to read: it gets SDPA, or else torch's plain operators."""
     options = checked_options(x, options)
-    if (extra := _beyond_sdpa(x, options)) is None:
-        return _as_sdpa(x, options, overrides.offer)
+    if not (extra := overrides.beyond_sdpa(x, options)):
+        return overrides.as_sdpa(x, options, overrides.offer)
     if kinds := overrides.with_own_sdpa(x):
         raise TypeError(
             f"{kinds[0].__name__} has its own __torch_function__, so the call goes to torch's "
-            f"SDPA, which cannot take {extra}. If its values can be read as they are, pass "
+            f"SDPA, which cannot take {extra[0]}. If its values can be read as they are, pass "
             "x.as_subclass(torch.Tensor)"
         )
     return torch_private.outside_dynamo(_by_reference)(x, options)
@@ -209,7 +263,7 @@ def _by_reference(x: Inputs, options: Options) -> Any:
 def _planned(x: Inputs, options: Options, backend: Names) -> Any:
     """Run by a kept plan if there is one."""
     plan = identity = None
-    if type(x[0]) in PLAIN_TENSORS and not dispatch_modes():
+    if type(x.query) in PLAIN_TENSORS and not dispatch_modes():
         try:
             plan = plans.get(identity := key_of(x, options, backend))
         except (AttributeError, TypeError, RuntimeError) as error:  # the slow path finds out why
@@ -223,8 +277,6 @@ def _planned(x: Inputs, options: Options, backend: Names) -> Any:
 def _unplanned(x: Inputs, options: Options, backend: Names, key: Hashable = None) -> Any:
     if _is_nested_or_sharded(x) or torch_private.jit_tracing():
         return _not_plain(x, options, backend)
-    if rows := beams.as_rows(x, options):
-        return beams.from_rows(_planned(*rows, backend))
     forced = forced_by(backend)
     if torch_private.functorch_active():  # its tensors have no address to key a plan by
         return CallPlan(x, options, forced).result(x)
@@ -245,89 +297,28 @@ def _not_plain(x: Inputs, options: Options, backend: Names) -> Any:
         if dtensor.splits_cleanly(x, options):
             return dtensor.attention(x, options, functools.partial(attend_sorted, backend=backend))
     options = checked_options(x, options)
-    if (extra := _beyond_sdpa(x, options)) is not None:
+    if extra := overrides.beyond_sdpa(x, options):
         raise ValueError(
             "nested tensors, torch.jit.trace, and DTensors that are not 4-D and sharded by "
-            f"batch or heads go to torch's own SDPA, which cannot take {extra}"
+            f"batch or heads go to torch's own SDPA, which cannot take {extra[0]}"
         )
-    return _as_sdpa(x, options, torch_private.torch_sdpa())
+    return overrides.as_sdpa(x, options, torch_private.torch_sdpa())
 
 
-def _beyond_sdpa(x: Inputs, options: Options) -> str | None:
-    """The first argument that SDPA has no word for."""
-    extras = {
-        "a BlockSparse": x.sparse,
-        "both a bool and an additive mask": x.bias if x.mask is not None else None,
-        "align": options.align if options.align != "top_left" and options.is_causal else None,
-        "window": options.window,
-        "seqlens": x.seqlens,
-        "softcap": options.softcap,
-        "alibi_slopes": x.alibi_slopes,
-        "sinks": x.sinks,
-        "linear": options.linear,
-        "return_lse": options.return_lse or None,
-    }
-    for name, given in extras.items():
-        if given is not None:
-            return name
-    return None
-
-
-def _as_sdpa(x: Inputs, options: Options, sdpa: Callable[..., Any]) -> Any:
-    bshd = options.layout == "bshd"
-    output = sdpa(
-        *(tensor.transpose(-3, -2) if bshd else tensor for tensor in x[:3]),
-        attn_mask=x.bias if x.mask is None else x.mask,
-        dropout_p=options.dropout_p,
-        is_causal=options.is_causal,
-        scale=options.scale,
-        enable_gqa=options.enable_gqa,
-    )
-    return output.transpose(-3, -2).contiguous() if bshd else output
-
-
-def explain(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Masks = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    layout: Literal["bhsd", "bshd"] = "bhsd",
-    align: Literal["top_left", "bottom_right"] = "top_left",
-    window: Window | None = None,
-    seqlens: SeqLens | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    linear: Linear | None = None,
-    return_lse: bool = False,
-    backend: str | Sequence[str] | None = None,
-    gpu: str | int | Gpu | None = None,
-) -> Decision:
+def explain(*arguments: Any, gpu: str | int | Gpu | None = None, **keywords: Any) -> Decision:
     """What `attention()` would choose for these arguments, and why. No backend is run.
 
     Meta tensors will do. `gpu` is None for the tensors' own device, or another GPU to imagine:
     "sm86", a card's name, or a `Gpu`.
     """
-    x, options = _sorted(
-        Inputs(query, key, value, seqlens=seqlens, alibi_slopes=alibi_slopes, sinks=sinks),
-        Options(
-            dropout_p, is_causal, scale, enable_gqa, layout, align, window, softcap, return_lse
-        ),
-        attn_mask,
-        linear,
-    )
+    given = Arguments(*arguments, **keywords)
+    x, options = _sorted(*given.parted(), given.attn_mask, given.linear)
     if _is_nested_or_sharded(x):
         raise TypeError("explain takes no nested tensors; of a DTensor, pass its to_local()")
-    x, options = beams.as_rows(x, options) or (x, options)
     options = checked_options(x, options)
-    machine = machine_of(query.device) if gpu is None else imagined(gpu)
-    wanted = wanted_gradients(x)
+    frame = frame_of(x, options)
+    machine = machine_of(x.query.device) if gpu is None else imagined(gpu)
     with torch.no_grad():
-        inputs = arrange(frame_of(x, options), options, x)
-    call = describe(inputs, options, wanted, machine.device)
-    return Choice(call, machine, forced_by(backend), options.is_causal).decision
+        inputs = arrange(frame, options, x)
+    call = describe(inputs, options, wanted_gradients(x), machine.device)
+    return Choice(call, machine, forced_by(given.backend), options.is_causal).decision

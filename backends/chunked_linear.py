@@ -14,7 +14,7 @@ from torch import Tensor
 from attn_dispatch import torch_private
 from attn_dispatch.contract import roofline
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
-from attn_dispatch.contract.call import Call, Feature, LinearSpec
+from attn_dispatch.contract.call import LINEAR_FEATURES, Call, Feature, LinearSpec
 from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
@@ -42,17 +42,7 @@ class ChunkedLinear(KernelBackend):
 
     name = "chunked_linear"
     requires = (Needs(Feature.LINEAR),)
-    features = {
-        Feature.LINEAR,
-        Feature.LINEAR_STATE,
-        Feature.CAUSAL,
-        Feature.BOTTOM_RIGHT,
-        Feature.MASK,
-        Feature.GQA,
-        Feature.VALUE_DIM,
-        Feature.BACKWARD,
-        Feature.DETERMINISTIC,
-    }
+    features = LINEAR_FEATURES
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         assert call.linear is not None
@@ -60,18 +50,20 @@ class ChunkedLinear(KernelBackend):
         state = _joined(call, inputs.state, output)
         with torch_private.no_autocast():
             for span in _spans(call):
-                tensors, kept = span.of(*inputs[:3]), _kept(call, inputs.mask, span)
+                tensors, kept = span.of(*inputs.qkv), _kept(call, inputs.mask, span)
                 output[:, :, span.queries], state = _attend(call.linear, [*tensors, state], kept)
-        return Outputs(output, state=_parted(state) if call.linear.return_state else None)
+        return Outputs(
+            output, state=LinearState.parted(state) if call.linear.return_state else None
+        )
 
     def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
         assert call.linear is not None
-        query, key, value = gradients = [torch.empty_like(x) for x in inputs[:3]]
+        query, key, value = gradients = [torch.empty_like(x) for x in inputs.qkv]
         grad_state = _joined(call, grads.state, query)
         with torch_private.no_autocast():
             for span, state in reversed(list(_with_states(call, inputs))):
                 with torch_private.autograd_restored():
-                    leaves = [x.detach().requires_grad_() for x in (*span.of(*inputs[:3]), state)]
+                    leaves = [x.detach().requires_grad_() for x in (*span.of(*inputs.qkv), state)]
                     ends = _attend(call.linear, leaves, _kept(call, inputs.mask, span))
                     seeds = grads.output[:, :, span.queries], grad_state
                     *found, grad_state = torch.autograd.grad(
@@ -79,7 +71,7 @@ class ChunkedLinear(KernelBackend):
                     )
                 for target, gradient in zip(span.of(*gradients), found, strict=True):
                     target.copy_(gradient)
-        return Gradients(query, key, value, state=inputs.state and _parted(grad_state))
+        return Gradients(query, key, value, state=inputs.state and LinearState.parted(grad_state))
 
     def estimate(self, call: Call, machine: Machine) -> float:
         # All arithmetic is in float32 or wider, and most of the time goes into temporaries.
@@ -122,7 +114,7 @@ def _with_states(call: Call, x: Inputs) -> Iterator[tuple[Span, Tensor]]:
     *spans, last = _spans(call)
     for span in spans:
         yield span, state
-        tensors = Span(slice(0), span.keys).of(*x[:3])
+        tensors = Span(slice(0), span.keys).of(*x.qkv)
         _, state = _attend(call.linear, [*tensors, state], _kept(call, x.mask, span))
     yield last, state
 
@@ -133,13 +125,9 @@ def _kept(call: Call, mask: Tensor | None, span: Span) -> Tensor | None:
 
 def _joined(call: Call, state: LinearState | None, near: Tensor) -> Tensor:
     if state is not None:
-        return torch.cat([state.kv, state.k_sum[..., None]], -1)
+        return state.joined()
     shape = call.batch, call.kv_heads, call.head_dim, call.value_dim + 1
     return near.new_zeros(shape, dtype=torch.promote_types(call.dtype, torch.float32))
-
-
-def _parted(state: Tensor) -> LinearState:
-    return LinearState(state[..., :-1].contiguous(), state[..., -1].contiguous())
 
 
 def _features(name: str | None, x: Tensor) -> Tensor:

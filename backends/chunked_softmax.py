@@ -6,12 +6,12 @@ import torch
 
 from attn_dispatch.contract import geometry, roofline
 from attn_dispatch.contract.backend import Backend, Inputs, Outputs
-from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.call import SOFTMAX_FEATURES, Call
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import backends, register
 from attn_dispatch.contract.requirements import Devices, Rule
 
-from ._shared import pieces, plain, torch_kernel
+from ._shared import pieces, plain
 
 KEPT_SCORES = 2**16  # a call with more recomputes them in the backward pass
 
@@ -26,12 +26,7 @@ class ChunkedSoftmax(Backend):
     """Plain PyTorch that skips what causality, a window or `seqlens` hides."""
 
     name = "chunked_softmax"
-    features = (
-        torch_kernel.COMMON_FEATURES
-        | torch_kernel.MASK_FEATURES
-        | {Feature.SOFTCAP, Feature.ALIBI, Feature.SINKS, Feature.DETERMINISTIC}
-        | {Feature.BIAS_GRAD, Feature.ALIBI_GRAD, Feature.SINKS_GRAD}
-    )
+    features = SOFTMAX_FEATURES
     requires = (
         Devices("cpu", "mps", "xpu", "rocm"),
         Rule(

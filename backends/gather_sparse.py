@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from attn_dispatch.contract import geometry, roofline
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
-from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.call import SOFTMAX_FEATURES, Call, Feature
 from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
@@ -32,13 +32,7 @@ class GatherSparse(KernelBackend):
 
     name = "gather_sparse"
     requires = (Needs(Feature.BLOCK_SPARSE),)
-    features = frozenset(Feature) - {
-        Feature.PAGED,
-        Feature.LINEAR,
-        Feature.LINEAR_STATE,
-        Feature.EMPTY,
-        Feature.TRANSFORM,
-    }
+    features = SOFTMAX_FEATURES - {Feature.PAGED}
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         blocks = _Blocks(call, inputs)
@@ -282,7 +276,7 @@ class _GradientSums:
             self._zeros, (blocks.query, blocks.key, blocks.value)
         )
         self.bias = self._zeros(x.bias) if call.bias_grad else None
-        self.slopes = self._zeros(x.alibi_slopes) if call.alibi_grad else None
+        self.slopes = self._zeros(x.alibi_slopes) if Feature.ALIBI_GRAD in call.features else None
         # Of each row's sink. A row that no piece visits has the sink's logit as its LSE.
         self.sinks = self._zeros(blocks.query[..., :1])
         if self.d_lse is not None:
@@ -318,7 +312,7 @@ class _GradientSums:
         blocks, x = self.blocks, self.blocks.inputs
         query, key, value = (
             blocks.joined(sums, like).to(like.dtype)
-            for sums, like in zip((self.query, self.key, self.value), x[:3], strict=True)
+            for sums, like in zip((self.query, self.key, self.value), x.qkv, strict=True)
         )
         if (exists := geometry.existing_keys(blocks.call, x)) is not None:
             key, value = key.where(exists, 0), value.where(exists, 0)

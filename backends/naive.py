@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn_dispatch.contract import geometry, roofline
 from attn_dispatch.contract.backend import Backend, Inputs, Outputs, Runner
-from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.call import LINEAR_FEATURES, SOFTMAX_FEATURES, Call, Feature
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
 from attn_dispatch.options.linear import LinearState
@@ -31,7 +31,7 @@ class Naive(Backend):
     """Plain PyTorch: every option, dtype and device."""
 
     name = "naive"
-    features = frozenset(Feature)
+    features = SOFTMAX_FEATURES | LINEAR_FEATURES | {Feature.EMPTY, Feature.TRANSFORM}
 
     def prepare(self, call: Call) -> Runner:
         if Feature.EMPTY in call.features and not call.linear and call.head_dim * call.value_dim:

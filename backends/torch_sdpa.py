@@ -78,7 +78,7 @@ def _in_pieces(call: Call, inner: Inner) -> Runner:
         bands = _band_masks(call, banded, x.query.device)
 
         def attend(piece: pieces.Piece, x: Inputs) -> Outputs:
-            query, key, value, mask, bias = x[:5]
+            mask, bias = x.mask, x.bias
             if bands and (band := bands.get(piece)) is not None:
                 if bias is None:
                     bias = band
@@ -88,7 +88,7 @@ def _in_pieces(call: Call, inner: Inner) -> Runner:
             bias_shape = None if bias is None else bias.shape
             sizes = (piece.batch, piece.q_len, piece.kv_len)
             kernel = runner(*sizes, is_causal(piece), mask_shape, bias_shape)
-            return kernel(Inputs(query, key, value, mask, bias))
+            return kernel(x._replace(mask=mask, bias=bias))
 
         return pieces.run(call, x, cut, attend)
 
@@ -126,7 +126,7 @@ def _through_sdpa(call: Call, inner: Inner) -> Runner:
             empty = ~(mask if x.bias is None else mask != -math.inf).any(-1, keepdim=True)
             mask = mask.masked_fill(empty, 1).expand(-1, -1, -1, call.kv_len)
         output = torch_private.sdpa(
-            *x[:3],
+            *x.qkv,
             mask,
             call.dropout_p,
             call.is_causal,
@@ -203,7 +203,7 @@ class TorchSdpa(TorchKernel):
         causal, scale = call.is_causal, call.scale
         return lambda x: Outputs(
             *torch._scaled_dot_product_flash_attention_for_cpu(
-                x[0], x[1], x[2], 0.0, causal, attn_mask=mask, scale=scale
+                x.query, x.key, x.value, 0.0, causal, attn_mask=mask, scale=scale
             )
         )
 
@@ -212,7 +212,7 @@ class TorchSdpa(TorchKernel):
         if mask is None:
             return self.bind(call)(inputs)
         output, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-            *inputs[:3], 0.0, call.is_causal, attn_mask=mask, scale=call.scale
+            *inputs.qkv, 0.0, call.is_causal, attn_mask=mask, scale=call.scale
         )
         return Outputs(output, torch_kernel.mark_empty_rows(lse, mask) if call.return_lse else lse)
 

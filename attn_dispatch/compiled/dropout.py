@@ -5,24 +5,22 @@ tensor on the CPU. A hook that offloads saved tensors keeps a copy of the ticket
 case alone the ticket also holds the generator's state, and the forward pass is replayed.
 """
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_dispatch import torch_private
 from attn_dispatch.contract import flat
-from attn_dispatch.contract.backend import Backend, Inputs, Outputs
+from attn_dispatch.contract.backend import Backend, Inputs
 from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.plans import CallPlan
 
 # From the operator's inputs and results, and the gradients of those, to the inputs' gradients.
-Backward = Callable[[Inputs, Sequence[Tensor], flat.Tensors], flat.Tensors]
+Backward = Callable[[Inputs, Sequence[Tensor], flat.Tensors], flat.Named]
 
 _HEADER = 2  # a ticket's serial number and its backend's place in `_backends`
 _serials = itertools.count()
@@ -44,7 +42,8 @@ def forward(
         state = _generator_state(x.query.device)
         served, outputs = plan.run(x)
         if served is plan:
-            return flat.results(outputs), _ticket(plan.backend, state, _by_kernel(plan, outputs))
+            backward = by_kernel(plan, outputs.lse is not None, outputs.saved)
+            return flat.results(outputs), _ticket(plan.backend, state, backward)
     # The compiler writes over buffers that it believes dead, so a kept graph needs its own.
     plan, x = on_copies()
     state = _generator_state(x.query.device)
@@ -71,37 +70,33 @@ def _ticket(backend: Backend, state: Tensor, backward: Backward) -> Tensor:
     return ticket
 
 
-def _by_kernel(plan: CallPlan, outputs: Outputs) -> Backward:
-    saved, has_lse = outputs.saved, outputs.lse is not None
-
-    def differentiate(x: Inputs, results: Sequence[Tensor], grads: flat.Tensors) -> flat.Tensors:
-        given = Outputs(results[0], results[1] if has_lse else None, None, saved)
-        found = plan.backend.backward(plan.choice.call, x, given, flat.output_grads(given, grads))
-        return flat.differentiable(found)
+def by_kernel(plan: CallPlan, has_lse: bool, saved: flat.Tensors = ()) -> Backward:
+    def differentiate(x: Inputs, results: Sequence[Tensor], grads: flat.Tensors) -> flat.Named:
+        call = plan.choice.call
+        output, lse, *state = results
+        kept = state if plan.options.returned() else (None, None)
+        given = flat.outputs((output, lse if has_lse else None, *kept, *saved))
+        return plan.backend.backward(call, x, given, flat.output_grads(given, grads)).by_name()
 
     return differentiate
 
 
 def _by_graph(plan: CallPlan, x: Inputs) -> tuple[CallPlan, flat.Tensors, Backward]:
-    # The caller's hooks are not to see this graph. Detaching keeps an output from holding it alive.
-    unhooked: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-    if torch_private.saved_tensor_hooks():
-        unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
-    with torch_private.autograd_restored(), unhooked:
+    with torch_private.autograd_restored(), trial.unhooked():
         leaves = trial.as_leaves(plan.choice.call, x)
         plan, outputs = plan.run(leaves)
     ends = flat.results(outputs)
 
-    def differentiate(x: Inputs, results: Sequence[Tensor], grads: flat.Tensors) -> flat.Tensors:
+    def differentiate(x: Inputs, results: Sequence[Tensor], grads: flat.Tensors) -> flat.Named:
         with torch_private.autograd_restored():
-            return flat.gradients(ends, flat.differentiable(leaves), grads, retain_graph=True)
+            return flat.gradients(ends, leaves.operands(), grads, retain_graph=True)
 
     return plan, tuple(None if end is None else end.detach().clone() for end in ends), differentiate
 
 
 def _replayed(plan: CallPlan, x: Inputs, state: Tensor) -> Backward:
     device = x.query.device
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    with trial.forked_rng(device):
         if device.type == "cpu":
             torch.set_rng_state(state)
         else:

@@ -1,7 +1,8 @@
 """What the operators do when a compiled graph runs."""
 
+import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 from attn_dispatch import torch_private
 from attn_dispatch.compiled import dropout
 from attn_dispatch.compiled.signature import (
-    ARGUMENTS,
-    TENSORS,
-    Static,
+    LENGTHS,
+    SCHEMA,
+    Signature,
     blank_gradients,
     blank_results,
     conformed,
@@ -24,10 +25,10 @@ from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.choose import Forced
 from attn_dispatch.dispatch.plans import MOST_PLANS, CallPlan, forced_by, keep, key_of, plans
 from attn_dispatch.frontend.arguments import LinearOptions, Options, compact_copy
-from attn_dispatch.frontend.describe import Wanted
 from attn_dispatch.options.block_sparse import BlockSparse
 
 _RESULTS = 4
+_TENSORS = Signature._fields.index("names")  # the arguments before this one
 
 
 class _Served(NamedTuple):
@@ -43,13 +44,12 @@ _served: dict[Hashable, _Served | None] = {}
 _layouts: dict[int, BlockSparse] = {}
 
 
-def _identity(arguments: Sequence[Any]) -> Hashable:
-    tensors = [x is None or (x.shape, x.stride(), x.dtype, x.device) for x in arguments[:TENSORS]]
-    return *tensors, *(tuple(x) if isinstance(x, list) else x for x in arguments[TENSORS:])
+def _identity(s: Signature) -> Hashable:
+    return *((x.shape, x.stride(), x.dtype, x.device) for x in s.tensors().values()), s[_TENSORS:]
 
 
-def _note(arguments: Sequence[Any], served: _Served) -> None:
-    identity = _identity(arguments)
+def _note(s: Signature, served: _Served) -> None:
+    identity = _identity(s)
     _served[identity] = served if _served.pop(identity, served) == served else None
     if len(_served) > MOST_PLANS:
         _served.pop(next(iter(_served)), None)
@@ -67,119 +67,117 @@ def _sparse_of(layout: Tensor, block: int) -> BlockSparse:
     return known
 
 
-def _plan(arguments: Sequence[Any], backend: Backend | None = None) -> tuple[CallPlan, Inputs]:
-    s = Static(*arguments[TENSORS:])
-    mask, first, second, third, layout, _ = arguments[flat.DIFFERENTIABLE : TENSORS]
+def _plan(s: Signature, backend: Backend | None = None) -> tuple[CallPlan, Inputs]:
+    others = dict(zip(s.names.split(), s.others, strict=True))
+    first, second, third = [others.pop(name, None) for name in LENGTHS]
     second = first if second is None and s.seqlens == "packed" else second
-    seqlens = flat.seqlens_from(s.seqlens, (first, second, third), s.max_q, s.max_k)
-    sparse = None if layout is None else _sparse_of(layout, s.block)
-    frame = Inputs(arguments[0], arguments[1], arguments[2], mask, None, sparse, seqlens)
-    x = flat.replace_differentiable(frame, arguments[: flat.DIFFERENTIABLE])
-    linear = LinearOptions(s.feature_map, s.normalize, s.eps, s.return_state) if s.linear else None
+    seqlens = flat.seqlens_from((first, second, third), s.seqlens, s.max_q, s.max_k)
+    sparse = _sparse_of(others.pop("layout"), s.block) if s.block else None
+    others.pop("nonce", None)
+    x = Inputs(s.query, s.key, s.value, sparse=sparse, seqlens=seqlens).with_optional(others)
+    linear = (
+        LinearOptions(s.feature_map, s.normalize, s.eps, bool(s.returned)) if s.linear else None
+    )
     window = None if s.left is None and s.right is None else (s.left, s.right)
     options = Options(
         s.dropout_p, s.is_causal, s.scale, True, "bhsd", s.align, window, s.softcap, s.return_lse,
         linear,
     )  # fmt: skip
-    wanted = Wanted(*s.wanted)
-    key = key_of(x, options, backend or s.backend), wanted
+    key = key_of(x, options, backend or s.backend), s.wanted
     plan = plans.get(key)
     if plan is None:
         forced = Forced((backend.name,), "the forward pass") if backend else forced_by(s.backend)
-        plan = keep(key, CallPlan(x, options, forced, wanted))
+        plan = keep(key, CallPlan(x, options, forced, tuple(s.wanted.split())))
     return plan, x
 
 
-def _copied(arguments: Sequence[Any]) -> list[Any]:
-    tensors = [None if t is None else compact_copy(t) for t in arguments[: flat.INPUTS]]
-    return [*tensors, *arguments[flat.INPUTS :]]
-
-
 def _laid_out(
-    found: flat.Tensors,
+    found: Iterable[Tensor | None],
     plan: CallPlan,
     blanks_of: Callable[..., list[Tensor]],
-    arguments: Sequence[Any],
+    s: Signature,
 ) -> list[Tensor]:
     if (blanks := plan.blanks.get(blanks_of)) is None:
-        blanks = plan.blanks[blanks_of] = blanks_of(arguments, "meta")
-    device = arguments[0].device
+        blanks = plan.blanks[blanks_of] = blanks_of(s, "meta")
+    device = s.query.device
     return [conformed(x, blank, device) for x, blank in zip(found, blanks, strict=True)]
 
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    s, device = Static(*arguments[TENSORS:]), arguments[0].device
+    s = Signature(*arguments)
     with torch_private.no_autocast(), torch.no_grad():
-        plan, x = _plan(arguments)
-        if s.wanted[0] and s.dropout_p:
-            found, ticket = dropout.forward(plan, x, lambda: _plan(_copied(arguments)))
-            return *_laid_out(found, plan, blank_results, arguments), ticket
+        plan, x = _plan(s)
+        if s.wanted and s.dropout_p:
+            found, ticket = dropout.forward(plan, x, lambda: _plan(_copied(s)))
+            return *_laid_out(found, plan, blank_results, s), ticket
         plan, outputs = plan.run(x)
-    results = _laid_out(flat.results(outputs), plan, blank_results, arguments)
+    results = _laid_out(flat.results(outputs), plan, blank_results, s)
     if s.linear:
-        results = unshared(results, arguments[: flat.DIFFERENTIABLE])
-    if s.wanted[0]:
-        _note(arguments, _Served(plan.backend, outputs.lse is not None))
-    return *results, torch.empty(0, dtype=torch.uint8, device=device)
+        results = unshared(results, s.tensors().values())
+    if s.wanted:
+        _note(s, _Served(plan.backend, outputs.lse is not None))
+    return *results, torch.empty(0, dtype=torch.uint8, device=s.query.device)
+
+
+def _copied(s: Signature) -> Signature:
+    copies = [x if name == "layout" else compact_copy(x) for name, x in s.tensors().items()]
+    return s._replace(query=copies[0], key=copies[1], value=copies[2], others=copies[3:])
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    s, device = Static(*arguments[TENSORS:]), arguments[0].device
-    ticket = torch.empty(0, dtype=torch.uint8, device=device)
-    if s.wanted[0] and s.dropout_p:
-        ticket = dropout.blank_ticket(device)
-    return *blank_results(arguments, device), ticket
+    s = Signature(*arguments)
+    ticket = torch.empty(0, dtype=torch.uint8, device=s.query.device)
+    if s.wanted and s.dropout_p:
+        ticket = dropout.blank_ticket(s.query.device)
+    return *blank_results(s, s.query.device), ticket
 
 
 def _run_backward(
     grads: Sequence[Tensor | None], results: Sequence[Tensor], ticket: Tensor, *arguments: Any
 ) -> list[Tensor]:
+    s = Signature(*arguments)
     with torch_private.no_autocast(), torch.no_grad():
         if len(ticket):
-            plan, x = _plan(arguments, dropout.backend_of(ticket))
-            gradients = dropout.backward_of(ticket, plan, x)(x, results, tuple(grads))
+            plan, x = _plan(s, dropout.backend_of(ticket))
+            backward = dropout.backward_of(ticket, plan, x)
         else:
-            plan, gradients = _without_dropout(arguments, results, grads)
-    return unshared(_laid_out(gradients, plan, blank_gradients, arguments), grads)
+            served = _served.get(_identity(s))
+            plan, x = _plan(s, served.backend if served else None)
+            if served and plan.has_backward:
+                backward = dropout.by_kernel(plan, served.has_lse)
+            else:
+                backward = functools.partial(_by_rerunning, plan)
+        found = backward(x, results, tuple(grads))
+    return unshared(_laid_out(map(found.get, s.wanted.split()), plan, blank_gradients, s), grads)
 
 
-def _without_dropout(
-    arguments: Sequence[Any], results: Sequence[Tensor], grads: Sequence[Tensor | None]
-) -> tuple[CallPlan, flat.Tensors]:
-    served = _served.get(_identity(arguments))
-    plan, x = _plan(arguments, served.backend if served else None)
-    call = plan.choice.call
-    if served and plan.has_backward:
-        output, lse, *state = results
-        kept = state if call.linear and call.linear.return_state else (None, None)
-        outputs = flat.outputs((output, lse if served.has_lse else None, *kept))
-        found = served.backend.backward(call, x, outputs, flat.output_grads(outputs, grads))
-        return plan, flat.differentiable(found)
+def _by_rerunning(plan: CallPlan, x: Inputs, _: object, grads: flat.Tensors) -> flat.Named:
     with torch_private.autograd_restored():
-        leaves = trial.as_leaves(call, x)
-        ends = flat.results(plan.outputs(leaves))
-        return plan, flat.gradients(ends, flat.differentiable(leaves), grads)
+        leaves = trial.as_leaves(plan.choice.call, x)
+        return flat.gradients(flat.results(plan.outputs(leaves)), leaves.operands(), grads)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:TENSORS])
-    ctx.static = inputs[TENSORS:]
+    ctx.save_for_backward(*output, *Signature(*inputs).tensors().values())
+    ctx.static = inputs[_TENSORS:]
 
 
-def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    s, saved = Static(*ctx.static), ctx.saved_tensors
-    asked = (True, s.return_lse, s.return_state, s.return_state)
+def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[object, ...]:
+    saved = ctx.saved_tensors
+    ticket, query, key, value, *others = saved[_RESULTS:]
+    s = Signature(query, key, value, others, *ctx.static)
+    asked = (True, s.return_lse, *s.returned.split(), False, False)[:_RESULTS]
     given = [grad if used else None for grad, used in zip(grads, asked, strict=False)]
     backward = _uncaptured_backward if s.dropout_p or s.block else _backward
-    found = backward(given, list(saved[:_RESULTS]), *saved[_RESULTS:], *ctx.static)
-    padded = (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
-    return tuple(
-        x if needed else None for x, needed in zip(padded, ctx.needs_input_grad, strict=True)
+    found = dict(
+        zip(s.wanted.split(), backward(given, list(saved[:_RESULTS]), ticket, *s), strict=True)
     )
+    query, key, value, *others = map(found.get, s.tensors())
+    return query, key, value, others, *[None] * len(ctx.static)
 
 
-def _fake_backward(grads: Any, results: Any, ticket: Tensor, *arguments: Any) -> list[Tensor]:
-    return blank_gradients(arguments, arguments[0].device)
+def _fake_backward(grads: object, results: object, ticket: Tensor, *arguments: Any) -> list[Tensor]:
+    return blank_gradients(Signature(*arguments), arguments[0].device)
 
 
 # torch.library.custom_op would add its own layers of Python to every call.
@@ -195,14 +193,14 @@ def _define(name: str, schema: str, run: Any, fake: Any, *tags: torch.Tag) -> An
 
 
 _FORWARD = (
-    f"({ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"({SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_forward,
     _fake_forward,
 )
 inference = _define("attention", *_FORWARD)
 training = _define("attention_for_training", *_FORWARD)
 _BACKWARD = (
-    f"(Tensor?[] grads, Tensor[] results, Tensor ticket, {ARGUMENTS}) -> Tensor[]",
+    f"(Tensor?[] grads, Tensor[] results, Tensor ticket, {SCHEMA}) -> Tensor[]",
     _run_backward,
     _fake_backward,
 )

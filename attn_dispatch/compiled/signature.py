@@ -1,31 +1,36 @@
 """The operators' arguments, and the layouts that tracing is promised for their results."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn_dispatch.contract import flat
+from attn_dispatch.contract.call import operand
 
-ARGUMENTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, Tensor? slopes, "
-    "Tensor? kv, Tensor? k_sum, Tensor? mask, Tensor? lengths0, Tensor? lengths1, "
-    "Tensor? lengths2, Tensor? layout, Tensor? nonce, "
-    "int block, str? seqlens, SymInt max_q, SymInt max_k, "
+SCHEMA = (
+    "Tensor query, Tensor key, Tensor value, Tensor[] others, str names, str wanted, str returned, "
+    "int block, str? seqlens, SymInt? max_q, SymInt max_k, "
     "float dropout_p, bool is_causal, float? scale, str align, SymInt? left, SymInt? right, "
     "float? softcap, bool return_lse, bool linear, str? feature_map, bool normalize, float eps, "
-    "bool return_state, bool[] wanted, str? backend, str? enclosing"
+    "str? backend, str? enclosing"
 )
-TENSORS = flat.INPUTS + 2
+LENGTHS = ("lengths0", "lengths1", "lengths2")
 
 
-class Static(NamedTuple):
-    """The operators' arguments after the tensors."""
+class Signature(NamedTuple):
+    """The operators' arguments. A list of names is one string, with spaces between them."""
 
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    others: list[Tensor]  # any operands, then those present of `LENGTHS`, "layout" and "nonce"
+    names: str  # of `others`
+    wanted: str  # the operands that need gradients
+    returned: str  # the operands that come out as a state
     block: int
     seqlens: str | None
-    max_q: int
+    max_q: int | None
     max_k: int
     dropout_p: float
     is_causal: bool
@@ -36,42 +41,37 @@ class Static(NamedTuple):
     softcap: float | None
     return_lse: bool
     linear: bool
-    feature_map: Any
+    feature_map: Literal["elu", "relu"] | None
     normalize: bool
     eps: float
-    return_state: bool
-    wanted: Sequence[bool]
     backend: str | None
     enclosing: str | None  # only so that each `use_backend` block gets a graph of its own
 
+    def tensors(self) -> dict[str, Tensor]:
+        names = ("query", "key", "value", *self.names.split())
+        return dict(zip(names, (self.query, self.key, self.value, *self.others), strict=True))
 
-def blank_results(arguments: Sequence[Any], device: torch.device | str) -> list[Tensor]:
+
+def blank_results(s: Signature, device: torch.device | str) -> list[Tensor]:
     """The forward operator's results, with the shapes and strides that tracing is promised."""
-    query, key, value = arguments[:3]
-    s = Static(*arguments[TENSORS:])
-    batch, heads, q_len, features = query.shape
-    wide = torch.promote_types(query.dtype, torch.float32)
-    order = (0, 2, 1, 3) if query.stride(1) < query.stride(2) else (0, 1, 2, 3)
-    shape = (batch, heads, q_len, value.shape[3])
-    state = (batch, key.shape[1], features, value.shape[3])
-    rest = (
-        shape[:3] if s.return_lse or s.wanted[0] else (0,),
-        state if s.return_state else (0,),
-        state[:3] if s.return_state else (0,),
-    )
-    output = torch.empty_permuted(shape, order, dtype=query.dtype, device=device)
+    given, sizes = s.tensors(), dict[str, int]()
+    for name in ("query", "key", "value"):
+        sizes = dict(zip(operand(name).order(), given[name].shape, strict=True)) | sizes
+    is_packed = s.seqlens == "packed"
+    sizes["sequences"] = given["lengths0"].shape[0] - 1 if is_packed else sizes["batch"]
+    state = [tuple(sizes[dim] for dim in operand(name).order()) for name in s.returned.split()]
+    rows = s.query.shape[:3]
+    rest = (rows if s.return_lse or s.wanted else (0,), *state, (0,), (0,))[:3]
+    wide = torch.promote_types(s.query.dtype, torch.float32)
+    order = (0, 2, 1, 3) if s.query.stride(1) < s.query.stride(2) else (0, 1, 2, 3)
+    shape = (*rows, s.value.shape[3])
+    output = torch.empty_permuted(shape, order, dtype=s.query.dtype, device=device)
     return [output, *(torch.empty(size, dtype=wide, device=device) for size in rest)]
 
 
-def blank_gradients(arguments: Sequence[Any], device: torch.device | str) -> list[Tensor]:
-    wanted = Static(*arguments[TENSORS:]).wanted
-    needed = (True, True, True, *wanted[1:], True, True)
-    return [
-        torch.empty_like(x, device=device)
-        if x is not None and need
-        else torch.empty(0, dtype=arguments[0].dtype, device=device)
-        for x, need in zip(arguments, needed, strict=False)
-    ]
+def blank_gradients(s: Signature, device: torch.device | str) -> list[Tensor]:
+    given = s.tensors()
+    return [torch.empty_like(given[name], device=device) for name in s.wanted.split()]
 
 
 def conformed(x: Tensor | None, blank: Tensor, device: torch.device) -> Tensor:
@@ -88,7 +88,7 @@ def conformed(x: Tensor | None, blank: Tensor, device: torch.device) -> Tensor:
     return fresh if 0 in shape else fresh.zero_()
 
 
-def unshared(results: list[Tensor], given: Iterable[Any]) -> list[Tensor]:
+def unshared(results: list[Tensor], given: Iterable[Tensor | None]) -> list[Tensor]:
     """An operator's results may share memory neither with its arguments nor with each other."""
     taken = {x.untyped_storage() for x in given if isinstance(x, Tensor)}
     for place, x in enumerate(results):

@@ -17,10 +17,14 @@ from attn_dispatch.contract.backend import Gradients, Inputs, Outputs, Runner
 from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.contract.strides import ALIGNMENT
 from attn_dispatch.contract.unbatch import is_readable
+from attn_dispatch.options.linear import LinearState
 
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
 _grad_enabled = torch.is_grad_enabled
-_UNUSUAL = {Feature.LSE, Feature.LINEAR_STATE, Feature.ALIBI_GRAD}
+_SEVERAL_RESULTS = {Feature.LSE, Feature.LINEAR_STATE}
+# With these alone, query, key and value are all that the reference needs to repeat a call.
+_LEFT_TO_TORCH = {Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW, Feature.BACKWARD}
+_LEFT_TO_TORCH |= {Feature.GQA, Feature.VALUE_DIM, Feature.DETERMINISTIC}
 
 Backward = Callable[[Inputs, Outputs, Outputs], Gradients]
 
@@ -35,19 +39,16 @@ class AutogradJob(NamedTuple):
 
 
 def joined(job: AutogradJob) -> Runner:
-    forward = job.forward
+    forward, is_single = job.forward, not job.call.features & _SEVERAL_RESULTS
 
-    def usual(x: Inputs) -> Outputs:
+    def run(x: Inputs) -> Outputs:
         if not _grad_enabled():
             return forward(x)
-        return _new(Outputs, (_apply_usual(x[0], x[1], x[2], x[4], x[8], job, x), None, None, ()))
+        optional = x.optional()
+        found = _apply((job, x, tuple(optional), is_single), *x[:3], *optional.values())
+        return _new(Outputs, (found, None, None, ())) if is_single else flat.outputs(found)
 
-    def general(x: Inputs) -> Outputs:
-        if not _grad_enabled():
-            return forward(x)
-        return flat.outputs(_apply_general(*flat.differentiable(x), job, x))
-
-    return general if job.call.features & _UNUSUAL else usual
+    return run
 
 
 def by_torch(job: AutogradJob) -> Runner:
@@ -72,7 +73,8 @@ def by_torch(job: AutogradJob) -> Runner:
         return grad.new_empty_strided(grad.shape, strides).copy_(grad), *grads[1:]
 
     def from_reference(grad: Tensor, query: Tensor, key: Tensor, value: Tensor) -> flat.Tensors:
-        return _reference_gradients(call, Inputs(query, key, value), (grad, None, None, None))[:3]
+        found = _reference_gradients(call, Inputs(query, key, value), (grad, None, None, None))
+        return found.get("query"), found.get("key"), found.get("value")
 
     def run(x: Inputs) -> Outputs:
         if torch_private.saved_tensor_hooks():  # they may not hand a tensor back twice
@@ -82,101 +84,80 @@ def by_torch(job: AutogradJob) -> Runner:
             node.register_prehook(functools.partial(before_backward, outputs[0].stride()))
         return outputs
 
-    is_plain = not (
-        call.features & _UNUSUAL or call.mask_shape or call.bias_shape or call.dropout_p
-    )
-    return run if is_plain else ours
+    return run if call.features <= _LEFT_TO_TORCH else ours
 
 
-class _Usual(torch.autograd.Function):
-    """One result, and gradients for query, key, value, bias and sinks. It is flat, for speed."""
+class _Kernels(torch.autograd.Function):
+    """This runs on every call, so it is written flat."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        query, key, value, bias, sinks, job, x = arguments
-        outputs: Outputs = job[2](x)
-        output, lse, _, saved = outputs
-        _, _, _, mask, _, sparse, seqlens, slopes, _, _ = x
-        lengths = flat.seqlens_tensors(seqlens) if seqlens else ()
-        ctx.save_for_backward(
-            query, key, value, mask, bias, slopes, sinks, output, lse, *saved, *lengths
-        )
-        ctx.job = job, sparse
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> flat.Tensors:
-        job, sparse = ctx.job
-        _, call, _, backward = job
-        query, key, value, mask, bias, slopes, sinks, output, lse, *saved = ctx.saved_tensors
-        seqlens = None
-        if call.seqlens:
-            seqlens = flat.seqlens_from(call.seqlens, saved[-3:], call.max_q, call.max_k)
-            del saved[-3:]
-        x = _new(Inputs, (query, key, value, mask, bias, sparse, seqlens, slopes, sinks, None))
-        outputs = _new(Outputs, (output, lse, None, tuple(saved)))
-        if _grad_enabled():
-            found = _differentiable_gradients(job, x, outputs, (grad, None, None, None))
-        elif is_readable(grad):
-            found = backward(x, outputs, _new(Outputs, (grad, None, None, ())))
-        else:
-            found = _gradients(job, x, outputs, (grad, None, None, None))
-        return found[0], found[1], found[2], found[3], found[4], None, None
-
-
-class _General(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> flat.Tensors:
-        *tensors, job, x = arguments
-        outputs = job.forward(x)
-        results = flat.results(outputs)
-        ctx.save_for_backward(*tensors, *flat.constant(x), *results, *outputs.saved)
-        ctx.job = job, x.sparse
+    def forward(
+        ctx: Any, given: tuple[AutogradJob, Inputs, tuple[str, ...], bool], *operands: Tensor
+    ) -> Tensor | flat.Tensors:
+        job, x, names, is_single = given
+        output, lse, state, saved = job.forward(x)
+        lengths = flat.seqlens_tensors(x.seqlens) if x.seqlens else ()
+        kv, k_sum = state or (None, None)
+        ctx.save_for_backward(output, lse, kv, k_sum, *operands, *lengths, *saved)
+        ctx.given = job, names, x.sparse
+        if is_single:
+            return output
         ctx.set_materialize_grads(False)
-        return results if job.call.return_lse else (results[0], None, *results[2:])
+        return output, lse if job.call.return_lse else None, kv, k_sum
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> flat.Tensors:
-        job, sparse = ctx.job
-        saved = ctx.saved_tensors
-        x, outputs = flat.inputs(job.call, saved, sparse), flat.outputs(saved[flat.INPUTS :])
+        job, names, sparse = ctx.given
+        output, lse, kv, k_sum, query, key, value, *rest = ctx.saved_tensors
+        call, seqlens, count = job.call, None, len(names)
+        if call.seqlens:
+            seqlens = flat.seqlens_from(
+                rest[count : count + 3], call.seqlens, call.max_q, call.max_k
+            )
+            del rest[count : count + 3]
+        x = _new(Inputs, (query, key, value, None, None, sparse, seqlens, None, None, None, {}))
+        if names:
+            x = x.with_optional(dict(zip(names, rest, strict=False)))
+        state = None if kv is None else LinearState(kv, k_sum)
+        outputs = _new(Outputs, (output, lse, state, tuple(rest[count:])))
+        if len(grads) == 1 and is_readable(grads[0]) and not _grad_enabled():
+            gradients = job.backward(x, outputs, _new(Outputs, (grads[0], None, None, ())))
+            return None, *gradients[:3], *(map(gradients.by_name().get, names) if names else ())
         differentiate = _differentiable_gradients if _grad_enabled() else _gradients
-        found = zip(differentiate(job, x, outputs, grads), ctx.needs_input_grad, strict=False)
-        return *(gradient if needed else None for gradient, needed in found), None, None
+        found = differentiate(job, x, outputs, (*grads, None, None, None)[:4])
+        return None, *map(found.get, x.operands())
 
 
-_apply_usual, _apply_general = map(torch_private.bare_apply, (_Usual, _General))
+_apply = torch_private.bare_apply(_Kernels)
 
 
-def _gradients(job: AutogradJob, x: Inputs, outputs: Outputs, grads: flat.Tensors) -> flat.Tensors:
+def _gradients(job: AutogradJob, x: Inputs, outputs: Outputs, grads: flat.Tensors) -> flat.Named:
+    def by_kernel(plain: flat.Tensors) -> flat.Named:
+        return job.backward(x, outputs, flat.output_grads(outputs, plain)).by_name()
+
     if all(map(is_readable, grads)):
-        return _kernel_gradients(job, x, outputs, grads)
-    return unbatch.each(functools.partial(_kernel_gradients, job, x, outputs), grads)
-
-
-def _kernel_gradients(
-    job: AutogradJob, x: Inputs, outputs: Outputs, grads: flat.Tensors
-) -> flat.Tensors:
-    return flat.differentiable(job.backward(x, outputs, flat.output_grads(outputs, grads)))
+        return by_kernel(grads)
+    return unbatch.each(by_kernel, grads, list(x.operands()))
 
 
 def _differentiable_gradients(
     job: AutogradJob, x: Inputs, outputs: Outputs, grads: flat.Tensors
-) -> flat.Tensors:
+) -> flat.Named:
     """A kernel's gradients cannot be differentiated again, so these are the reference's."""
-    if job.call.dropout_p:  # whose mask the reference cannot repeat
-        with torch.no_grad():
-            found = _gradients(job, x, outputs, grads)
-        return tuple(_FirstOrderOnly.apply(job.name, found, *flat.differentiable(x), *grads))
-    return _reference_gradients(job.call, x, grads)
+    if not job.call.dropout_p:  # whose mask the reference cannot repeat
+        return _reference_gradients(job.call, x, grads)
+    with torch.no_grad():
+        found = _gradients(job, x, outputs, grads)
+    marked = _FirstOrderOnly.apply(job.name, tuple(found.values()), *x.operands().values(), *grads)
+    return dict(zip(found, marked, strict=True))
 
 
-def _reference_gradients(call: Call, x: Inputs, grads: flat.Tensors) -> flat.Tensors:
+def _reference_gradients(call: Call, x: Inputs, grads: flat.Tensors) -> flat.Named:
     # Views keep one tensor that is passed twice from getting its whole gradient twice.
-    views = tuple(None if each is None else each.view_as(each) for each in flat.differentiable(x))
+    views = x.map(lambda _, tensor: tensor.view_as(tensor))
     with torch_private.no_autocast():
-        outputs = registry.reference().run(call, flat.replace_differentiable(x, views))
-    return flat.gradients(flat.results(outputs), views, grads, create_graph=True)
+        outputs = registry.reference().run(call, views)
+    return flat.gradients(flat.results(outputs), views.operands(), grads, create_graph=True)
 
 
 class _FirstOrderOnly(torch.autograd.Function):

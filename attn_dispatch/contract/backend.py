@@ -2,20 +2,19 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence, Set
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import NamedTuple
 
 from torch import Tensor
 
 from attn_dispatch.contract import roofline
-from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.call import Call, Feature, Operand, operand
 from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.parts import kv_heads_of, part_of, regrouped, sparse_part
 from attn_dispatch.contract.requirements import Rejection, Requirement
+from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import LinearState
 from attn_dispatch.options.seqlens import SeqLens
-
-if TYPE_CHECKING:
-    from attn_dispatch.options.block_sparse import BlockSparse
 
 
 class Inputs(NamedTuple):
@@ -26,11 +25,71 @@ class Inputs(NamedTuple):
     value: Tensor  # (batch or pages, kv_heads, kv_len or page_size, value_dim)
     mask: Tensor | None = None  # bool, (batch|1, heads|1, q_len|1, kv_len|1)
     bias: Tensor | None = None  # any float dtype, shaped as a mask
-    sparse: "BlockSparse | None" = None
+    sparse: BlockSparse | None = None
     seqlens: SeqLens | None = None  # contiguous int32 tensors; lengths are (sequences,)
     alibi_slopes: Tensor | None = None  # contiguous float32 or float64, (batch|1, heads)
     sinks: Tensor | None = None  # contiguous float32 or float64, (heads,)
     state: LinearState | None = None
+    extras: Mapping[str, Tensor] = {}  # every other row of `OPERANDS`, by its name
+
+    @property
+    def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query, self.key, self.value
+
+    def with_qkv(self, query: Tensor, key: Tensor, value: Tensor) -> "Inputs":
+        return Inputs(query, key, value, *self[3:])
+
+    def optional(self) -> dict[str, Tensor]:
+        """The operands that are present beside query, key and value, by name."""
+        _, _, _, mask, bias, _, _, slopes, sinks, state, extras = self
+        found = {}
+        for name, x in ("mask", mask), ("bias", bias), ("alibi_slopes", slopes), ("sinks", sinks):
+            if x is not None:
+                found[name] = x
+        if state is not None:
+            found["kv"], found["k_sum"] = state
+        return {**found, **extras} if extras else found
+
+    def with_optional(self, tensors: Mapping[str, Tensor]) -> "Inputs":
+        """Undo `optional`."""
+        rest = dict(tensors)
+        masks = rest.pop("mask", None), rest.pop("bias", None)
+        per_head = rest.pop("alibi_slopes", None), rest.pop("sinks", None)
+        state = LinearState(rest.pop("kv"), rest.pop("k_sum")) if "kv" in rest else None
+        return Inputs(*self.qkv, *masks, self.sparse, self.seqlens, *per_head, state, rest)
+
+    def operands(self) -> dict[str, Tensor]:
+        return {"query": self.query, "key": self.key, "value": self.value, **self.optional()}
+
+    def map(self, function: Callable[[Operand, Tensor], Tensor]) -> "Inputs":
+        """Each operand replaced by `function(its row, it)`."""
+        found = {name: function(operand(name), x) for name, x in self.operands().items()}
+        qkv = found.pop("query"), found.pop("key"), found.pop("value")
+        return self.with_qkv(*qkv).with_optional(found)
+
+    def slice(self, **kept: range) -> "Inputs":
+        """The part with these `batch` entries, query `heads`, `q_len` rows and `kv_len` keys."""
+        cuts_rows = "q_len" in kept or "kv_len" in kept
+        if (self.seqlens and (cuts_rows or "batch" in kept)) or (self.sparse and cuts_rows):
+            raise NotImplementedError(f"seqlens or a block layout cannot be cut by {set(kept)}")
+        batch = kept.get("batch", range(self.query.shape[0]))
+        heads = kept.get("heads", range(self.query.shape[1]))
+        group = self.query.shape[1] // max(self.key.shape[1], 1)
+
+        def part(row: Operand, x: Tensor) -> Tensor:
+            for dim, name in enumerate(row.order()):
+                rows = kept.get({"sequences": "batch", "kv_heads": "heads"}.get(name, name))
+                if rows is None or (row.broadcasts and x.shape[dim] == 1):
+                    continue
+                if name == "kv_heads":
+                    x = regrouped(part_of(x, dim, kv_heads_of(rows, group)), dim, rows, group)
+                else:
+                    x = part_of(x, dim, rows)
+            return x
+
+        return self.map(part)._replace(
+            sparse=self.sparse and sparse_part(self.sparse, batch, heads)
+        )
 
 
 class Outputs(NamedTuple):
@@ -55,6 +114,14 @@ class Gradients(NamedTuple):
     sinks: Tensor | None = None
     alibi_slopes: Tensor | None = None
     state: LinearState | None = None
+    extras: Mapping[str, Tensor] = {}
+
+    def by_name(self) -> dict[str, Tensor]:
+        """As `Inputs.operands` names them."""
+        found = {
+            name: x for name, x in zip(self._fields, self, strict=True) if isinstance(x, Tensor)
+        }
+        return {**found, **(self.state._asdict() if self.state else {}), **self.extras}
 
 
 Runner = Callable[[Inputs], Outputs]

@@ -1,8 +1,9 @@
-"""`Call`: everything about one attention call but its tensors."""
+"""What a call can ask for, and `Call`: everything about one call but its tensors' values."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -42,6 +43,72 @@ class Feature(enum.StrEnum):
     DETERMINISTIC = "deterministic"  # torch.use_deterministic_algorithms is on
     EMPTY = "empty"  # some dimension is 0
     TRANSFORM = "transform"  # under torch.func or forward-mode AD
+
+
+# These two lists are closed. A new feature joins neither: whatever serves it lists it by itself.
+SOFTMAX_FEATURES = frozenset(
+    {Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW, Feature.MASK, Feature.BIAS}
+    | {Feature.BLOCK_SPARSE, Feature.PACKED, Feature.KV_LENGTHS, Feature.PAGED}
+    | {Feature.SOFTCAP, Feature.ALIBI, Feature.SINKS, Feature.DROPOUT, Feature.LSE}
+    | {Feature.GQA, Feature.VALUE_DIM, Feature.DETERMINISTIC, Feature.BACKWARD}
+    | {Feature.BIAS_GRAD, Feature.SINKS_GRAD, Feature.ALIBI_GRAD, Feature.LSE_GRAD}
+)
+LINEAR_FEATURES = frozenset(
+    {Feature.LINEAR, Feature.LINEAR_STATE, Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.MASK}
+    | {Feature.GQA, Feature.VALUE_DIM, Feature.DETERMINISTIC, Feature.BACKWARD}
+)
+
+
+class Operand(NamedTuple):
+    """A kind of tensor. Its checks, its arrangement and its slices follow from this."""
+
+    # Sizes of a `Call`: "batch" or "sequences" if any, then heads, then the rest. "sequences" is
+    # the batch, unless they are packed. With no dims, a tensor of any shape passes as it is.
+    dims: str
+    feature: Feature | None = None  # what a call asks for by having it
+    grad: Feature | None = None  # and by wanting its gradient. With None, it takes none
+    broadcasts: bool = False  # any size may be 1, and the first ones may be left out
+    follows_layout: bool = False  # in "bshd", the length comes before the heads
+    dtype: Literal["bool", "float", "wide"] = "wide"  # "wide" arrives as float32 or float64
+    contiguous: bool = False  # it arrives so, and with all its heads
+    argument: str | None = None  # its name in errors, if that is not its own
+    sample: Callable[[torch.Tensor], torch.Tensor] = torch.clone  # normal draws as likely values
+
+    def order(self, bshd: bool = False) -> list[str]:
+        dims = self.dims.split()
+        return [dims[0], dims[2], dims[1], *dims[3:]] if bshd and self.follows_layout else dims
+
+
+_ROWS = Operand("", grad=Feature.BACKWARD, follows_layout=True, dtype="float")
+_SCORES = Operand("batch heads q_len kv_len", broadcasts=True)
+_PER_HEAD = Operand("heads", broadcasts=True, contiguous=True)
+_STATE = Operand("", Feature.LINEAR_STATE, Feature.BACKWARD)
+OPERANDS = {
+    "query": _ROWS._replace(dims="batch heads q_len head_dim"),
+    "key": _ROWS._replace(dims="batch kv_heads kv_len head_dim"),
+    "value": _ROWS._replace(dims="batch kv_heads kv_len value_dim"),
+    "mask": _SCORES._replace(feature=Feature.MASK, dtype="bool", argument="attn_mask"),
+    "bias": _SCORES._replace(
+        feature=Feature.BIAS, grad=Feature.BIAS_GRAD, dtype="float", argument="a float attn_mask"
+    ),
+    "alibi_slopes": _PER_HEAD._replace(
+        dims="batch heads",
+        feature=Feature.ALIBI,
+        grad=Feature.ALIBI_GRAD,
+        sample=lambda x: abs(x) / 8,
+    ),
+    "sinks": _PER_HEAD._replace(feature=Feature.SINKS, grad=Feature.SINKS_GRAD),
+    "kv": _STATE._replace(dims="sequences kv_heads head_dim value_dim", argument="linear.state.kv"),
+    "k_sum": _STATE._replace(
+        dims="sequences kv_heads head_dim", argument="linear.state.k_sum", sample=abs
+    ),
+}
+BATCH_DIMS = ("batch", "sequences")
+
+
+def operand(name: str) -> Operand:
+    """One row serves any number of tensors, if they are named "row:0", "row:1" and so on."""
+    return OPERANDS[name.partition(":")[0]]
 
 
 @dataclass(frozen=True)
@@ -91,14 +158,12 @@ class Call:
     packed_queries: bool = False  # Packed, or Paged with cu_q
     square: bool = False  # each sequence is known to have as many queries as keys
     has_starts: bool = False  # KVLengths with starts
-    has_alibi: bool = False
-    has_sinks: bool = False
+    # The other operands' names and shapes. A size that follows the call's is given by its name.
+    operands: tuple[tuple[str, tuple[str | int, ...]], ...] = ()
     linear: LinearSpec | None = None
     return_lse: bool = False
     training: bool = False  # a backward pass may follow
-    bias_grad: bool = False
-    sinks_grad: bool = False
-    alibi_grad: bool = False
+    gradients: frozenset[Feature] = frozenset()  # the `grad` of each operand that wants one
     deterministic: bool = False
     allow_tf32: bool = False
     transformed: bool = False
@@ -119,8 +184,6 @@ class Call:
             self.block and Feature.BLOCK_SPARSE,
             self.seqlens and Feature(self.seqlens),
             self.softcap and Feature.SOFTCAP,
-            self.has_alibi and Feature.ALIBI,
-            self.has_sinks and Feature.SINKS,
             self.dropout_p and Feature.DROPOUT,
             self.return_lse and Feature.LSE,
             self.heads != self.kv_heads and Feature.GQA,
@@ -128,15 +191,13 @@ class Call:
             linear and Feature.LINEAR,
             linear and (linear.has_state or linear.return_state) and Feature.LINEAR_STATE,
             self.training and Feature.BACKWARD,
-            self.bias_grad and Feature.BIAS_GRAD,
-            self.sinks_grad and Feature.SINKS_GRAD,
-            self.alibi_grad and Feature.ALIBI_GRAD,
             self.training and self.return_lse and Feature.LSE_GRAD,
             self.deterministic and Feature.DETERMINISTIC,
             (0 in sizes or (self.seqlens and not self.max_q * self.max_k)) and Feature.EMPTY,
             self.transformed and Feature.TRANSFORM,
+            *(operand(name).feature for name, _ in self.operands),
         )
-        object.__setattr__(self, "features", frozenset(filter(None, asked)))
+        object.__setattr__(self, "features", self.gradients.union(filter(None, asked)))
 
     def but(self, **changes: object) -> "Call":
         """`dataclasses.replace` at a quarter of the cost, which each new length pays."""
@@ -144,6 +205,32 @@ class Call:
         changed.__dict__.update(self.__dict__, **changes)
         changed.__post_init__()
         return changed
+
+    def resized(self, **changes: object) -> "Call":
+        """`but`, where the masks follow the new sizes in each dimension that they span."""
+        call = self.but(**changes)
+        sizes = (call.batch, call.heads, call.q_len, call.kv_len)
+        mask, bias = (
+            shape and tuple(1 if old == 1 else new for old, new in zip(shape, sizes, strict=True))
+            for shape in (self.mask_shape, self.bias_shape)
+        )
+        return call.but(mask_shape=mask, bias_shape=bias) if mask or bias else call
+
+    @property
+    def has_alibi(self) -> bool:
+        return Feature.ALIBI in self.features
+
+    @property
+    def has_sinks(self) -> bool:
+        return Feature.SINKS in self.features
+
+    @property
+    def bias_grad(self) -> bool:
+        return Feature.BIAS_GRAD in self.features
+
+    @property
+    def sinks_grad(self) -> bool:
+        return Feature.SINKS_GRAD in self.features
 
     @property
     def kind(self) -> Literal["softmax", "sparse", "linear"]:

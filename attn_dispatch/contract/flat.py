@@ -1,41 +1,25 @@
 """Inputs and outputs as flat tuples of tensors, the form that autograd and operators take."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
-from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.backend import Inputs, Outputs
 from attn_dispatch.options.linear import LinearState
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
 
-if TYPE_CHECKING:
-    from attn_dispatch.options.block_sparse import BlockSparse
-
 Tensors = tuple[Tensor | None, ...]
+Named = dict[str, Tensor]  # operands or their gradients
 
 SEQLENS = (Packed, KVLengths, Paged)
-DIFFERENTIABLE = 8  # the length of `differentiable`
-INPUTS = 12  # and with `constant` after it
 
 
-def differentiable(x: Inputs | Gradients) -> Tensors:
-    """The inputs that may need a gradient, or those gradients."""
-    kv, k_sum = x.state or (None, None)
-    return x.query, x.key, x.value, x.bias, x.sinks, x.alibi_slopes, kv, k_sum
-
-
-def replace_differentiable(x: Inputs, tensors: Sequence[Any]) -> Inputs:
-    query, key, value, bias, sinks, slopes, kv, k_sum = tensors
-    state = None if kv is None else LinearState(kv, k_sum)
-    return Inputs(query, key, value, x.mask, bias, x.sparse, x.seqlens, slopes, sinks, state)
-
-
-def constant(x: Inputs) -> Tensors:
-    """The mask, then the tensors of `seqlens`."""
-    return x.mask, *seqlens_tensors(x.seqlens)
+def tensors(x: Inputs) -> Tensors:
+    """The operands, then the tensors of `seqlens`."""
+    lengths = seqlens_tensors(x.seqlens) if isinstance(x.seqlens, SEQLENS) else ()
+    return *x.operands().values(), *lengths
 
 
 def seqlens_tensors(seqlens: SeqLens | None) -> Tensors:
@@ -48,8 +32,17 @@ def seqlens_tensors(seqlens: SeqLens | None) -> Tensors:
     return seqlens.block_table, seqlens.lengths, seqlens.cu_q
 
 
+def seqlens_sizes(seqlens: SeqLens | None) -> tuple[str | None, int | None, int]:
+    """What `seqlens_from` needs beside the tensors."""
+    if isinstance(seqlens, Packed):
+        return "packed", seqlens.max_q, seqlens.max_k
+    if isinstance(seqlens, Paged):
+        return "paged", seqlens.max_q, 0
+    return None if seqlens is None else "kv_lengths", 0, 0
+
+
 def seqlens_from(
-    kind: str | None, tensors: Sequence[Any], max_q: int, max_k: int
+    tensors: Sequence[Any], kind: str | None, max_q: Any, max_k: int
 ) -> SeqLens | None:
     first, second, third = tensors
     if kind == "packed":
@@ -61,12 +54,14 @@ def seqlens_from(
     return None
 
 
-def inputs(call: Call, tensors: Sequence[Any], sparse: "BlockSparse | None") -> Inputs:
-    """Undo `differentiable` followed by `constant`."""
-    mask, *lengths = tensors[DIFFERENTIABLE:INPUTS]
-    seqlens = seqlens_from(call.seqlens, lengths, call.max_q, call.max_k)
-    frame = Inputs(tensors[0], tensors[1], tensors[2], mask, None, sparse, seqlens)
-    return replace_differentiable(frame, tensors[:DIFFERENTIABLE])
+def map_seqlens(seqlens: SeqLens | None, function: Callable[[Tensor], Tensor]) -> SeqLens | None:
+    """Offsets that were passed twice stay one tensor."""
+    first, second, third = seqlens_tensors(seqlens)
+    found = [
+        x if x is None else function(x) for x in (first, None if second is first else second, third)
+    ]
+    found[1] = found[0] if second is first else found[1]
+    return seqlens_from(found, *seqlens_sizes(seqlens))
 
 
 def results(x: Outputs) -> Tensors:
@@ -96,18 +91,18 @@ def _or_zeros(grad: Tensor | None, like: Tensor) -> Tensor:
 
 def gradients(
     ends: Sequence[Tensor | None],
-    sources: Sequence[Tensor | None],
+    sources: Mapping[str, Tensor],
     grads: Sequence[Tensor | None],
     create_graph: bool = False,
     retain_graph: bool | None = None,
-) -> Tensors:
-    """`torch.autograd.grad`, with None wherever a tensor is absent or needs no gradient."""
+) -> Named:
+    """`torch.autograd.grad`, less whatever is absent or needs no gradient."""
     pairs = [
         (end, grad)
         for end, grad in zip(ends, grads, strict=True)
         if end is not None and grad is not None and end.requires_grad
     ]
-    wanted = {i: x for i, x in enumerate(sources) if x is not None and x.requires_grad}
+    wanted = {name: x for name, x in sources.items() if x.requires_grad}
     found = torch.autograd.grad(
         [end for end, _ in pairs],
         list(wanted.values()),
@@ -116,5 +111,4 @@ def gradients(
         create_graph=create_graph,
         materialize_grads=True,
     )
-    by_place = dict(zip(wanted, found, strict=True))
-    return tuple(by_place.get(i) for i in range(len(sources)))
+    return dict(zip(wanted, found, strict=True))

@@ -12,10 +12,6 @@ from attn_dispatch.contract.machine import Machine
 from attn_dispatch.dispatch import draws, trial
 from attn_dispatch.dispatch.problem import Problem, shrunk
 
-_RESULTS = ("output", "LSE", "state", "state")
-_GRADIENTS = ("query", "key", "value", "bias", "sinks", "ALiBi", "state", "state")
-_NAMES = (*_RESULTS, *(f"{name} gradient" for name in _GRADIENTS))
-
 DROPOUT = 0.25  # enough to show, and a share that every kernel can represent
 DROPOUT_TOLERANCE = 0.05  # of the norm; a mask that is wrong or not made up for is off by 0.25
 
@@ -31,11 +27,8 @@ def check(backend: Backend, call: Call, machine: Machine, device: torch.device) 
     _check_plain(backend, plain, device)
     if not call.dropout_p:
         return
-    heads = plain.kv_heads * min(plain.group, 2)
-    shapes = (plain.mask_shape, plain.bias_shape)
-    mask, bias = (shape and (shape[0], min(shape[1], heads), *shape[2:]) for shape in shapes)
     usual = plain.but(dropout_p=DROPOUT, scale=call.head_dim**-0.5)
-    choices = (usual.but(heads=heads, mask_shape=mask, bias_shape=bias), usual)
+    choices = (usual.resized(heads=plain.kv_heads * min(plain.group, 2)), usual)
     call = next((c for c in choices if backend.serves(c, machine)), call)
     try:
         with draws.spare(device):
@@ -50,8 +43,7 @@ def check(backend: Backend, call: Call, machine: Machine, device: torch.device) 
 
 def _widened(call: Call, inputs: Inputs) -> tuple[Call, Inputs]:
     wide = torch.promote_types(call.dtype, torch.float32)
-    tensors = [None if x is None else x.to(wide) for x in flat.differentiable(inputs)]
-    return call.but(dtype=wide), flat.replace_differentiable(inputs, tensors)
+    return call.but(dtype=wide), inputs.map(lambda _, x: x.to(wide) if x.is_floating_point() else x)
 
 
 def _tolerance(call: Call) -> float:
@@ -62,11 +54,10 @@ def _check_plain(backend: Backend, call: Call, device: torch.device) -> None:
     inputs = Problem(call, device).inputs()
     expected = _evaluate(registry.reference(), *_widened(call, inputs))
     found = _evaluate(backend, call, inputs)
-    if found[0] is not None and found[0].dtype != call.dtype:
-        raise DisagreementError(f"its output is {found[0].dtype}, not {call.dtype}")
-    for name, got, want in zip(_NAMES, found, expected, strict=False):
-        if want is not None:
-            _compare(name, got, want, _tolerance(call))
+    if "output" in found and found["output"].dtype != call.dtype:
+        raise DisagreementError(f"its output is {found['output'].dtype}, not {call.dtype}")
+    for name, want in expected.items():
+        _compare(name, found.get(name), want, _tolerance(call))
 
 
 def _check_dropout(backend: Backend, call: Call, device: torch.device) -> None:
@@ -87,18 +78,16 @@ def _check_dropout(backend: Backend, call: Call, device: torch.device) -> None:
         raise DisagreementError(f"at dropout_p {share} it drops {dropped} of {count} weights")
 
     wanted = weights * kept / ((1 - share) or 1)
-    found: flat.Tensors = (output,)
-    expected: flat.Tensors = (wanted,)
+    found, expected = {"output": output}, {"output": wanted}
     if call.training:
         grad = problem.normal(*output.shape)
-        found += flat.gradients([output], flat.differentiable(leaves), [grad])
-        expected += flat.gradients([wanted], flat.differentiable(wide), [grad.to(wanted.dtype)])
+        found |= _gradients((output,), leaves, (grad,))
+        expected |= _gradients((wanted,), wide, (grad.to(wanted.dtype),))
     noise = _tolerance(call) * float(wanted.detach().norm())
-    names = ("output", *(f"{name} gradient" for name in _GRADIENTS[:4]))
-    for name, got, want in zip(names, found, expected, strict=False):
-        if got is None or want is None:
+    for name in ("output", "query gradient", "key gradient", "value gradient", "bias gradient"):
+        if (want := expected.get(name)) is None:
             continue
-        difference = (got - want).detach()
+        difference = (found[name] - want).detach()
         if name == "value gradient":  # elsewhere it depends on draws that the output hides
             difference, want = difference * probes, want * probes
         error = float(difference.norm())
@@ -123,11 +112,18 @@ def _compare(name: str, got: Tensor | None, want: Tensor, tolerance: float) -> N
         )
 
 
-def _evaluate(backend: Backend, call: Call, inputs: Inputs) -> flat.Tensors:
+def _evaluate(backend: Backend, call: Call, inputs: Inputs) -> flat.Named:
     leaves = trial.as_leaves(call, inputs)
     ends = trial.results_of(call, flat.results(backend.prepare(call)(leaves)))
+    names = ("output", "LSE", "state", "state's k_sum")
+    found = {name: end for name, end in zip(names, ends, strict=True) if end is not None}
     if not call.training:
-        return ends
+        return found
     random = Problem(call, inputs.query.device)
-    grads = [None if end is None else random.normal(*end.shape).to(end.dtype) for end in ends]
-    return *ends, *flat.gradients(ends, flat.differentiable(leaves), grads)
+    grads = tuple(None if end is None else random.normal(*end.shape).to(end.dtype) for end in ends)
+    return found | _gradients(ends, leaves, grads)
+
+
+def _gradients(ends: flat.Tensors, leaves: Inputs, grads: flat.Tensors) -> flat.Named:
+    found = flat.gradients(ends, leaves.operands(), grads)
+    return {f"{name} gradient": gradient for name, gradient in found.items()}

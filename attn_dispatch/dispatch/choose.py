@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.backend import Backend, Inputs
-from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.call import Call, Feature, operand
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.requirements import Rejection
 from attn_dispatch.dispatch import trial
@@ -184,10 +184,14 @@ def _readings(call: Call) -> list[tuple[Call, Call]]:
     """Pairs of the call to run and the call to judge backends by, best first.
 
     A reentrant checkpoint's first pass wants no gradients and its second does. Both must draw
-    the same dropout mask, so both are judged as if they wanted every gradient.
+    the same dropout mask, so both are judged as if they wanted every gradient, but that
+    of ALiBi's slopes, which seldom learn.
     """
     if not call.dropout_p:
         return [(call, call)]
     training = call.but(training=True)
-    judged = training.but(bias_grad=call.bias_shape is not None, sinks_grad=call.has_sinks)
+    grads = {call.bias_shape and Feature.BIAS_GRAD, *(operand(n).grad for n, _ in call.operands)}
+    judged = training.but(
+        gradients=call.gradients.union(filter(None, grads - {Feature.ALIBI_GRAD}))
+    )
     return [(training, judged), (call, call)]

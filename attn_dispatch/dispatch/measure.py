@@ -32,7 +32,7 @@ def step_of(backend: Backend, call: Call, inputs: Inputs) -> Step:
         grads = [None if end is None else end.detach() for end in ends]
         # A model hands over to autograd's thread once a step, not once a layer.
         with torch.autograd.set_multithreading_enabled(False):
-            return flat.gradients(ends, flat.differentiable(leaves), grads)
+            return flat.gradients(ends, leaves.operands(), grads)
 
     return step
 

@@ -21,7 +21,7 @@ from attn_dispatch.frontend.arguments import Options, checked_options
 from attn_dispatch.frontend.arrange import arrange, restore
 from attn_dispatch.frontend.describe import Wanted, describe, wanted_gradients
 from attn_dispatch.frontend.frame import frame_of
-from attn_dispatch.options.seqlens import Packed
+from attn_dispatch.options.seqlens import SeqLens
 from attn_dispatch.settings import config
 from attn_dispatch.settings.forcing import forced_names
 from attn_dispatch.torch_private import any_autocast, deterministic, transformed
@@ -37,7 +37,7 @@ _grad_enabled = torch.is_grad_enabled
 
 def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
     """Everything that a plan depends on. This runs on every call, so it is written flat."""
-    q, k, v, mask, bias, sparse, seqlens, slopes, sinks, state = x
+    q, k, v, mask, bias, sparse, seqlens, slopes, sinks, state, extras = x
     dtype = q.dtype
     return (
         q.shape, q.stride(), dtype, q.device, q.requires_grad,
@@ -55,10 +55,11 @@ def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
         mask is None or _signature(mask),
         bias is None or _signature(bias),
         sparse is None or (sparse.shape, sparse.block, sparse.density),
-        seqlens is None or _seqlens_signature(x),
+        seqlens is None or _seqlens_signature(seqlens),
         slopes is None or _signature(slopes),
         sinks is None or _signature(sinks),
         state is None or (_signature(state[0]), _signature(state[1])),
+        not extras or (*extras, *map(_signature, extras.values())),
     )  # fmt: skip
 
 
@@ -71,18 +72,10 @@ def _autocast(x: Tensor) -> Hashable:
     return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
 
 
-def _seqlens_signature(x: Inputs) -> object:
-    seqlens = x.seqlens
+def _seqlens_signature(seqlens: SeqLens) -> Hashable:
     first, second, third = flat.seqlens_tensors(seqlens)
-    longest = getattr(seqlens, "max_q", None), isinstance(seqlens, Packed) and seqlens.max_k
-    return (
-        type(seqlens),
-        _signature(first),
-        _signature(second),
-        _signature(third),
-        longest,
-        (first is second),
-    )
+    tensors = _signature(first), _signature(second), _signature(third), first is second
+    return type(seqlens), flat.seqlens_sizes(seqlens), tensors
 
 
 def forced_by(backend: object) -> Forced | None:
@@ -108,7 +101,9 @@ class CallPlan:
         self._forced, self._wanted = forced, wanted
         inputs = arrange(frame, options, x)
         device = x.query.device
-        call = describe(inputs, options, wanted or wanted_gradients(x), device.type)
+        call = describe(
+            inputs, options, wanted_gradients(x) if wanted is None else wanted, device.type
+        )
         has_lengths = bool(call.seqlens) and not call.transformed
         if has_lengths:  # before any backend is timed on them
             check_lengths(call, inputs)
@@ -133,7 +128,7 @@ class CallPlan:
         self._direct: Runner | None = None  # the same, where a call needs nothing else
         self.blanks: dict[object, list[Tensor]] = {}  # the layouts that compiled graphs expect
         self._arranged = _is_untouched(x, inputs) and not frame.autocast
-        returns_pair = options.return_lse or (options.linear and options.linear.return_state)
+        returns_pair = options.return_lse or options.returned()
         self._bare = frame.rank == 4 and not (frame.bshd or frame.shared or returns_pair)
 
     @property
@@ -203,8 +198,7 @@ class CallPlan:
 
 
 def _is_untouched(given: Inputs, arranged: Inputs) -> bool:
-    before = (*flat.differentiable(given), *flat.constant(given), given.sparse)
-    after = (*flat.differentiable(arranged), *flat.constant(arranged), arranged.sparse)
+    before, after = ((*flat.tensors(x), x.sparse) for x in (given, arranged))
     return all(a is b for a, b in zip(before, after, strict=True))
 
 

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import Call, Shape
+from attn_dispatch.contract.call import Call, Shape, operand
 from attn_dispatch.options.block_sparse import BlockSparse
-from attn_dispatch.options.linear import LinearState
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
 
 
@@ -19,29 +18,20 @@ def shrunk(call: Call, lengths: bool) -> Call:
         return min(length, least + length % 128) if lengths else length
 
     kv_heads = min(call.kv_heads, 2)
-    sizes = (min(call.batch, 2), kv_heads * call.group, shorter(call.q_len), shorter(call.kv_len))
-    batch, heads, q_len, kv_len = sizes
+    q_len, kv_len = shorter(call.q_len), shorter(call.kv_len)
     if call.page_size:
         kv_len = math.ceil(kv_len / call.page_size) * call.page_size
-    max_q = min(call.max_q, q_len)
-
-    def fitted(shape: Shape | None) -> Shape | None:
-        full = (batch, heads, q_len, kv_len)
-        return shape and tuple(1 if old == 1 else new for old, new in zip(shape, full, strict=True))
-
     left, right = call.window or (None, None)
-    return call.but(
-        batch=batch,
-        heads=heads,
+    return call.resized(
+        batch=min(call.batch, 2),
+        heads=kv_heads * call.group,
         kv_heads=kv_heads,
         q_len=q_len,
         kv_len=kv_len,
         dropout_p=0.0,
         window=call.window and (left and min(left, 70), right and min(right, 70)),
-        mask_shape=fitted(call.mask_shape),
-        bias_shape=fitted(call.bias_shape),
         sequences=min(call.sequences, 3 if call.packed_queries else 2),
-        max_q=max_q,
+        max_q=min(call.max_q, q_len),
         max_k=min(call.max_k, kv_len) if call.seqlens == "packed" else call.max_k and kv_len,
         aligned=call.head_dim % 8 == 0 and call.value_dim % 8 == 0,
         strides=(),
@@ -61,20 +51,16 @@ class Problem:
 
     def inputs(self) -> Inputs:
         call = self.call
-        wide = torch.promote_types(call.dtype, torch.float32)
         pool = (call.batch, call.kv_heads, call.kv_len)
         if call.page_size:
             pool = (call.sequences * call.kv_len // call.page_size, call.kv_heads, call.page_size)
         query = self.normal(call.batch, call.heads, call.q_len, call.head_dim)
         key, value = self.normal(*pool, call.head_dim), self.normal(*pool, call.value_dim)
-        state = bias = sparse = None
+        bias = sparse = None
         if call.linear is None:
             query = query * min(1.0, call.head_dim**-0.5 / call.scale)
         elif call.linear.feature_map != "elu":
             query, key = query.abs() + 0.1, key.abs()
-        if call.linear and call.linear.has_state:
-            k_sum = self.normal(*pool[:2], call.head_dim).abs()
-            state = LinearState(self.normal(*k_sum.shape, call.value_dim).to(wide), k_sum.to(wide))
         if call.bias_shape:
             bias = self.normal(*call.bias_shape).where(self._mask(call.bias_shape), -math.inf)
             bias = bias.to(call.bias_dtype)
@@ -82,9 +68,14 @@ class Problem:
             blocks = (math.ceil(call.q_len / call.block), math.ceil(call.kv_len / call.block))
             sparse = BlockSparse(self._mask((1, call.heads, *blocks)), call.block)
         mask = self._mask(call.mask_shape) if call.mask_shape else None
-        slopes = self.normal(1, call.heads).abs().to(wide) / 8 if call.has_alibi else None
-        sinks = self.normal(call.heads).to(wide) if call.has_sinks else None
-        return Inputs(query, key, value, mask, bias, sparse, self._seqlens(), slopes, sinks, state)
+        x = Inputs(query, key, value, mask, bias, sparse, self._seqlens())
+        return x.with_optional(x.optional() | {n: self._operand(n, s) for n, s in call.operands})
+
+    def _operand(self, name: str, shape: tuple[str | int, ...]) -> Tensor:
+        call, row = self.call, operand(name)
+        sizes = vars(call) | {"sequences": call.sequences or call.batch}
+        x = row.sample(self.normal(*(n if isinstance(n, int) else sizes[n] for n in shape)))
+        return x.to(torch.promote_types(call.dtype, torch.float32)) if row.dtype == "wide" else x
 
     def probes(self, shape: Shape) -> Tensor:
         """Values whose every column is 1 at a key of its own, as far as the keys reach."""

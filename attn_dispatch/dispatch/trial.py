@@ -20,12 +20,16 @@ def shielded(training: bool) -> Iterator[None]:
         torch_private.unobserved(),
         torch_private.no_autocast(),
         torch_private.autograd_restored() if training else torch.no_grad(),
-        # Detaching keeps a saved output from holding its own graph alive.
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
-        if torch_private.saved_tensor_hooks()
-        else contextlib.nullcontext(),
+        unhooked(),
     ):
         yield
+
+
+def unhooked() -> contextlib.AbstractContextManager[Any]:
+    if not torch_private.saved_tensor_hooks():
+        return contextlib.nullcontext()
+    # Detaching keeps a saved output from holding its own graph alive.
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
 def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -35,10 +39,7 @@ def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 def as_leaves(call: Call, inputs: Inputs) -> Inputs:
     """The same data outside the caller's graph, asking for the gradients that `call` names."""
-    wanted = (*[call.training] * 3, call.bias_grad, call.sinks_grad, call.alibi_grad)
-    tensors = zip(flat.differentiable(inputs), (*wanted, call.training, call.training), strict=True)
-    leaves = [None if x is None else x.detach().requires_grad_(needed) for x, needed in tensors]
-    return flat.replace_differentiable(inputs, leaves)
+    return inputs.map(lambda row, x: x.detach().requires_grad_(row.grad in call.features))
 
 
 def results_of(call: Call, outputs: flat.Tensors) -> flat.Tensors:

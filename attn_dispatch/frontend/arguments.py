@@ -3,9 +3,9 @@
 Dynamo traces this module, so it keeps to plain Python.
 """
 
-import dataclasses
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from attn_dispatch import torch_private
 from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import Window
+from attn_dispatch.contract.call import Window, operand
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import Linear, LinearState
 
@@ -43,6 +43,45 @@ class Options(NamedTuple):
     softcap: float | None = None
     return_lse: bool = False
     linear: LinearOptions | None = None
+
+    def returned(self) -> tuple[str, ...]:
+        """The operands whose new values come out beside the output."""
+        return ("kv", "k_sum") if self.linear is not None and self.linear.return_state else ()
+
+
+# Names for `unlisted`. Both lists are closed: a route that takes a new argument lists it by itself.
+SDPA_ARGUMENTS = ("mask", "bias", "dropout_p", "is_causal", "scale", "enable_gqa", "layout")
+SOFTMAX_ARGUMENTS: tuple[str, ...] = (
+    *SDPA_ARGUMENTS,
+    "align",
+    "window",
+    "seqlens",
+    "softcap",
+    "return_lse",
+)
+SOFTMAX_ARGUMENTS += ("alibi_slopes", "sinks")
+_DEFAULTS = tuple(Options._field_defaults.items())
+
+
+def unlisted(x: Inputs, options: Options, listed: Sequence[str]) -> list[str]:
+    """What a call with checked options has beyond `listed`, in the caller's words."""
+    found = [
+        name
+        for (name, default), value in zip(_DEFAULTS, options, strict=True)
+        if name not in listed and value is not None and (default is None or value != default)
+    ]
+    if x.sparse is not None and "sparse" not in listed:
+        found.append("a BlockSparse attn_mask")
+    if x.seqlens is not None and "seqlens" not in listed:
+        found.append("seqlens")
+    others = [name for name in x.optional() if name.partition(":")[0] not in listed]
+    return found + [operand(name).argument or name for name in others]
+
+
+def refuse_unlisted(x: Inputs, options: Options, listed: Sequence[str], route: str) -> None:
+    for name in unlisted(x, options, listed):
+        got = f", got {getattr(options, name)}" if name in Options._fields else ""
+        raise ValueError(f"{route} cannot take {name}{got}")
 
 
 def with_masks(x: Inputs, options: Options, masks: Masks) -> tuple[Inputs, Options]:
@@ -113,7 +152,7 @@ def with_linear(x: Inputs, options: Options, linear: Linear) -> tuple[Inputs, Op
             raise TypeError(f"linear.state must be (kv, k_sum), got {type(state).__name__}")
         state = LinearState(*state)
     settings = LinearOptions(name, linear.normalize, linear.eps, linear.return_state)
-    return Inputs(query, key, *x[2:9], state), Options(*options[:9], settings)
+    return x._replace(query=query, key=key, state=state), options._replace(linear=settings)
 
 
 def compact_copy(x: Tensor) -> Tensor:
@@ -123,7 +162,7 @@ def compact_copy(x: Tensor) -> Tensor:
 
 def savable(x: Inputs) -> Inputs:
     """For training, copy what was made under `inference_mode`: autograd refuses to save it."""
-    if not any(getattr(t, "requires_grad", False) for t in flat.differentiable(x)):
+    if not any(getattr(t, "requires_grad", False) for t in x.operands().values()):
         return x
     copies: dict[int, Tensor] = {}  # a tensor that is passed twice stays one tensor
 
@@ -134,11 +173,9 @@ def savable(x: Inputs) -> Inputs:
             copies[id(t)] = compact_copy(t)
         return copies[id(t)]
 
-    seqlens = x.seqlens
-    if isinstance(seqlens, flat.SEQLENS):
-        seqlens = dataclasses.replace(seqlens, **{k: own(t) for k, t in vars(seqlens).items()})
-    tensors = [own(t) for t in flat.differentiable(x)]
-    return flat.replace_differentiable(x._replace(mask=own(x.mask), seqlens=seqlens), tensors)
+    if isinstance(x.seqlens, flat.SEQLENS):
+        x = x._replace(seqlens=flat.map_seqlens(x.seqlens, own))
+    return x.map(lambda _, tensor: own(tensor))
 
 
 def check_tensor(name: str, x: object, expected: str = "a tensor") -> None:
@@ -190,18 +227,21 @@ def _window(window: Any) -> Window | None:
 
 def checked_options(x: Inputs, given: Options) -> Options:
     """The same options as plain Python values, or an error that names the wrong one."""
-    options = Options(
-        _number("dropout_p", given.dropout_p),
-        _flag("is_causal", given.is_causal),
-        None if given.scale is None else _number("scale", given.scale),
-        _flag("enable_gqa", given.enable_gqa),
-        _one_of("layout", given.layout, "bhsd", "bshd"),
-        _one_of("align", given.align, "top_left", "bottom_right"),
-        _window(given.window),
-        None if given.softcap is None else _number("softcap", given.softcap),
-        _flag("return_lse", given.return_lse),
-        None if given.linear is None else _linear(x, given, given.linear),
+    options = given._replace(
+        dropout_p=_number("dropout_p", given.dropout_p),
+        is_causal=_flag("is_causal", given.is_causal),
+        scale=None if given.scale is None else _number("scale", given.scale),
+        enable_gqa=_flag("enable_gqa", given.enable_gqa),
+        layout=_one_of("layout", given.layout, "bhsd", "bshd"),
+        align=_one_of("align", given.align, "top_left", "bottom_right"),
+        window=_window(given.window),
+        softcap=None if given.softcap is None else _number("softcap", given.softcap),
+        return_lse=_flag("return_lse", given.return_lse),
+        linear=None if given.linear is None else _linear(given.linear),
     )
+    if options.linear is not None:
+        listed = ("linear", "kv", "k_sum", "mask", "is_causal", "align", "enable_gqa", "layout")
+        refuse_unlisted(x, options, listed, "linear attention")
     if not 0 <= options.dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, got {options.dropout_p}")
     if options.softcap is not None and options.softcap <= 0:
@@ -209,23 +249,7 @@ def checked_options(x: Inputs, given: Options) -> Options:
     return options
 
 
-def _linear(x: Inputs, options: Options, linear: LinearOptions) -> LinearOptions:
-    meaningless = (
-        ("scale", options.scale),
-        ("dropout_p", options.dropout_p or None),
-        ("window", options.window),
-        ("softcap", options.softcap),
-        ("return_lse", options.return_lse or None),
-        ("seqlens", x.seqlens),
-        ("alibi_slopes", x.alibi_slopes),
-        ("sinks", x.sinks),
-        ("an additive attn_mask", x.bias),
-        ("a BlockSparse attn_mask", x.sparse),
-    )
-    for name, value in meaningless:
-        if value is not None:
-            shown = value if isinstance(value, (int, float, tuple)) else type(value).__name__
-            raise ValueError(f"linear attention cannot take {name}, got {shown}")
+def _linear(linear: LinearOptions) -> LinearOptions:
     eps = _number("linear.eps", linear.eps)
     if eps < 0:
         raise ValueError(f"linear.eps must not be negative, got {eps}")

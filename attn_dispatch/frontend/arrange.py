@@ -9,38 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs, Outputs
+from attn_dispatch.contract.call import BATCH_DIMS, Operand, operand
 from attn_dispatch.frontend.arguments import Options
 from attn_dispatch.frontend.frame import Frame
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import LinearState
-from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
+from attn_dispatch.options.seqlens import KVLengths, Paged, SeqLens
 
 
 def arrange(frame: Frame, options: Options, x: Inputs) -> Inputs:
     """Tensors that need nothing are returned as the same objects."""
-    wide = torch.promote_types(frame.dtype, torch.float32)
-    query, key, value = (_ranked(frame, _cast(frame, t), frame.bshd) for t in x[:3])
+    query, key, value = [_ranked(frame, _cast(frame, t), 3, frame.bshd) for t in x.qkv]
     if options.scale is not None and options.scale <= 0:
         # Kernels take the maximum before they scale, which holds for a positive scale only.
         query = query * (-1 if options.scale else 0)
     query = _flattened(frame, _expanded(query, (*frame.batch, frame.heads)))
-    key, value = (_keys(frame, t, isinstance(x.seqlens, Paged)) for t in (key, value))
-    mask = None if x.mask is None else _flattened(frame, _ranked(frame, x.mask))
-    bias = None if x.bias is None else _flattened(frame, _ranked(frame, _cast(frame, x.bias)))
-    slopes = None if x.alibi_slopes is None else _per_head(frame, x.alibi_slopes.to(wide))
-    sinks = None if x.sinks is None else _per_head(frame, x.sinks.to(wide))
-    state = None
-    if x.state is not None:
-        shape = (math.prod(frame.batch), frame.kv_heads, query.shape[3], value.shape[3])
-        state = LinearState(
-            x.state.kv.to(wide).reshape(shape), x.state.k_sum.to(wide).reshape(shape[:3])
-        )
-    if slopes is not None and slopes.ndim == 1:
-        slopes = slopes[None]
+    paged = isinstance(x.seqlens, Paged)
+    key, value = _keys(frame, key, paged), _keys(frame, value, paged)
     sparse = None if x.sparse is None else _layout(frame, x.sparse)
     seqlens = None if x.seqlens is None else _seqlens(frame, x.seqlens)
-    return Inputs(query, key, value, mask, bias, sparse, seqlens, slopes, sinks, state)
+    arranged, optional = Inputs(query, key, value, None, None, sparse, seqlens), x.optional()
+    for name, tensor in list(optional.items()):
+        optional[name] = _operand(frame, operand(name), tensor)
+    return arranged.with_optional(optional) if optional else arranged
 
 
 def restore(frame: Frame, options: Options, outputs: Outputs) -> Any:
@@ -51,12 +44,12 @@ def restore(frame: Frame, options: Options, outputs: Outputs) -> Any:
     if options.return_lse:
         assert outputs.lse is not None
         return output, _unflattened(frame, outputs.lse[..., None])[..., 0]
-    if options.linear is not None and options.linear.return_state:
+    if options.returned():
         assert outputs.state is not None
-        kv, k_sum = outputs.state
+        state = outputs.state
         if len(frame.batch) > 1:
-            kv, k_sum = kv.unflatten(0, frame.batch), k_sum.unflatten(0, frame.batch)
-        return output, LinearState(kv, k_sum)
+            state = LinearState(*[part.unflatten(0, frame.sequences) for part in state])
+        return output, state
     return output
 
 
@@ -64,10 +57,30 @@ def _cast(frame: Frame, x: Tensor) -> Tensor:
     return x.to(frame.dtype) if frame.autocast and x.dtype != torch.float64 else x
 
 
-def _ranked(frame: Frame, x: Tensor, transposed: bool = False) -> Tensor:
-    missing = len(frame.batch) + 3 - x.ndim
+def _ranked(frame: Frame, x: Tensor, dims: int, transposed: bool) -> Tensor:
+    """With all the batch dimensions and `dims` more, of which the first is the heads."""
+    missing = len(frame.batch) + dims - x.ndim
     x = x[(None,) * missing] if missing else x
-    return x.transpose(-3, -2) if transposed else x
+    return x.transpose(-dims, 1 - dims) if transposed else x
+
+
+def _operand(frame: Frame, row: Operand, x: Tensor) -> Tensor:
+    dims = row.dims.split()
+    if not dims:
+        return x
+    if row.dtype != "bool":
+        wide = torch.float64 if frame.dtype == torch.float64 else torch.float32
+        x = x.to(wide) if row.dtype == "wide" else _cast(frame, x)
+    batched = dims[0] in BATCH_DIMS
+    if batched or frame.shared or x.ndim < len(dims):
+        x = _ranked(frame, x, len(dims) - batched, frame.bshd and row.follows_layout)
+        x = _flattened(frame, x) if row.broadcasts else x.flatten(0, len(frame.batch) - 1)
+        x = x if batched else x[0]
+    if not row.contiguous:
+        return x
+    heads = frame.heads * math.prod([frame.batch[i] for i in frame.shared if not frame.as_rows])
+    shape = [heads if dim == "heads" else size for dim, size in zip(dims, x.shape, strict=True)]
+    return (x if shape == list(x.shape) else x.expand(shape)).contiguous()
 
 
 def _expanded(x: Tensor, leading: tuple[int, ...]) -> Tensor:
@@ -85,46 +98,41 @@ def _keys(frame: Frame, x: Tensor, paged: bool) -> Tensor:
     return _expanded(x, (*batch, frame.kv_heads)).flatten(0, -4)
 
 
-def _fold_order(frame: Frame) -> list[int]:
-    """Reorders (*batch, kv heads, group, ., .) so that beams stand beside the group."""
+def _fold_order(frame: Frame, rank: int) -> list[int]:
+    """Reorders (*batch, heads, ...) so that beams stand between the heads and the rows."""
     count = len(frame.batch)
     kept = [i for i in range(count) if i not in frame.shared]
-    return [*kept, count, *frame.shared, count + 1, count + 2, count + 3]
+    return [*kept, count, *frame.shared, *range(count + 1, rank)]
 
 
 def _flattened(frame: Frame, x: Tensor) -> Tensor:
-    """(*batch, heads, ., .) as 4-D. A batch or heads of 1 stay 1 where they can."""
-    if x.ndim == 4 and not frame.shared:
+    """(*batch, heads, ...) with one batch dimension. Sizes of 1 stay 1 where they can."""
+    count = len(frame.batch)
+    if count == 1 and not frame.shared:
         return x
-    own = [i for i in range(len(frame.batch)) if i not in frame.shared]
-    batch = _key_batch(frame) if any(x.shape[i] != 1 for i in own) else (1,) * len(frame.batch)
-    if not frame.shared or all(x.shape[i] == 1 for i in (*frame.shared, -3)):
-        return _expanded(x, (*batch, x.shape[-3])).flatten(0, -4)
-    whole = tuple(frame.batch[i] if i in frame.shared else size for i, size in enumerate(batch))
-    x = _expanded(x, (*whole, frame.heads)).unflatten(-3, (frame.kv_heads, -1))
-    heads = frame.heads * math.prod([frame.batch[i] for i in frame.shared])
-    return x.permute(_fold_order(frame)).reshape(math.prod(batch), heads, *x.shape[-2:])
+    kept = [i for i in range(count) if i not in frame.shared]
+    folded = [*frame.shared] if frame.as_rows or not frame.shared else [*frame.shared, count]
+    sizes, whole = list(x.shape), (*frame.batch, frame.heads)
+    for merged in (kept, folded):
+        if any(sizes[i] != 1 for i in merged):
+            sizes = [whole[i] if i in merged else size for i, size in enumerate(sizes)]
+    beams = math.prod([sizes[i] for i in frame.shared])
+    into = count + 1 if frame.as_rows else count
+    rest = [size * beams if i == into else size for i, size in enumerate(sizes)][count:]
+    x = x.expand(sizes).permute(_fold_order(frame, x.ndim))
+    return x.reshape(math.prod([sizes[i] for i in kept]), *rest)
 
 
 def _unflattened(frame: Frame, x: Tensor) -> Tensor:
     if frame.shared:
-        order = _fold_order(frame)
-        sizes = (*frame.batch, frame.kv_heads, frame.heads // frame.kv_heads, *x.shape[-2:])
-        x = x.reshape([sizes[i] for i in order])
-        x = x.permute([order.index(i) for i in range(len(order))]).flatten(-4, -3)
+        sizes = (*frame.batch, frame.heads, frame.q_len, x.shape[-1])
+        order = _fold_order(frame, len(sizes))
+        x = x.reshape([sizes[i] for i in order]).permute(
+            [order.index(i) for i in range(len(order))]
+        )
     elif frame.rank > 4:
         x = x.unflatten(0, frame.batch)
     return x[(0,) * (4 - frame.rank)] if frame.rank < 4 else x
-
-
-def _per_head(frame: Frame, x: Tensor) -> Tensor:
-    """(heads,) if it was given for heads alone, else (batch|1, heads)."""
-    if tuple(x.shape) == (frame.heads,) and not frame.shared:
-        return x.contiguous()
-    spread = _ranked(frame, x.expand(*x.shape[:-1], frame.heads)[..., None, None])
-    flat = _flattened(frame, spread)[..., 0, 0]
-    flat = flat.expand(-1, frame.heads * math.prod([frame.batch[i] for i in frame.shared]))
-    return (flat[0] if x.ndim < 2 else flat).contiguous()
 
 
 def _layout(frame: Frame, given: BlockSparse) -> BlockSparse:
@@ -135,26 +143,10 @@ def _layout(frame: Frame, given: BlockSparse) -> BlockSparse:
     return sparse.members(tuple(range(shape[0])) * repeats, range(shape[1]))
 
 
-def _indices(x: Tensor) -> Tensor:
-    return x.to(torch.int32).contiguous()
+def _seqlens(frame: Frame, given: SeqLens) -> SeqLens | None:
+    def indices(x: Tensor) -> Tensor:
+        if isinstance(given, KVLengths) and tuple(x.shape) != (math.prod(_key_batch(frame)),):
+            x = x.reshape(frame.lengths_shape).expand(_key_batch(frame)).flatten()
+        return x.to(torch.int32).contiguous()
 
-
-def _seqlens(frame: Frame, given: SeqLens) -> SeqLens:
-    if isinstance(given, Packed):
-        cu_q = _indices(given.cu_q)
-        cu_k = cu_q if given.cu_k is given.cu_q else _indices(given.cu_k)
-        return Packed(cu_q, cu_k, given.max_q, given.max_k)
-    if isinstance(given, Paged):
-        cu_q_or_none = None if given.cu_q is None else _indices(given.cu_q)
-        return Paged(
-            _indices(given.block_table), _indices(given.lengths), cu_q_or_none, given.max_q
-        )
-
-    def per_sequence(x: Tensor) -> Tensor:
-        batch = _key_batch(frame)
-        if tuple(x.shape) != (math.prod(batch),):
-            x = x.reshape(frame.lengths_shape).expand(batch).flatten()
-        return _indices(x)
-
-    starts = None if given.starts is None else per_sequence(given.starts)
-    return KVLengths(per_sequence(given.lengths), starts)
+    return flat.map_seqlens(given, indices)

@@ -1,32 +1,24 @@
 """Builds the `Call` that describes arranged tensors and checked options."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from attn_dispatch import torch_private
-from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import Call, LinearSpec
+from attn_dispatch.contract.call import Call, Feature, LinearSpec, operand
 from attn_dispatch.contract.strides import is_aligned
 from attn_dispatch.frontend.arguments import Options
 from attn_dispatch.options.seqlens import KVLengths, Packed
 
-
-class Wanted(NamedTuple):
-    """Which gradients a call may be asked for."""
-
-    training: bool = False
-    bias_grad: bool = False
-    sinks_grad: bool = False
-    alibi_grad: bool = False
+Wanted = tuple[str, ...]  # the operands whose gradients may be asked for
 
 
 def wanted_gradients(x: Inputs) -> Wanted:
     if not torch.is_grad_enabled():
-        return Wanted()
-    needed = [t is not None and t.requires_grad for t in flat.differentiable(x)]
-    return Wanted(any(needed), *needed[3:6])
+        return ()
+    return tuple(name for name, tensor in x.operands().items() if tensor.requires_grad)
 
 
 def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
@@ -51,14 +43,12 @@ def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
         bias_dtype=None if x.bias is None else x.bias.dtype,
         block=None if x.sparse is None else x.sparse.block,
         density=1.0 if x.sparse is None else x.sparse.density,
-        has_alibi=x.alibi_slopes is not None,
-        has_sinks=x.sinks is not None,
+        operands=tuple(_specs(x)),
         linear=linear and LinearSpec(*linear[:3], x.state is not None, linear.return_state),
         return_lse=options.return_lse,
-        training=wanted.training,
-        bias_grad=wanted.bias_grad,
-        sinks_grad=wanted.sinks_grad,
-        alibi_grad=wanted.alibi_grad,
+        training=bool(wanted),
+        gradients=frozenset(filter(None, (operand(name).grad for name in wanted)))
+        - {Feature.BACKWARD},
         deterministic=torch_private.deterministic(),
         allow_tf32=x.query.dtype == torch.float32 and torch_private.allows_tf32(),
         transformed=torch_private.transformed(),
@@ -67,6 +57,17 @@ def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
         **lengths,
         **_band(x, options, lengths),
     )
+
+
+def _specs(x: Inputs) -> Iterator[tuple[str, tuple[str | int, ...]]]:
+    for name, tensor in x._replace(mask=None, bias=None).optional().items():
+        row = operand(name)
+        sizes = zip(row.order() or tensor.shape, tensor.shape, strict=True)
+        spread = ("heads",) if row.contiguous else ()
+        yield (
+            name,
+            tuple(1 if n == 1 and row.broadcasts and d not in spread else d for d, n in sizes),
+        )
 
 
 def _lengths(x: Inputs) -> dict[str, Any]:

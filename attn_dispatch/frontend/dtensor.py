@@ -11,22 +11,26 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.frontend.arguments import Options, checked_options
-from attn_dispatch.frontend.frame import frame_of
-from attn_dispatch.frontend.parts import (
-    kv_heads_of,
-    part_of,
-    regrouped,
-    sparse_part,
+from attn_dispatch.contract.call import BATCH_DIMS, Operand
+from attn_dispatch.contract.parts import kv_heads_of, part_of, regrouped, sparse_part
+from attn_dispatch.frontend.arguments import (
+    SOFTMAX_ARGUMENTS,
+    Options,
+    checked_options,
+    refuse_unlisted,
 )
+from attn_dispatch.frontend.frame import frame_of
 from attn_dispatch.options.linear import LinearState
-from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
+from attn_dispatch.options.seqlens import KVLengths, Paged, SeqLens
+
+ARGUMENTS = (*SOFTMAX_ARGUMENTS, "sparse", "linear", "kv", "k_sum")
 
 
 def splits_cleanly(x: Inputs, options: Options) -> bool:
     """Whether no rank needs another's rows: the query is whole but for its batch and heads."""
-    if not all(isinstance(tensor, DTensor) and tensor.ndim == 4 for tensor in x[:3]):
+    if not all(isinstance(tensor, DTensor) and tensor.ndim == 4 for tensor in x.qkv):
         return False
     assert isinstance(x.query, DTensor)
     heads_dim = 2 if options.layout == "bshd" else 1
@@ -39,6 +43,7 @@ def splits_cleanly(x: Inputs, options: Options) -> bool:
 def attention(x: Inputs, options: Options, attend: Callable[[Inputs, Options], Any]) -> Any:
     """The results are sharded as the query is. Any other plain tensor is the same on all ranks."""
     options = checked_options(x, options)
+    refuse_unlisted(x, options, ARGUMENTS, "DTensors")
     frame = frame_of(x, options)
     heads_dim = 2 if frame.bshd else 1
     shape = list(x.query.shape)
@@ -47,24 +52,20 @@ def attention(x: Inputs, options: Options, attend: Callable[[Inputs, Options], A
         x = x._replace(query=x.query.expand(shape))
     assert isinstance(x.query, DTensor)
     split = _Split(x.query, heads_dim)
-    key_batch = None if isinstance(x.seqlens, Paged) else 0
-    state = None
-    if x.state is not None:
-        state = LinearState(split.keys(x.state.kv, 0, 1), split.keys(x.state.k_sum, 0, 1))
-    shards = Inputs(
-        split.own(x.query, 0, heads_dim),
-        split.keys(x.key, key_batch, heads_dim),
-        split.keys(x.value, key_batch, heads_dim),
-        None if x.mask is None else split.own(x.mask, -4, -3),
-        None if x.bias is None else split.own(x.bias, -4, -3),
-        None if x.sparse is None else sparse_part(x.sparse, split.batch, split.heads),
-        None if x.seqlens is None else split.seqlens(x.seqlens),
-        None if x.alibi_slopes is None else split.own(x.alibi_slopes, -2, -1),
-        None if x.sinks is None else split.own(x.sinks, None, -1),
-        state,
+
+    def local(row: Operand, tensor: Tensor) -> Tensor:
+        dims = row.order(frame.bshd)
+        if "kv_heads" in dims:
+            batch_dim = None if isinstance(x.seqlens, Paged) else 0
+            return split.keys(tensor, batch_dim, dims.index("kv_heads"))
+        batch_dim = -len(dims) if dims[0] in BATCH_DIMS else None
+        return split.own(tensor, batch_dim, dims.index("heads") - len(dims))
+
+    shards = x.map(local)._replace(
+        sparse=None if x.sparse is None else sparse_part(x.sparse, split.batch, split.heads),
+        seqlens=None if x.seqlens is None else split.seqlens(x.seqlens),
     )
-    returns_state = options.linear is not None and options.linear.return_state
-    if returns_state and not split.keeps_groups(frame.kv_heads):
+    if options.returned() and not split.keeps_groups(frame.kv_heads):
         raise ValueError(
             f"linear.return_state needs whole key heads on each rank, but {frame.kv_heads} "
             f"of them do not divide among {split.head_shards} ranks"
@@ -73,7 +74,7 @@ def attention(x: Inputs, options: Options, attend: Callable[[Inputs, Options], A
     if not isinstance(result, tuple):
         return split.whole(result, heads_dim, frame.heads)
     output, extra = split.whole(result[0], heads_dim, frame.heads), result[1]
-    if returns_state:
+    if options.returned():
         return output, LinearState(*(split.whole(part, 1, frame.kv_heads) for part in extra))
     return output, split.whole(extra, 1, frame.heads)
 
@@ -119,27 +120,12 @@ class _Split:
         needed = part_of(self._local(x, [batch_dim, None]), heads_dim, heads)
         return regrouped(needed, heads_dim, self.heads, group)
 
-    def seqlens(self, given: SeqLens) -> SeqLens:
-        def whole(x: Tensor) -> Tensor:
-            return x.full_tensor() if isinstance(x, DTensor) else x
-
-        def rows(x: Tensor) -> Tensor:
-            return self.own(x, 0, None)
-
-        if isinstance(given, KVLengths):
-            starts = None if given.starts is None else rows(given.starts)
-            return KVLengths(rows(given.lengths), starts)
-        if isinstance(given, Paged) and given.cu_q is None:
-            return Paged(rows(given.block_table), rows(given.lengths))
+    def seqlens(self, given: SeqLens) -> SeqLens | None:
+        if isinstance(given, KVLengths) or given.cu_q is None:
+            return flat.map_seqlens(given, lambda x: self.own(x, 0, None))
         if self._batch_shards > 1:
             raise ValueError("seqlens packs sequences in a batch of one, which cannot be sharded")
-        if isinstance(given, Paged):
-            assert given.cu_q is not None
-            tensors = whole(given.block_table), whole(given.lengths), whole(given.cu_q)
-            return Paged(*tensors, given.max_q)
-        cu_q = whole(given.cu_q)
-        cu_k = cu_q if given.cu_k is given.cu_q else whole(given.cu_k)
-        return Packed(cu_q, cu_k, given.max_q, given.max_k)
+        return flat.map_seqlens(given, lambda x: x.full_tensor() if isinstance(x, DTensor) else x)
 
     def whole(self, result: Tensor, heads_dim: int, heads: int) -> DTensor:
         places = self._places([0, heads_dim], Replicate())

@@ -10,8 +10,15 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import DECODE_QUERIES, Shape
-from attn_dispatch.frontend.arguments import FLOATS, Options, check_tensor, checked_count
+from attn_dispatch.contract.call import BATCH_DIMS, DECODE_QUERIES, Shape, operand
+from attn_dispatch.frontend.arguments import (
+    FLOATS,
+    SOFTMAX_ARGUMENTS,
+    Options,
+    check_tensor,
+    checked_count,
+    unlisted,
+)
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
 
 
@@ -19,15 +26,19 @@ class Frame(NamedTuple):
     """The sizes that a call's tensors broadcast to."""
 
     batch: Shape  # at least one dimension
+    sequences: Shape  # the same, unless they are packed
     heads: int
     kv_heads: int
     q_len: int
     kv_len: int
+    head_dim: int
+    value_dim: int
     rank: int  # of the output
     dtype: torch.dtype  # after autocast
     autocast: bool
     bshd: bool
-    shared: Shape  # batch dimensions (beams) whose entries share keys, to be folded into heads
+    shared: Shape  # batch dimensions (beams) whose entries share keys
+    as_rows: bool  # they are folded into the query's rows, which is a view; else into its heads
     lengths_shape: Shape  # how KVLengths lines up with the batch
 
 
@@ -40,7 +51,7 @@ def frame_of(x: Inputs, options: Options) -> Frame:
             dims = "length, heads, dim" if bshd else "length, dim"
             raise ValueError(f"{name} must be (..., {dims}), got shape {tuple(tensor.shape)}")
     rank = max(x.query.ndim, x.key.ndim, x.value.ndim)
-    q, k, v = (_padded_shape(tensor, max(rank, 4), bshd) for tensor in x[:3])
+    q, k, v = (_padded_shape(tensor, max(rank, 4), bshd) for tensor in x.qkv)
     if q[-1] != k[-1]:
         raise ValueError(f"query and key must have one head dim, got {q[-1]} and {k[-1]}")
     if k[-2] != v[-2]:
@@ -53,18 +64,27 @@ def frame_of(x: Inputs, options: Options) -> Frame:
     else:
         batch = _broadcast(x, batch, key_batch)
     lengths_shape = _check_seqlens(x, batch, key_batch)
-    shared: Shape = ()
-    if x.sparse is None and options.linear is None and not isinstance(x.seqlens, Paged):
-        sharing = zip(batch, key_batch, lengths_shape, strict=True)
-        shared = tuple(i for i, (b, keys, own) in enumerate(sharing) if keys == own == 1 and b > 1)
-        shared = shared if shared and heads and q[-2] <= DECODE_QUERIES else ()
-    dtype, autocast = _dtype(x)
-    frame = Frame(
-        batch, heads, kv_heads, q[-2], kv_len, rank, dtype, autocast, bshd, shared, lengths_shape
-    )
-    _check_extras(x, frame)
-    if options.linear is not None:
-        _check_linear(x, frame, q[-1], v[-1])
+    sharing = zip(batch, key_batch, lengths_shape, strict=True)
+    shared = tuple(i for i, (b, keys, own) in enumerate(sharing) if keys == own == 1 and b > 1)
+    may_fold = shared and heads and q[-2] <= DECODE_QUERIES and not isinstance(x.seqlens, Paged)
+    shared = shared if may_fold and not unlisted(x, options, SOFTMAX_ARGUMENTS) else ()
+    positional = options.is_causal or options.window is not None or x.alibi_slopes is not None
+    as_rows = bool(shared) and not positional and q[-2] == 1
+    sequences = batch
+    if isinstance(x.seqlens, Packed):
+        sequences = (*batch[:-1], x.seqlens.cu_q.shape[0] - 1)
+    sizes = (batch, sequences, heads, kv_heads, q[-2], kv_len, q[-1], v[-1])
+    frame = Frame(*sizes, rank, *_dtype(x), bshd, shared, as_rows, lengths_shape)
+    for name, tensor in x.optional().items():
+        _check_operand(x, frame, name, tensor)
+    if x.sparse is not None:
+        shape = x.sparse.fitted(frame.q_len, kv_len).shape
+        blocks = (*batch, heads, *shape[-2:])
+        _check_broadcasts("attn_mask's layout", shape, blocks, "..., heads, rows, columns")
+    if options.linear is not None and x.mask is not None:
+        padding = (*batch, heads if heads == kv_heads else 1, 1, kv_len)
+        name = "linear attention takes a key-padding mask only: attn_mask"
+        _check_broadcasts(name, x.mask.shape, padding, "..., heads, 1, kv_len")
     return frame
 
 
@@ -127,39 +147,19 @@ def _check_broadcasts(name: str, shape: Shape, target: Shape, meaning: str) -> N
         )
 
 
-def _check_extras(x: Inputs, frame: Frame) -> None:
-    per_head = (*frame.batch, frame.heads)
-    for mask in (x.mask, x.bias):
-        if mask is not None:
-            _check_beside(x, "attn_mask", mask, (torch.bool, *FLOATS))
-            scores = (*per_head, frame.q_len, frame.kv_len)
-            _check_broadcasts("attn_mask", mask.shape, scores, "..., heads, Lq, Lk")
-    if x.sparse is not None:
-        shape = x.sparse.fitted(frame.q_len, frame.kv_len).shape
-        blocks = (*per_head, *shape[-2:])
-        _check_broadcasts("attn_mask's layout", shape, blocks, "..., heads, rows, columns")
-    if x.alibi_slopes is not None:
-        _check_beside(x, "alibi_slopes", x.alibi_slopes, FLOATS)
-        _check_broadcasts("alibi_slopes", x.alibi_slopes.shape, per_head, "..., heads")
-    if x.sinks is not None:
-        _check_beside(x, "sinks", x.sinks, FLOATS)
-        _check_broadcasts("sinks", x.sinks.shape, (frame.heads,), "heads")
-
-
-def _check_linear(x: Inputs, frame: Frame, features: int, value_dim: int) -> None:
-    if x.mask is not None:
-        heads = frame.heads if frame.heads == frame.kv_heads else 1
-        padding = (*frame.batch, heads, 1, frame.kv_len)
-        name = "linear attention takes a key-padding mask only: attn_mask"
-        _check_broadcasts(name, x.mask.shape, padding, "..., heads, 1, Lk")
-    if x.state is not None:
-        k_sum = (*frame.batch, frame.kv_heads, features)
-        for name, part, shape in zip(
-            ("kv", "k_sum"), x.state, ((*k_sum, value_dim), k_sum), strict=True
-        ):
-            _check_beside(x, f"linear.state.{name}", part, FLOATS)
-            if (1,) * (len(shape) - part.ndim) + tuple(part.shape) != shape:
-                raise ValueError(f"linear.state.{name} must be {shape}, got {tuple(part.shape)}")
+def _check_operand(x: Inputs, frame: Frame, name: str, tensor: Tensor) -> None:
+    row = operand(name)
+    name, dims = row.argument or name, row.order(frame.bshd)
+    _check_beside(x, name, tensor, (torch.bool,) if row.dtype == "bool" else FLOATS)
+    if row.grad is None and tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} takes no gradient: detach it")
+    shape: Shape = ()
+    for dim in dims:
+        shape += getattr(frame, dim) if dim in BATCH_DIMS else (getattr(frame, dim),)
+    if row.broadcasts:
+        _check_broadcasts(name, tensor.shape, shape, ", ".join(dims))
+    elif dims and (1,) * (len(shape) - tensor.ndim) + tuple(tensor.shape) != shape:
+        raise ValueError(f"{name} must be {shape}, got {tuple(tensor.shape)}")
 
 
 def _check_indices(x: Inputs, name: str, tensor: Tensor, rank: int | None = 1) -> None:

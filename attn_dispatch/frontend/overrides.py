@@ -4,7 +4,7 @@ Dynamo traces the questions in this module, so they keep to plain Python.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from attn_dispatch import torch_private
 from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.locks import ForkSafeLock
+from attn_dispatch.frontend.arguments import SDPA_ARGUMENTS, Options, unlisted
 
 lock = ForkSafeLock()  # held to change F.scaled_dot_product_attention
 stand_in: Any = None  # what `patch_sdpa()` has put there
@@ -49,14 +50,36 @@ def subclasses(tensors: Iterable[Any]) -> list[Any]:
 
 def with_own_sdpa(x: Inputs) -> list[Any]:
     """The classes of SDPA's operands that may have an SDPA of their own."""
-    return [kind for kind in subclasses(x[:5]) if torch_private.overrides_functions(kind)]
+    return [
+        kind
+        for kind in subclasses((*x.qkv, x.mask, x.bias))
+        if torch_private.overrides_functions(kind)
+    ]
 
 
 def with_own_operators(x: Inputs) -> list[Any]:
     """The classes whose memory a kernel may not read."""
-    lengths = flat.seqlens_tensors(x.seqlens) if isinstance(x.seqlens, flat.SEQLENS) else ()
-    kinds = subclasses((*flat.differentiable(x), x.mask, *lengths))
-    return [kind for kind in kinds if torch_private.overrides_operators(kind)]
+    return [kind for kind in subclasses(flat.tensors(x)) if torch_private.overrides_operators(kind)]
+
+
+def beyond_sdpa(x: Inputs, options: Options) -> list[str]:
+    """The arguments that SDPA has no word for."""
+    if x.mask is not None and x.bias is not None:
+        return ["both a bool and an additive mask"]
+    return unlisted(x, options, SDPA_ARGUMENTS if options.is_causal else (*SDPA_ARGUMENTS, "align"))
+
+
+def as_sdpa(x: Inputs, options: Options, sdpa: Callable[..., Tensor]) -> Tensor:
+    bshd = options.layout == "bshd"
+    output = sdpa(
+        *(tensor.transpose(-3, -2) if bshd else tensor for tensor in x.qkv),
+        attn_mask=x.bias if x.mask is None else x.mask,
+        dropout_p=options.dropout_p,
+        is_causal=options.is_causal,
+        scale=options.scale,
+        enable_gqa=options.enable_gqa,
+    )
+    return output.transpose(-3, -2).contiguous() if bshd else output
 
 
 def mode_may_override() -> bool:

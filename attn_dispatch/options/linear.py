@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -12,6 +13,14 @@ class LinearState(NamedTuple):
 
     kv: Tensor  # (batch, kv heads, features, value dim)
     k_sum: Tensor  # (batch, kv heads, features)
+
+    def joined(self) -> Tensor:
+        """One tensor, whose last column is `k_sum`."""
+        return torch.cat([self.kv, self.k_sum[..., None]], -1)
+
+    @staticmethod
+    def parted(joined: Tensor) -> "LinearState":
+        return LinearState(joined[..., :-1].contiguous(), joined[..., -1].contiguous())
 
 
 @dataclass(frozen=True, eq=False)

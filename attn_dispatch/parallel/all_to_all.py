@@ -7,13 +7,7 @@ from torch import Tensor
 
 from attn_dispatch.api import attend_sorted
 from attn_dispatch.contract.backend import Inputs, Outputs
-from attn_dispatch.frontend.parts import (
-    kv_heads_of,
-    part_of,
-    part_unless_broadcast,
-    regrouped,
-    sparse_part,
-)
+from attn_dispatch.contract.parts import kv_heads_of, part_of, regrouped
 from attn_dispatch.parallel.job import ShardedJob
 from attn_dispatch.parallel.peers import Peers
 from attn_dispatch.parallel.zigzag import Zigzag, even_parts
@@ -25,24 +19,14 @@ def attention(job: ShardedJob, x: Inputs, peers: Peers) -> Outputs:
     own = heads[peers.rank]
     queries = _Trade(peers, job.queries, heads)
     keys = _Trade(peers, job.keys, [kv_heads_of(part, call.group) for part in heads])
-    query = _ToHeads.apply(x.query, queries)
-    key, value = _ToHeads.apply(x.key, keys), _ToHeads.apply(x.value, keys)
-    piece = Inputs(
-        query,
-        regrouped(key, 1, own, call.group),
-        regrouped(value, 1, own, call.group),
-        part_unless_broadcast(x.mask, 1, own),
-        part_unless_broadcast(x.bias, 1, own),
-        x.sparse and sparse_part(x.sparse, range(call.batch), own),
-        x.seqlens,
-        part_unless_broadcast(x.alibi_slopes, 1, own),
-        part_unless_broadcast(x.sinks, 0, own),
-    )
+    query = queries.differentiably(x.query, to_heads=True)
+    key, value = (regrouped(keys.differentiably(t, True), 1, own, call.group) for t in x.qkv[1:])
+    piece = x.slice(heads=own).with_qkv(query, key, value)
     result = attend_sorted(piece, job.options, job.backend)
     if not job.options.return_lse:
-        return Outputs(_ToSequence.apply(result, queries))
-    output = _ToSequence.apply(result[0], queries)
-    return Outputs(output, _ToSequence.apply(result[1][..., None], queries)[..., 0])
+        return Outputs(queries.differentiably(result, to_heads=False))
+    output = queries.differentiably(result[0], to_heads=False)
+    return Outputs(output, queries.differentiably(result[1][..., None], to_heads=False)[..., 0])
 
 
 def bytes_sent(job: ShardedJob) -> int:
@@ -66,6 +50,9 @@ class _Trade(NamedTuple):
     peers: Peers
     zigzag: Zigzag
     heads: list[range]  # of each rank; several ranks may share a key head
+
+    def differentiably(self, x: Tensor, to_heads: bool) -> Tensor:
+        return _Traded.apply(x, self, to_heads)  # type: ignore[no-any-return]
 
     def to_heads(self, shard: Tensor) -> Tensor:
         batch, _, _, dim = shard.shape
@@ -109,23 +96,12 @@ class _Trade(NamedTuple):
         ]
 
 
-class _ToHeads(torch.autograd.Function):
+class _Traded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, trade: _Trade) -> Tensor:
-        ctx.trade = trade
-        return trade.to_heads(shard)
+    def forward(ctx: Any, x: Tensor, trade: _Trade, to_heads: bool) -> Tensor:
+        ctx.trade, ctx.to_heads = trade, to_heads
+        return trade.to_heads(x) if to_heads else trade.to_sequence(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _ToSequence.apply(grad, ctx.trade), None
-
-
-class _ToSequence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, trade: _Trade) -> Tensor:
-        ctx.trade = trade
-        return trade.to_sequence(whole)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _ToHeads.apply(grad, ctx.trade), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.trade.differentiably(grad, not ctx.to_heads), None, None

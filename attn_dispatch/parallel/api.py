@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from torch import Tensor
 
 from attn_dispatch import torch_private
-from attn_dispatch.contract.call import Window
+from attn_dispatch.api import Arguments
 from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.dispatch.listeners import listeners
-from attn_dispatch.frontend.arguments import Masks, checked_count
+from attn_dispatch.frontend.arguments import checked_count
 from attn_dispatch.frontend.arrange import restore
-from attn_dispatch.options.linear import Linear
-from attn_dispatch.options.seqlens import SeqLens
 from attn_dispatch.parallel.agreement import agree, fact, length_of
 from attn_dispatch.parallel.peers import Peers
 from attn_dispatch.parallel.strategy import STRATEGIES, checked_strategy, decide, decide_to_run
-from attn_dispatch.parallel.whole import Arguments, checked
+from attn_dispatch.parallel.whole import checked, checked_lengths, length_dim
 from attn_dispatch.parallel.zigzag import Zigzag, zigzag_of
 
 if TYPE_CHECKING:
@@ -31,28 +27,11 @@ SHARDED = ("query", "key", "value")
 
 
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Masks = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    layout: Literal["bhsd", "bshd"] = "bhsd",
-    align: Literal["top_left", "bottom_right"] = "top_left",
-    window: Window | None = None,
-    seqlens: SeqLens | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    linear: Linear | None = None,
-    return_lse: bool = False,
-    backend: str | Sequence[str] | None = None,
+    *arguments: Any,
     group: Group = None,
     strategy: Strategy = "auto",
     unchecked_length: int | None = None,
+    **keywords: Any,
 ) -> Any:
     """`attn_dispatch.attention()` on a sequence that `shard()` has cut across a group.
 
@@ -67,10 +46,7 @@ def attention(
         unchecked_length: The length of the whole query and key. Given this, the ranks do not
             compare their calls, and may hang if they differ.
     """
-    given = Arguments(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, layout, align,
-        window, seqlens, softcap, alibi_slopes, sinks, linear, return_lse, backend,
-    )  # fmt: skip
+    given = Arguments(*arguments, **keywords)
     run = torch_private.outside_dynamo(_run) if torch.compiler.is_compiling() else _run
     return run(given, group, strategy, unchecked_length)
 
@@ -84,8 +60,7 @@ def explain(*arguments: Any, ranks: int, strategy: Strategy = "auto", **options:
     if checked_count("ranks", ranks) == 0:
         raise ValueError("ranks must be at least 1, got 0")
     given = Arguments(*arguments, **options)
-    given.check_tensors()
-    job = checked(given, [x.shape[given.length_dim] for x in given[:3]], int(ranks)).job
+    job = checked(given, checked_lengths(given), int(ranks)).job
     return decide(job, checked_strategy(strategy), machine_of(given.query.device))
 
 
@@ -107,13 +82,13 @@ def _run(given: Arguments, group: Group, strategy: str, unchecked_length: int | 
 
 def _agreed_lengths(given: Arguments, strategy: str, peers: Peers) -> list[int]:
     # Nothing is checked before the ranks have met. After that, any error arises on all alike.
-    home, dim = getattr(given.query, "device", None), given.length_dim
+    home, dim = getattr(given.query, "device", None), length_dim(given)
     facts = {"the function": "attention", "strategy": fact(strategy, home)}
     for name, value in given._asdict().items():
         facts[name] = fact(value, home, dim if name in SHARDED else None)
     facts["autocast"] = _autocast(home)
     sizes = agree(peers, facts, [length_of(x, dim) for x in given[:3]])
-    given.check_tensors()
+    checked_lengths(given)
     return [zigzag_of(name, column).length for name, column in zip(SHARDED, sizes, strict=True)]
 
 
@@ -124,12 +99,11 @@ def _autocast(device: torch.device | None) -> str:
 
 
 def _trusted_lengths(given: Arguments, length: int, peers: Peers) -> list[int]:
-    given.check_tensors()
     rows = Zigzag(length, peers.size).sizes[peers.rank]
-    for name, tensor in zip(SHARDED, given[:3], strict=True):
-        if tensor.shape[given.length_dim] != rows:
+    for name, held in zip(SHARDED, checked_lengths(given), strict=True):
+        if held != rows:
             raise ValueError(
                 f"with unchecked_length={length}, rank {peers.rank} holds {rows} rows, "
-                f"but {name} has {tensor.shape[given.length_dim]}"
+                f"but {name} has {held}"
             )
     return [length] * len(SHARDED)

@@ -17,7 +17,7 @@ def attention(job: ShardedJob, x: Inputs, peers: Peers) -> Outputs:
     assert job.options.linear is not None
     chunks = _chunks(job, x, peers.rank)
     sums = _Gather.apply(torch.stack([_sums(job, chunk) for chunk in chunks]), peers)
-    start = None if x.state is None else _joined(x.state)
+    start = None if x.state is None else x.state.joined()
     if job.call.is_causal:
         in_order = torch.cat([sums[::2], sums[1::2].flip(0)])
         seen = [in_order[: peers.rank], in_order[: -1 - peers.rank]]
@@ -40,21 +40,21 @@ def bytes_sent(job: ShardedJob) -> int:
 
 def _chunks(job: ShardedJob, x: Inputs, rank: int) -> list[Inputs]:
     """A shard's early and late chunk, or all of it when the order does not matter."""
-    mask = x.mask
-    if mask is not None:
-        mask = job.keys.shard(mask.expand(-1, -1, -1, job.call.kv_len), 3, rank)
+    if x.mask is not None:
+        x = x._replace(mask=job.keys.shard(x.mask.expand(-1, -1, -1, job.call.kv_len), 3, rank))
+    x = x._replace(state=None)
     if not job.call.is_causal:
-        return [Inputs(x.query, x.key, x.value, mask)]
-    sizes = [len(chunk) for chunk in job.keys.chunks(rank)]
-    query, key, value = (tensor.split_with_sizes(sizes, 2) for tensor in x[:3])
-    masks = (None, None) if mask is None else mask.split_with_sizes(sizes, 3)
-    return [Inputs(*tensors) for tensors in zip(query, key, value, masks, strict=True)]
+        return [x]
+    early = len(job.keys.chunks(rank)[0])
+    return [
+        x.slice(q_len=rows, kv_len=rows) for rows in (range(early), range(early, x.key.shape[2]))
+    ]
 
 
 def _sums(job: ShardedJob, chunk: Inputs) -> Tensor:
     # The fast kernels are causal and want as many queries as keys. The output is not used.
     _, state = _attend(job, chunk._replace(query=chunk.key.detach()), True, True)
-    return _joined(state)
+    return LinearState.joined(state)
 
 
 def _attend(job: ShardedJob, x: Inputs, causal: bool, return_state: bool) -> Any:
@@ -65,13 +65,8 @@ def _attend(job: ShardedJob, x: Inputs, causal: bool, return_state: bool) -> Any
     return attend_sorted(x, job.options._replace(is_causal=causal, linear=linear), backend)
 
 
-def _joined(state: LinearState) -> Tensor:
-    return torch.cat([state.kv, state.k_sum[..., None]], -1)
-
-
 def _state(sums: Tensor, start: Tensor | None) -> LinearState:
-    total = sums.sum(0) if start is None else sums.sum(0) + start
-    return LinearState(total[..., :-1].contiguous(), total[..., -1].contiguous())
+    return LinearState.parted(sums.sum(0) if start is None else sums.sum(0) + start)
 
 
 class _Gather(torch.autograd.Function):
@@ -86,6 +81,5 @@ class _Gather(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         counts = [len(grad) // ctx.peers.size] * ctx.peers.size
-        return ctx.peers.all_to_all(grad, counts, counts).unflatten(0, (len(counts), -1)).sum(
-            0
-        ), None
+        shares = ctx.peers.all_to_all(grad, counts, counts)
+        return shares.unflatten(0, (len(counts), -1)).sum(0), None

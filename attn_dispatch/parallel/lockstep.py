@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_dispatch.api import Arguments
 from attn_dispatch.contract.backend import Gradients, Inputs
 from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.parallel.partials import Merged
 from attn_dispatch.parallel.peers import Steps, T, Transfer
 from attn_dispatch.parallel.ring import Rank, ring_inputs
 from attn_dispatch.parallel.strategy import decide_to_run
-from attn_dispatch.parallel.whole import Arguments, checked
+from attn_dispatch.parallel.whole import checked, checked_lengths
 
 Watch = Callable[[int], AbstractContextManager[object]]  # entered around each turn of a rank
 
@@ -25,12 +26,12 @@ class LocalRing:
         self, query: Tensor, key: Tensor, value: Tensor, ranks: int, **options: Any
     ) -> None:
         given = Arguments(query, key, value, **options)
-        job, x, *_ = checked(given, [t.shape[given.length_dim] for t in given[:3]], ranks)
+        job, x, *_ = checked(given, checked_lengths(given), ranks)
         decide_to_run(job, "ring", machine_of(query.device))
 
         def shards_of(rank: int) -> Inputs:
             keys = (job.keys.shard(t, 2, rank) for t in (x.key, x.value))
-            own = Inputs(job.queries.shard(x.query, 2, rank), next(keys), next(keys), *x[3:])
+            own = x.with_qkv(job.queries.shard(x.query, 2, rank), *keys)
             return ring_inputs(job, own, rank)
 
         self.job = job

@@ -11,16 +11,16 @@ from torch import Tensor
 from attn_dispatch import torch_private
 from attn_dispatch.api import Names, attend_sorted
 from attn_dispatch.contract import flat
-from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.backend import Inputs, Outputs
+from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.contract.machine import installed
+from attn_dispatch.contract.parts import part_of
+from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.plans import CallPlan, forced_by, keep, key_of, plans
 from attn_dispatch.errors import logger, reraise_interruption
 from attn_dispatch.frontend.arguments import Options
-from attn_dispatch.frontend.describe import Wanted
-from attn_dispatch.frontend.parts import (
-    part_of,
-)
+from attn_dispatch.merge import merge
 
 Fold = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
@@ -32,10 +32,8 @@ def fold(output: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
 
 
 def plain_fold(output: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
-    total = torch.logaddexp(lse, part_lse)
-    finite = _finite(total)
-    output.mul_((lse - finite).exp_()[..., None])
-    output.addcmul_(part, (part_lse - finite).exp_()[..., None])
+    merged, total = merge([output, part.to(output.dtype)], [lse, part_lse.to(lse.dtype)])
+    output.copy_(merged)
     lse.copy_(total)
 
 
@@ -78,38 +76,34 @@ class Merged(NamedTuple):
         weights = (sinks[:, None] - _finite(self.lse)).exp()
         return (weights * self._slope(-self.output.to(self.lse.dtype))).sum((0, 2))
 
-    def gradients(self, x: Inputs, options: Options, backend: Names, bias_grad: bool) -> Gradients:
+    def gradients(self, x: Inputs, options: Options, backend: Names, bias_grad: bool) -> flat.Named:
         """What the keys of `x` add to the gradients.
 
         A backward kernel takes its weights from the LSE that it is given. With the merged output
         and LSE in place of its own, it computes exactly this share.
         """
         asked = options._replace(return_lse=self.lse_grad is not None)
-        wanted = Wanted(training=True, bias_grad=bias_grad)
+        wanted = ("query", "bias") if bias_grad else ("query",)
         key = key_of(x, asked, backend), wanted
         plan = plans.get(key) or keep(key, CallPlan(x, asked, forced_by(backend), wanted))
         if not (isinstance(plan.backend, KernelBackend) and plan.has_backward):
-            return self._by_autograd(x, options, backend, bias_grad)
+            return self._by_autograd(plan.choice.call, x, options, backend)
         output, grad = (_laid_out_as(x.query, t) for t in (self.output, self.output_grad))
         lse_grad = None if self.lse_grad is None else self.lse_grad.contiguous()
         outputs = Outputs(output, self.lse.contiguous())
-        return plan.backend.backward(plan.choice.call, x, outputs, Outputs(grad, lse_grad))
+        return plan.backend.backward(
+            plan.choice.call, x, outputs, Outputs(grad, lse_grad)
+        ).by_name()
 
-    def _by_autograd(
-        self, x: Inputs, options: Options, backend: Names, bias_grad: bool
-    ) -> Gradients:
+    def _by_autograd(self, call: Call, x: Inputs, options: Options, backend: Names) -> flat.Named:
         """For any other backend: run the part again, and differentiate its merge by hand."""
         with torch_private.autograd_restored():
-            query, key, value = (t.detach().requires_grad_() for t in x[:3])
-            bias = None if x.bias is None else x.bias.detach().requires_grad_(bias_grad)
-            part, part_lse = attend_sorted(
-                Inputs(query, key, value, x.mask, bias), options, backend
-            )
+            leaves = trial.as_leaves(call, x)
+            part, part_lse = attend_sorted(leaves, options, backend)
         weight = (part_lse - self.lse).exp()
         grad = (self.output_grad * weight[..., None]).to(part.dtype)
         lse_grad = weight * self._slope(part.to(weight.dtype) - self.output)
-        found = flat.gradients((part, part_lse), (query, key, value, bias), (grad, lse_grad))
-        return Gradients(*found)  # type: ignore[arg-type]
+        return flat.gradients((part, part_lse), leaves.operands(), (grad, lse_grad))
 
     def _slope(self, departure: Tensor) -> Tensor:
         """The loss's slope in a part's weight, given how its output departs from the merged one."""

@@ -16,22 +16,20 @@ from torch.autograd.function import once_differentiable
 from attn_dispatch import torch_private
 from attn_dispatch.api import attend_sorted
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
+from attn_dispatch.contract.parts import part_of
 from attn_dispatch.frontend.arguments import Options
-from attn_dispatch.frontend.parts import (
-    part_of,
-    part_unless_broadcast,
-)
 from attn_dispatch.parallel.job import ShardedJob
 from attn_dispatch.parallel.partials import Merged, fold
 from attn_dispatch.parallel.peers import Message, Peers, Steps, Transfer
 from attn_dispatch.parallel.schedule import Piece, Visit, schedule_of
+from attn_dispatch.parallel.whole import at_full_length
 
 KEYS, GRADIENTS = 0, 1  # message tags
 
 
 def attention(job: ShardedJob, x: Inputs, peers: Peers) -> Outputs:
     x = ring_inputs(job, x, peers.rank)
-    return Outputs(*_Ring.apply(job, peers, *x[:5], x.sinks))
+    return Outputs(*_Ring.apply(job, peers, tuple(x.optional()), *x.operands().values()))
 
 
 def bytes_sent(job: ShardedJob) -> int:
@@ -74,7 +72,11 @@ class Rank:
     """One rank's passes round the ring, as steps. Autograd does not watch them."""
 
     def __init__(self, job: ShardedJob, x: Inputs, rank: int) -> None:
-        self._job, self._x, self._rank = job, x, rank
+        self._job, self._rank = job, rank
+        # Its keys stand for those of all the ranks, end to end, as in its masks.
+        self._x = at_full_length(x, [0, job.call.kv_len, job.call.kv_len], 2)._replace(
+            query=x.query
+        )
         self._schedule = schedule_of(job.call, job.ranks)
         self._wide = torch.promote_types(x.query.dtype, torch.float32)
         self._own = _paired(x.key, x.value)
@@ -104,6 +106,7 @@ class Rank:
         bias = None
         if self._job.call.bias_grad and x.bias is not None:
             bias = torch.zeros_like(x.bias, dtype=torch.promote_types(x.bias.dtype, self._wide))
+        sums = x._replace(query=query, bias=bias)
         arriving = self._kept()
         leaving: list[Message] = []  # the gradients that were found at the hop before
         due: list[_Held] = []  # ours, which another rank found at that hop
@@ -115,9 +118,9 @@ class Rank:
             _add_to_owner(own, returning)
             returning, leaving = due, []
             if hop == 0:
-                _add_to_owner(own, [self._differentiate(held, merged, query, bias)])
+                _add_to_owner(own, [self._differentiate(held, merged, sums)])
             else:
-                leaving = self._differentiate(held, merged, query, bias).messages(GRADIENTS)
+                leaving = self._differentiate(held, merged, sums).messages(GRADIENTS)
                 due = [self._blank(self._schedule.visit(self._rank + hop, self._rank), hop)]
         del held, arriving
         yield _with_gradients(Transfer(), leaving, due)
@@ -128,20 +131,18 @@ class Rank:
         sinks = None if x.sinks is None else merged.sinks_gradient(x.sinks)
         return Gradients(query.to(x.query.dtype), key, value, bias, sinks)
 
-    def _differentiate(
-        self, held: _Held, merged: Merged, query: Tensor, bias: Tensor | None
-    ) -> _Held:
+    def _differentiate(self, held: _Held, merged: Merged, sums: Inputs) -> _Held:
         """Add to the gradients of query and bias, and return that of what is held."""
         total = None
         for piece in held.visit.pieces:
             x, options = self._call_of(piece, held)
             share = merged.rows(piece.queries)
-            found = share.gradients(x, options, self._job.backend, bias is not None)
-            part_of(query, 2, piece.queries).add_(found.query)
-            if (scores := self._scores(bias, piece, held.peer)) is not None:
-                assert found.bias is not None
-                scores.add_(found.bias)
-            both = _paired(found.key, found.value)
+            found = share.gradients(x, options, self._job.backend, sums.bias is not None)
+            own = self._part(sums, piece, held.peer)
+            own.query.add_(found["query"])
+            if own.bias is not None:
+                own.bias.add_(found["bias"])
+            both = _paired(found["key"], found["value"])
             if len(held.visit.pieces) == 1:
                 return held._replace(tensor=both)
             total = torch.zeros_like(held.tensor, dtype=self._wide) if total is None else total
@@ -172,24 +173,19 @@ class Rank:
         return both.permute(1, 2, 0, 3).split_with_sizes([call.head_dim, call.value_dim], 3)
 
     def _call_of(self, piece: Piece, held: _Held) -> tuple[Inputs, Options]:
-        x = self._x
         key, value = self._parted(part_of(held.tensor, 0, held.visit.place_of(piece.keys)))
-        mask, bias = (self._scores(part, piece, held.peer) for part in (x.mask, x.bias))
         options = self._job.options._replace(
             is_causal=piece.window is not None and piece.window[1] == 0,
             window=piece.window,
             align=piece.align,
             return_lse=True,
         )
-        return Inputs(part_of(x.query, 2, piece.queries), key, value, mask, bias), options
+        x = self._part(self._x, piece, held.peer)
+        return x._replace(key=key, value=value, sinks=None), options
 
-    def _scores(self, mask: Tensor | None, piece: Piece, owner: int) -> Tensor | None:
-        """The part of a mask that a piece covers."""
-        if mask is None:
-            return None
+    def _part(self, x: Inputs, piece: Piece, owner: int) -> Inputs:
         start = sum(self._schedule.keys.sizes[:owner]) + piece.keys.start
-        mask = part_unless_broadcast(mask, 2, piece.queries)
-        return part_unless_broadcast(mask, 3, range(start, start + len(piece.keys)))
+        return x.slice(q_len=piece.queries, kv_len=range(start, start + len(piece.keys)))
 
 
 def _paired(key: Tensor, value: Tensor) -> Tensor:
@@ -211,22 +207,24 @@ def _add_to_owner(own: Tensor, arrived: Sequence[_Held]) -> None:
 
 class _Ring(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: ShardedJob, peers: Peers, *tensors: Any) -> tuple[Tensor, Tensor]:
-        x = Inputs(*tensors[:5])._replace(sinks=tensors[5])
+    def forward(
+        ctx: Any, job: ShardedJob, peers: Peers, names: Sequence[str], *tensors: Any
+    ) -> tuple[Tensor, Tensor]:
+        x = Inputs(*tensors[:3]).with_optional(dict(zip(names, tensors[3:], strict=True)))
         with torch_private.no_autocast():
             output, lse = peers.run(Rank(job, x, peers.rank).forward(), x.query.device)
         ctx.save_for_backward(*tensors, output, lse)
-        ctx.job, ctx.peers = job, peers
+        ctx.job, ctx.peers, ctx.names = job, peers, names
         ctx.set_materialize_grads(False)
         return output, lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> Any:
-        *tensors, sinks, output, lse = ctx.saved_tensors
-        x = Inputs(*tensors)._replace(sinks=sinks)
+        query, key, value, *optional, output, lse = ctx.saved_tensors
+        x = Inputs(query, key, value).with_optional(dict(zip(ctx.names, optional, strict=True)))
         merged = Merged(output, lse, torch.zeros_like(output) if grad is None else grad, lse_grad)
         with torch_private.no_autocast():
             steps = Rank(ctx.job, x, ctx.peers.rank).backward(merged)
             found = ctx.peers.run(steps, output.device)
-        return None, None, *found[:3], None, found.bias, found.sinks
+        return None, None, None, *map(found.by_name().get, x.operands())

@@ -7,7 +7,7 @@ import functools
 import logging
 
 from attn_dispatch.contract import roofline
-from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.call import LINEAR_FEATURES, SOFTMAX_FEATURES, Call, Feature
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.requirements import Rejection
 from attn_dispatch.dispatch.decision import Decision
@@ -22,10 +22,14 @@ OPERATIONS_PER_SECOND = 6e14  # an H100 in attention
 LINK_BYTES_PER_SECOND = 5e10  # 400 Gb/s
 RING_OVERHEAD = 1.08  # merges and shorter kernels
 
+_ANY = {Feature.EMPTY, Feature.TRANSFORM}
 # A piece of these cannot be told where it lies in the whole, or be drawn again for its gradient.
-_NOT_IN_A_RING = frozenset(
-    {Feature.BLOCK_SPARSE, Feature.PACKED, Feature.KV_LENGTHS, Feature.ALIBI, Feature.DROPOUT}
-)
+_OF_THE_WHOLE = {Feature.BLOCK_SPARSE, Feature.PACKED, Feature.KV_LENGTHS, Feature.ALIBI}
+FEATURES = {
+    "all_to_all": SOFTMAX_FEATURES | _ANY,
+    "ring": SOFTMAX_FEATURES - _OF_THE_WHOLE - {Feature.DROPOUT} | _ANY,
+    "state": LINEAR_FEATURES | _ANY,
+}
 
 
 def checked_strategy(given: object) -> str:
@@ -73,8 +77,7 @@ def _rejections(name: str, call: Call, ranks: int) -> list[Rejection]:
     if (name == "state") != (call.linear is not None):
         kinds = ("linear attention", "softmax attention")
         return [Rejection("feature", *(kinds if name == "state" else kinds[::-1]))]
-    if name == "ring":
-        refused = sorted(call.features & _NOT_IN_A_RING)
+    if refused := sorted(call.features - FEATURES[name]):
         return [Rejection("feature", f"a call without {item}", item.value) for item in refused]
     if name == "all_to_all" and call.heads < ranks:
         return [Rejection("heads", f"a head for each of {ranks} ranks", f"{call.heads} heads")]

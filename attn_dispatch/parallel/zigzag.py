@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attn_dispatch.frontend.parts import part_of
+from attn_dispatch.contract.parts import part_of
 
 
 def even_parts(total: int, count: int) -> list[range]:

@@ -17,6 +17,7 @@ from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.strides import rows_like
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
 
+from .listed import refuse_unlisted
 from .plain import nothing_to_attend
 
 MERGED_ROWS = 2048  # packed sequences of one length run side by side, up to this many rows
@@ -146,6 +147,7 @@ def _merged(call: Call, sequences: Iterator[Piece]) -> list[Piece]:
 
 def run(call: Call, x: Inputs, pieces: Sequence[Piece], attend: Attend) -> Outputs:
     """`attend` gets each piece's own tensors, with a block layout as part of the mask."""
+    refuse_unlisted(call, "pieces", "batch", "sequences", "q_len", "kv_len")
     if not pieces:
         return nothing_to_attend(call, x)
     rows = [_place(call, piece, piece.row, piece.q_len) for piece in pieces]
@@ -207,7 +209,9 @@ def _inputs(
             live = _entries(geometry.layout_sees(x.sparse, queries, columns), place[0])
             mask = live if mask is None else mask & live
         slopes = None if slopes is None else _entries(slopes, place[0])
-        yield Inputs(query, key, value, mask, next(biases), None, None, slopes, x.sinks)
+        yield Inputs(
+            query, key, value, mask, next(biases), None, None, slopes, x.sinks, None, x.extras
+        )
 
 
 def _entries(x: Tensor, entries: slice) -> Tensor:

@@ -47,8 +47,8 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def nothing_to_attend(call: Call, x: Inputs) -> Outputs:
     # Sums of empty slices are exact zeros that keep every input in the graph.
-    parts = (x.query, x.key, x.value, x.bias, x.sinks, x.alibi_slopes)
-    zero = sum(part[..., :0].sum().to(call.dtype) for part in parts if part is not None)
+    parts = (part[None][:0] for part in x.operands().values())
+    zero = sum(part.sum().to(call.dtype) for part in parts)
     rows = (call.batch, call.heads, call.q_len)
     lse = x.query.new_full(rows, -math.inf, dtype=_wide(call.dtype))
     if x.sinks is not None:
@@ -58,7 +58,7 @@ def nothing_to_attend(call: Call, x: Inputs) -> Outputs:
 
 def widened(call: Call, x: Inputs) -> Inputs:
     wide = _wide(call.dtype)
-    return Inputs(x.query.to(wide), x.key.to(wide), x.value.to(wide), *x[3:])
+    return x.with_qkv(x.query.to(wide), x.key.to(wide), x.value.to(wide))
 
 
 def by_slices(call: Call, function: SliceFunction, *per_row: Tensor | None) -> Outputs:

@@ -19,6 +19,7 @@ from attn_dispatch.contract.strides import is_aligned
 from attn_dispatch.options.seqlens import KVLengths, Paged
 
 from . import tiles
+from .listed import refuse_unlisted, unlisted
 
 Inner = Callable[[Call], Runner]
 
@@ -37,7 +38,7 @@ def realign(call: Call, inner: Inner) -> Runner:
     if call.aligned:
         return inner(call)
     run = inner(call.but(aligned=True))
-    return lambda x: run(Inputs(aligned(x.query), aligned(x.key), aligned(x.value), *x[3:]))
+    return lambda x: run(x.with_qkv(aligned(x.query), aligned(x.key), aligned(x.value)))
 
 
 def pad_head_dim(multiple: int = 8, *, equal: bool = False) -> Repair:
@@ -49,6 +50,7 @@ def pad_head_dim(multiple: int = 8, *, equal: bool = False) -> Repair:
             head_dim = value_dim = max(head_dim, value_dim)
         if (head_dim, value_dim) == (call.head_dim, call.value_dim):
             return inner(call)
+        refuse_unlisted(call, "pad_head_dim", "head_dim", "value_dim")
         run = inner(call.but(head_dim=head_dim, value_dim=value_dim, aligned=False))
 
         def widen(x: Tensor, width: int) -> Tensor:
@@ -56,7 +58,7 @@ def pad_head_dim(multiple: int = 8, *, equal: bool = False) -> Repair:
 
         def padded(x: Inputs) -> Outputs:
             query, key = widen(x.query, head_dim), widen(x.key, head_dim)
-            outputs = run(Inputs(query, key, widen(x.value, value_dim), *x[3:]))
+            outputs = run(x.with_qkv(query, key, widen(x.value, value_dim)))
             return Outputs(outputs.output[..., : call.value_dim].contiguous(), outputs.lse)
 
         return padded
@@ -70,13 +72,15 @@ def fold_query_heads(call: Call, inner: Inner) -> Runner:
     by_row_or_head = call.band != (None, None) or call.has_alibi or call.has_sinks or call.block
     if call.group == 1 or by_row_or_head or call.seqlens or any(s[1:3] != (1, 1) for s in shapes):
         return inner(call)
+    if unlisted(call, "heads", "q_len"):
+        return inner(call)
     rows = call.group * call.q_len
     run = inner(call.but(heads=call.kv_heads, q_len=rows))
     unfolded = (call.batch, call.heads, call.q_len)
 
     def folded(x: Inputs) -> Outputs:
         query = x.query.reshape(call.batch, call.kv_heads, rows, call.head_dim)
-        output, lse, *_ = run(Inputs(query, *x[1:]))
+        output, lse, *_ = run(x.with_qkv(query, x.key, x.value))
         return Outputs(
             output.reshape(*unfolded, call.value_dim),
             None if lse is None else lse.reshape(unfolded),
@@ -89,12 +93,13 @@ def repeat_kv_heads(call: Call, inner: Inner) -> Runner:
     """Give each query head a copy of its keys and values."""
     if call.group == 1:
         return inner(call)
+    refuse_unlisted(call, "repeat_kv_heads", "kv_heads")
     run = inner(call.but(kv_heads=call.heads))
 
     def repeat(x: Tensor) -> Tensor:
         return x[:, :, None].expand(-1, -1, call.group, -1, -1).contiguous().flatten(1, 2)
 
-    return lambda x: run(Inputs(x.query, repeat(x.key), repeat(x.value), *x[3:]))
+    return lambda x: run(x.with_qkv(x.query, repeat(x.key), repeat(x.value)))
 
 
 def split_batch(limit: Callable[[Call], int]) -> Repair:
@@ -104,33 +109,12 @@ def split_batch(limit: Callable[[Call], int]) -> Repair:
         size = max(limit(call), 1)
         if call.batch <= size:
             return inner(call)
-
-        def resized(shape: Shape | None, batch: int) -> Shape | None:
-            return shape and (min(shape[0], batch), *shape[1:])
-
-        sizes = [min(size, call.batch - start) for start in range(0, call.batch, size)]
-        runs = {
-            batch: inner(
-                call.but(
-                    batch=batch,
-                    mask_shape=resized(call.mask_shape, batch),
-                    bias_shape=resized(call.bias_shape, batch),
-                )
-            )
-            for batch in set(sizes)
-        }
-
-        def pieces(x: Tensor | None) -> tuple[Tensor | None, ...]:
-            return (x,) * len(sizes) if x is None or x.shape[0] == 1 else x.split(size)
+        refuse_unlisted(call, "split_batch")
+        cuts = [range(call.batch)[start : start + size] for start in range(0, call.batch, size)]
+        runs = {batch: inner(call.resized(batch=batch)) for batch in set(map(len, cuts))}
 
         def in_pieces(x: Inputs) -> Outputs:
-            qkv = zip(x.query.split(size), x.key.split(size), x.value.split(size), strict=True)
-            parts = [
-                runs[batch](Inputs(*tensors, mask, bias))
-                for batch, tensors, mask, bias in zip(
-                    sizes, qkv, pieces(x.mask), pieces(x.bias), strict=True
-                )
-            ]
+            parts = [runs[len(entries)](x.slice(batch=entries)) for entries in cuts]
             lses = [part.lse for part in parts if call.return_lse and part.lse is not None]
             output = torch.cat([part.output for part in parts])
             return Outputs(output, torch.cat(lses) if lses else None)
@@ -167,6 +151,7 @@ def as_dense_mask(is_native: Callable[[Call], bool]) -> Repair:
             return inner(call)
         if call.seqlens == "packed":
             return _as_masked_tiles(call, inner)
+        refuse_unlisted(call, "as_dense_mask", "sequences")
         shape = dense_mask_shape(call)
         run = inner(geometry.unrestricted(call).but(mask_shape=shape))
 
@@ -177,8 +162,7 @@ def as_dense_mask(is_native: Callable[[Call], bool]) -> Repair:
             if x.sparse is not None:
                 queries = torch.arange(call.q_len, device=keys.device)
                 mask = mask & geometry.layout_sees(x.sparse, queries, keys)
-            x = without_garbage(call, x)
-            return run(Inputs(x.query, x.key, x.value, mask, x.bias))
+            return run(without_garbage(call, x)._replace(mask=mask, sparse=None, seqlens=None))
 
         return masked
 
@@ -210,6 +194,7 @@ def gather_pages(call: Call, inner: Inner) -> Runner:
     """Copy a paged cache into a padded batch, and packed queries with it."""
     if call.seqlens != "paged":
         return inner(call)
+    refuse_unlisted(call, "gather_pages", "batch", "q_len", "kv_len")
     padded = call.but(seqlens="kv_lengths", page_size=0, packed_queries=False, aligned=False)
     if call.packed_queries:
         mask, bias = (
@@ -254,12 +239,8 @@ def _run_unpacked(call: Call, run: Runner, x: Inputs, cu_q: Tensor) -> Outputs:
 
     mask = None if x.mask is None else spread(x.mask)
     bias = None if x.bias is None else spread(x.bias).where(own, 0)
-    output, lse, *_ = run(x._replace(query=spread(x.query).where(own, 0), mask=mask, bias=bias))
+    outputs = run(x._replace(query=spread(x.query).where(own, 0), mask=mask, bias=bias))
     rows = torch.arange(call.q_len, device=cu_q.device)
     sequence, belongs = geometry.sequence_of(rows, cu_q)
     slot = (rows - origin[sequence]).clamp(0, call.max_q - 1)
-    output = output[sequence, :, slot].where(belongs[:, None, None], 0).transpose(0, 1)[None]
-    if lse is None or not call.return_lse:
-        return Outputs(output)
-    no_keys = lse.new_full((), -torch.inf) if x.sinks is None else x.sinks.to(lse.dtype)
-    return Outputs(output, lse[sequence, :, slot].where(belongs[:, None], no_keys).T[None])
+    return tiles.in_packed_rows(call, x, outputs, sequence, slot, belongs)

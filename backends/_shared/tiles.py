@@ -15,6 +15,8 @@ from attn_dispatch.contract.backend import Inputs, Outputs
 from attn_dispatch.contract.call import Call
 from attn_dispatch.options.seqlens import Packed
 
+from .listed import refuse_unlisted
+
 WINDOW_HEIGHT = 256
 
 
@@ -61,6 +63,7 @@ class Tiles:
 
     def __init__(self, call: Call, x: Inputs, size: Size) -> None:
         assert isinstance(x.seqlens, Packed)
+        refuse_unlisted(call, "tiles", "batch", "sequences", "q_len", "kv_len")
         self._call, self._x, self._size = call, x, size
         self._cu_q = cu_q = x.seqlens.cu_q
         counts = (cu_q.diff() + size.height - 1) // size.height
@@ -98,7 +101,9 @@ class Tiles:
         query = _rows(x.query, rows, own_rows)
         key, value = (self._keys(part, keys, own_keys) for part in (x.key, x.value))
         bounds = ((bound - origin)[:, None, :, None] for bound in (position, first, end))
-        taken = Inputs(query, key, value, mask, bias, alibi_slopes=x.alibi_slopes, sinks=x.sinks)
+        taken = x.with_qkv(query, key, value)._replace(
+            mask=mask, bias=bias, sparse=None, seqlens=None
+        )
         return taken, geometry.Rows(*bounds)
 
     def _keys(self, x: Tensor, keys: Tensor, own: Tensor) -> Tensor:
@@ -109,18 +114,25 @@ class Tiles:
 
     def packed(self, outputs: Outputs) -> Outputs:
         """Every tile's results, back in their rows."""
-        call, sinks = self._call, self._x.sinks
-        rows = self._range(call.q_len)
+        rows = self._range(self._call.q_len)
         sequence, belongs = geometry.sequence_of(rows, self._cu_q)
         place = (rows - self._cu_q[sequence]).where(belongs, 0)
         tile = (self._first_tile[sequence] + place // self._size.height) % self._size.tiles
-        slot = place % self._size.height
-        output = outputs.output[tile, :, slot].where(belongs[:, None, None], 0).transpose(0, 1)
-        if outputs.lse is None or not call.return_lse:
-            return Outputs(output[None])
-        lse = outputs.lse[tile, :, slot]
-        no_keys = lse.new_full((), -math.inf) if sinks is None else sinks.to(lse.dtype)
-        return Outputs(output[None], lse.where(belongs[:, None], no_keys).T[None])
+        return in_packed_rows(
+            self._call, self._x, outputs, tile, place % self._size.height, belongs
+        )
+
+
+def in_packed_rows(
+    call: Call, x: Inputs, outputs: Outputs, entry: Tensor, slot: Tensor, belongs: Tensor
+) -> Outputs:
+    """Each packed row's results, from its `slot` in an `entry` of a padded batch."""
+    output = outputs.output[entry, :, slot].where(belongs[:, None, None], 0).transpose(0, 1)
+    if outputs.lse is None or not call.return_lse:
+        return Outputs(output[None])
+    lse = outputs.lse[entry, :, slot]
+    no_keys = lse.new_full((), -math.inf) if x.sinks is None else x.sinks.to(lse.dtype)
+    return Outputs(output[None], lse.where(belongs[:, None], no_keys).T[None])
 
 
 def _rows(x: Tensor, index: Tensor, own: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def runner_for(call: Call, device: torch.device) -> Runner:
     recordings = Recordings()
 
     def run(x: Inputs) -> Outputs:
-        query, key, value, mask, bias, _, seqlens, slopes, sinks, _ = x
+        query, key, value, mask, bias, _, seqlens, slopes, sinks, _, _ = x
         rest = (mask, bias, slopes, sinks, *flat.seqlens_tensors(seqlens))
         found = recordings.run((query, key, value, *rest))
         if found is None:

@@ -70,10 +70,10 @@ class TiledPlan(abc.ABC):
         dq, dk, dv, bias_grad, sinks_grad = self._run(self._differentiate, inputs, rest)
         if bias_grad is not None:
             bias_grad = bias.summed_gradient(self.call, bias_grad)
-        return _new(Gradients, (dq, dk, dv, bias_grad, sinks_grad, None, None))
+        return _new(Gradients, (dq, dk, dv, bias_grad, sinks_grad, None, None, {}))
 
     def _run(self, body: _Body, x: Inputs, rest: flat.Tensors) -> Any:
-        query, key, value, mask, added, sparse, seqlens, slopes, sinks, _ = x
+        query, key, value, mask, added, sparse, seqlens, slopes, sinks, _, _ = x
         first, second, _ = flat.seqlens_tensors(seqlens)
         tensors = (query, key, value, mask, added, slopes, sinks, first, second, *rest)
         if found := self._recordings.run(tensors):

@@ -10,10 +10,6 @@ def part_of(x: Tensor, dim: int, rows: range) -> Tensor:
     return x.narrow(dim, rows.start, len(rows))
 
 
-def part_unless_broadcast(x: Tensor | None, dim: int, rows: range) -> Tensor | None:
-    return x if x is None or x.shape[dim] == 1 else part_of(x, dim, rows)
-
-
 def kv_heads_of(heads: range, group: int) -> range:
     """The key heads that these query heads read, when `group` of them share each."""
     return range(heads.start // group, -(-heads.stop // group))
