@@ -1,8 +1,9 @@
 """`attention()` and `explain()`."""
 
 import functools
+import inspect
 from collections.abc import Hashable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, Unpack, overload
+from typing import Annotated, Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -37,6 +38,7 @@ from attn_dispatch.options.seqlens import SeqLens
 from attn_dispatch.torch_private import PLAIN_TENSORS, dispatch_modes
 
 Names = str | Sequence[str] | None
+Arguments = dict[str, Any]  # unchecked
 
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
 _grad_enabled = torch.is_grad_enabled
@@ -142,34 +144,22 @@ def attention(
     return _planned(x, options, backend)
 
 
-class Arguments(NamedTuple):
-    """Those of `attention()`, unchecked, for the functions that take the same."""
+_SIGNATURE = inspect.signature(attention)
 
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    attn_mask: Masks = None
-    dropout_p: float = 0.0
-    is_causal: bool = False
-    scale: float | None = None
-    enable_gqa: bool = False
-    layout: str = "bhsd"
-    align: str = "top_left"
-    window: Window | None = None
-    seqlens: SeqLens | None = None
-    softcap: float | None = None
-    alibi_slopes: Tensor | None = None
-    sinks: Tensor | None = None
-    linear: Linear | None = None
-    return_lse: bool = False
-    backend: Names = None
 
-    def parted(self) -> tuple[Inputs, Options]:
-        """All but `attn_mask` and `linear`, which `with_masks` and `with_linear` add."""
-        given = self._replace(linear=None)._asdict()
-        x = Inputs(given.pop("query"), given.pop("key"), given.pop("value"), seqlens=self.seqlens)
-        optional = {name: t for name, t in given.items() if name in OPERANDS and t is not None}
-        return x.with_optional(optional), Options(*(given[name] for name in Options._fields))
+def arguments_of(*arguments: Any, **keywords: Any) -> Arguments:
+    """All the arguments of `attention()` by name, for the functions that take the same."""
+    bound = _SIGNATURE.bind(*arguments, **keywords)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def parted(given: Arguments) -> tuple[Inputs, Options]:
+    """All but `attn_mask` and `linear`, which `with_masks` and `with_linear` add."""
+    x = Inputs(given["query"], given["key"], given["value"], seqlens=given["seqlens"])
+    names = [name for name in OPERANDS if name not in x.operands() and given.get(name) is not None]
+    x = x.with_optional({name: given[name] for name in names})
+    return x, Options(*(given[name] for name in Options._fields))._replace(linear=None)
 
 
 def attend_sorted(x: Inputs, options: Options, backend: Names) -> Any:
@@ -306,13 +296,13 @@ def _not_plain(x: Inputs, options: Options, backend: Names) -> Any:
 
 
 def explain(*arguments: Any, gpu: str | int | Gpu | None = None, **keywords: Any) -> Decision:
-    """What `attention()` would choose for these arguments, and why. No backend is run.
+    """What `attention()` would choose for the same arguments, and why. No backend is run.
 
     Meta tensors will do. `gpu` is None for the tensors' own device, or another GPU to imagine:
     "sm86", a card's name, or a `Gpu`.
     """
-    given = Arguments(*arguments, **keywords)
-    x, options = _sorted(*given.parted(), given.attn_mask, given.linear)
+    given = arguments_of(*arguments, **keywords)
+    x, options = _sorted(*parted(given), given["attn_mask"], given["linear"])
     if _is_nested_or_sharded(x):
         raise TypeError("explain takes no nested tensors; of a DTensor, pass its to_local()")
     options = checked_options(x, options)
@@ -321,4 +311,4 @@ def explain(*arguments: Any, gpu: str | int | Gpu | None = None, **keywords: Any
     with torch.no_grad():
         inputs = arrange(frame, options, x)
     call = describe(inputs, options, wanted_gradients(x), machine.device)
-    return Choice(call, machine, forced_by(given.backend), options.is_causal).decision
+    return Choice(call, machine, forced_by(given["backend"]), options.is_causal).decision

@@ -9,7 +9,7 @@ from attn_dispatch.contract.machine import Machine, version_text
 from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import DTypes, Rejection, Requirement, Rule, SeqLen, Sm
 
-from ._shared import repairs, torch_kernel
+from ._shared import torch_kernel
 from ._shared.repairs import round_up
 from ._shared.torch_kernel import TorchKernel, additive_mask, aten
 
@@ -82,7 +82,7 @@ class Cudnn(TorchKernel):
     name = "cudnn"
     sdpa_kernel = "CUDNN_ATTENTION"
     plans_per_shape = True
-    features = torch_kernel.COMMON_FEATURES | torch_kernel.MASK_FEATURES
+    features = torch_kernel.MASKED_FEATURES
     requires = (
         Sm(min=80, max=121),
         Rule(
@@ -117,19 +117,10 @@ class Cudnn(TorchKernel):
             "dropout in sixteenths, on several queries, outside cuDNN 9.11 to 9.13",
             _unsafe_dropout,
         ),
-        torch_kernel.DROPOUT_LIMITS,
-        torch_kernel.BIAS_HAS_THE_QUERY_DTYPE,
-        torch_kernel.HEADS_FIT_THE_GRID,
-        torch_kernel.OFFSETS_FIT,
+        *torch_kernel.MASKED_RULES,
         torch_kernel.mask_fits(_is_native),
     )
-    repairs = (
-        repairs.gather_pages,
-        repairs.as_dense_mask(_is_native),
-        repairs.split_batch(torch_kernel.entries_within_offsets),
-        repairs.pad_head_dim(8),
-        repairs.realign,
-    )
+    repairs = torch_kernel.masked_repairs(_is_native, takes_gqa=True)
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         bias = additive_mask(call, inputs)

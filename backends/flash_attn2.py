@@ -18,7 +18,7 @@ from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
 
 from ._shared import flash_common, repairs, torch_kernel
 from ._shared.flash_common import from_kernel, is_cached, kernel_qkv, to_kernel
-from ._shared.torch_kernel import TorchKernel, zero_idle_rows
+from ._shared.torch_kernel import TorchKernel
 
 PAGE_MULTIPLE = 256
 WIDE_DROPOUT_BYTES = 144 * 1024  # of shared memory, for a backward pass past head dim 192
@@ -93,7 +93,7 @@ class FlashAttn2(TorchKernel):
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         interface, seqlens = _interface(), inputs.seqlens
-        tensors, keywords = kernel_qkv(call, *inputs[:3]), _keywords(call, inputs)
+        tensors, keywords = kernel_qkv(call, *inputs.qkv), _keywords(call, inputs)
         seed = None
         if seqlens is None:
             output, lse, _, seed = interface._flash_attn_forward(
@@ -129,8 +129,6 @@ class FlashAttn2(TorchKernel):
         else:
             interface._flash_attn_backward(*tensors, outputs.lse.contiguous(), *found, **keywords)
         query, key, value = (from_kernel(call, gradient) for gradient in found)
-        if isinstance(x.seqlens, Packed):
-            zero_idle_rows(x.seqlens, [query], [key, value])
         return Gradients(query, key, value)
 
     def estimate(self, call: Call, machine: Machine) -> float:

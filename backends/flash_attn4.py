@@ -194,11 +194,9 @@ class FlashAttn4(KernelBackend):
         torch_kernel.HEADS_FIT_THE_GRID,
         torch_kernel.OFFSETS_FIT,
     )
-    features = {
-        *(Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW, Feature.GQA, Feature.VALUE_DIM),
+    features = torch_kernel.COMMON_FEATURES - {Feature.DROPOUT} | {
         *(Feature.PACKED, Feature.KV_LENGTHS, Feature.PAGED, Feature.SOFTCAP, Feature.SINKS),
-        *(Feature.LSE, Feature.BACKWARD, Feature.LSE_GRAD, Feature.SINKS_GRAD),
-        Feature.DETERMINISTIC,
+        *(Feature.SINKS_GRAD, Feature.DETERMINISTIC),
     }
     repairs = (_packed_as_pages, _guard_cache, _pad, repairs.realign)
 
@@ -217,7 +215,7 @@ class FlashAttn4(KernelBackend):
         def run(x: Inputs) -> Outputs:
             lengths = _lengths(call, x)
             with torch.cuda.device(x.query.get_device()):
-                found = kernel(*kernel_qkv(call, *x[:3]), learnable_sink=x.sinks, **lengths)
+                found = kernel(*kernel_qkv(call, *x.qkv), learnable_sink=x.sinks, **lengths)
             output = from_kernel(call, found[0])
             if not wants_lse:
                 return Outputs(output)
@@ -229,7 +227,7 @@ class FlashAttn4(KernelBackend):
         def rows(x: Tensor | None) -> Tensor | None:
             return None if x is None else x.contiguous()
 
-        tensors = (*inputs[:3], outputs.output, repairs.aligned(grads.output))
+        tensors = (*inputs.qkv, outputs.output, repairs.aligned(grads.output))
         found = _interface()._flash_attn_bwd(
             *(to_kernel(call, x) for x in tensors),
             rows(outputs.lse),

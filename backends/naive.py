@@ -34,6 +34,8 @@ class Naive(Backend):
     features = SOFTMAX_FEATURES | LINEAR_FEATURES | {Feature.EMPTY, Feature.TRANSFORM}
 
     def prepare(self, call: Call) -> Runner:
+        if unlisted := sorted(call.features - self.features):  # checks and autograd do not ask
+            raise NotImplementedError(f"naive cannot take {', '.join(unlisted)}")
         if Feature.EMPTY in call.features and not call.linear and call.head_dim * call.value_dim:
             return functools.partial(nothing_to_attend, call)
         return gather_pages(call, lambda padded: functools.partial(_attend, padded))

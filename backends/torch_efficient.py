@@ -14,7 +14,7 @@ from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import BF16_NEEDS_SM80, DTypes, HeadDim, Sm
 from attn_dispatch.options.seqlens import Packed
 
-from ._shared import repairs, torch_kernel
+from ._shared import torch_kernel
 from ._shared.repairs import round_up
 from ._shared.torch_kernel import (
     GRID_LIMIT,
@@ -51,11 +51,7 @@ class TorchEfficient(TorchKernel):
 
     name = "torch_efficient"
     sdpa_kernel = "EFFICIENT_ATTENTION"
-    features = (
-        torch_kernel.COMMON_FEATURES
-        | torch_kernel.MASK_FEATURES
-        | {Feature.BIAS_GRAD, Feature.DETERMINISTIC}
-    )
+    features = torch_kernel.MASKED_FEATURES | {Feature.BIAS_GRAD, Feature.DETERMINISTIC}
     requires = (
         Sm(min=50, max=121),
         torch_kernel.operators(
@@ -66,22 +62,11 @@ class TorchEfficient(TorchKernel):
         DTypes(torch.float16, torch.bfloat16, torch.float32),
         BF16_NEEDS_SM80,
         HeadDim(max=65536),
-        torch_kernel.DROPOUT_LIMITS,
-        torch_kernel.BIAS_HAS_THE_QUERY_DTYPE,
-        torch_kernel.HEADS_FIT_THE_GRID,
-        torch_kernel.OFFSETS_FIT,
+        *torch_kernel.MASKED_RULES,
         torch_kernel.EXACT_FLOAT32_GRADIENTS,
         torch_kernel.mask_fits(_is_native),
     )
-    repairs = (
-        repairs.gather_pages,
-        repairs.as_dense_mask(_is_native),
-        repairs.split_batch(torch_kernel.entries_within_offsets),
-        repairs.fold_query_heads,
-        repairs.repeat_kv_heads,
-        repairs.pad_head_dim(8),
-        repairs.realign,
-    )
+    repairs = torch_kernel.masked_repairs(_is_native, takes_gqa=False)
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         additive, packed = additive_mask(call, inputs), inputs.seqlens
@@ -95,7 +80,7 @@ class TorchEfficient(TorchKernel):
             )  # fmt: skip
         else:
             output, lse, *seeds, _, _ = aten._efficient_attention_forward.default(
-                *(x.transpose(1, 2) for x in inputs[:3]), bias, *lengths(call, inputs),
+                *(x.transpose(1, 2) for x in inputs.qkv), bias, *lengths(call, inputs),
                 call.dropout_p, _mask_type(call), wants_lse,
                 scale=call.scale, window_size=_window_size(call),
             )  # fmt: skip
@@ -122,8 +107,6 @@ class TorchEfficient(TorchKernel):
             num_splits_key=1 if call.deterministic else None,
         )  # fmt: skip
         query, key, value = (gradient.transpose(1, 2) for gradient in (query, key, value))
-        if isinstance(x.seqlens, Packed):
-            zero_idle_rows(x.seqlens, [query], [key, value])
         bias = bias.sum_to_size(x.bias.shape) if call.bias_grad and x.bias is not None else None
         return Gradients(query, key, value, bias)
 

@@ -68,7 +68,7 @@ class TorchFlash(TorchKernel):
     )
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
-        query, key, value = inputs[:3]
+        query, key, value = inputs.qkv
         if call.window is None and inputs.seqlens is None:
             result = torch._scaled_dot_product_flash_attention(
                 query, key, value, call.dropout_p, call.is_causal, False, scale=call.scale
@@ -103,8 +103,6 @@ class TorchFlash(TorchKernel):
             call.dropout_p, call.is_causal, *seeds, **_keywords(call),
         )  # fmt: skip
         query, key, value = (from_kernel(call, gradient) for gradient in found)
-        if isinstance(x.seqlens, Packed):
-            zero_idle_rows(x.seqlens, [query], [key, value])
         return Gradients(query, key, value)
 
     def estimate(self, call: Call, machine: Machine) -> float:

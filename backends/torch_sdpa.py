@@ -163,11 +163,7 @@ class TorchSdpa(TorchKernel):
 
     name = "torch_sdpa"
     sdpa_kernel = "any"
-    features = (
-        torch_kernel.COMMON_FEATURES
-        | torch_kernel.MASK_FEATURES
-        | {Feature.BIAS_GRAD, Feature.DETERMINISTIC}
-    )
+    features = torch_kernel.MASKED_FEATURES | {Feature.BIAS_GRAD, Feature.DETERMINISTIC}
     requires = (
         Devices("cpu", "mps", "xpu", "rocm"),
         torch_kernel.operators(

@@ -22,7 +22,7 @@ from attn_dispatch.contract.requirements import (
 )
 from attn_dispatch.options.seqlens import Packed
 
-from ._shared import flash_common, repairs, torch_kernel
+from ._shared import flash_common, torch_kernel
 from ._shared.repairs import round_up
 from ._shared.torch_kernel import GRID_LIMIT, TorchKernel, additive_mask, zero_idle_rows
 
@@ -79,7 +79,7 @@ class Xformers(TorchKernel):
 
     name = "xformers"
     empty_row_lse = math.inf
-    features = torch_kernel.COMMON_FEATURES | torch_kernel.MASK_FEATURES | {Feature.BIAS_GRAD}
+    features = torch_kernel.MASKED_FEATURES | {Feature.BIAS_GRAD}
     requires = (
         Sm(min=60, max=121),
         Installed("xformers", min="0.0.35"),
@@ -92,22 +92,11 @@ class Xformers(TorchKernel):
             "FlashAttention",
             _no_operator,
         ),
-        torch_kernel.DROPOUT_LIMITS,
-        torch_kernel.BIAS_HAS_THE_QUERY_DTYPE,
-        torch_kernel.HEADS_FIT_THE_GRID,
-        torch_kernel.OFFSETS_FIT,
+        *torch_kernel.MASKED_RULES,
         torch_kernel.EXACT_FLOAT32_GRADIENTS,
         torch_kernel.mask_fits(_is_native),
     )
-    repairs = (
-        repairs.gather_pages,
-        repairs.as_dense_mask(_is_native),
-        repairs.split_batch(torch_kernel.entries_within_offsets),
-        repairs.fold_query_heads,
-        repairs.repeat_kv_heads,
-        repairs.pad_head_dim(8),
-        repairs.realign,
-    )
+    repairs = torch_kernel.masked_repairs(_is_native, takes_gqa=False)
 
     def load(self) -> None:
         fmha()
@@ -150,8 +139,6 @@ class Xformers(TorchKernel):
             context, given, grad.transpose(1, 2), family and family.BwOp
         )
         query, key, value = (t.transpose(1, 2) for t in (found.dq, found.dk, found.dv))
-        if isinstance(x.seqlens, Packed):
-            zero_idle_rows(x.seqlens, [query], [key, value])
         bias = found.db.sum_to_size(x.bias.shape) if call.bias_grad and x.bias is not None else None
         return Gradients(query, key, value, bias)
 
@@ -168,7 +155,7 @@ def _inputs(call: Call, x: Inputs, additive: Tensor | None) -> object:
     else:
         whole = additive.detach().expand(call.batch, call.heads, call.q_len, call.kv_len)
         bias = whole.requires_grad_(call.bias_grad)
-    tensors = (t.detach().transpose(1, 2) for t in x[:3])
+    tensors = (t.detach().transpose(1, 2) for t in x.qkv)
     return fmha().Inputs(*tensors, attn_bias=bias, p=call.dropout_p, scale=call.scale)
 
 

@@ -44,10 +44,8 @@ def attention(x: Inputs, options: Options, backend: str | Sequence[str] | None) 
     if options.dropout_p > 0:
         # Without an argument that differs, the compiler would merge two like calls into one.
         # The sum gives a memory budget a node to weigh: with none, torch 2.11 fails to save ours.
-        operator, others["nonce"] = (
-            operators.with_dropout,
-            torch.rand(8, device=x.query.device).sum(),
-        )
+        others["nonce"] = torch.rand(8, device=x.query.device).sum()
+        operator = operators.with_dropout
     if backend is None and thread_state.traced is not None:
         backend = thread_state.traced[0]
     left, right = (None, None) if options.window is None else options.window

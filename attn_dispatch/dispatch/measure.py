@@ -40,18 +40,18 @@ def step_of(backend: Backend, call: Call, inputs: Inputs) -> Step:
 def race(steps: Mapping[str, Step], device: torch.device) -> dict[str, float]:
     """Wall seconds of steps that have been warmed up. They take turns, so drift hits all alike."""
     began = time.perf_counter()
-    best = {name: _sample(step, 1, device) for name, step in steps.items()}
+    best = {name: sample(step, 1, device) for name, step in steps.items()}
     for round_ in range(ROUNDS):
         if time.perf_counter() - began > BUDGET_SECONDS:
             break
         for name, step in steps.items():
             if round_ == 0 or best[name] < FAR_BEHIND * min(best.values()):
                 repeats = min(math.ceil(SAMPLE_SECONDS / best[name]), MOST_REPEATS)
-                best[name] = min(best[name], _sample(step, repeats, device))
+                best[name] = min(best[name], sample(step, repeats, device))
     return best
 
 
-def _sample(step: Step, repeats: int, device: torch.device) -> float:
+def sample(step: Step, repeats: int, device: torch.device) -> float:
     synchronize(device)
     start = time.perf_counter()
     for _ in range(repeats):

@@ -3,8 +3,7 @@
 Dynamo traces the questions in this module, so they keep to plain Python.
 """
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -97,12 +96,6 @@ def offer(*arguments: Any, **keywords: Any) -> Any:
 
 
 def _unpatched(*arguments: Any, **keywords: Any) -> Any:
-    with _name_given_back():
-        return torch_private.torch_sdpa()(*arguments, **keywords)
-
-
-@contextlib.contextmanager
-def _name_given_back() -> Iterator[None]:
     """Overrides ask `func is F.scaled_dot_product_attention`, then or at their import.
 
     Only with the patch lifted are both true. Other threads meanwhile get torch's own kernels.
@@ -113,7 +106,7 @@ def _name_given_back() -> Iterator[None]:
         if functional.scaled_dot_product_attention is stand_in:
             functional.scaled_dot_product_attention = torch_private.torch_sdpa()
     try:
-        yield
+        return torch_private.torch_sdpa()(*arguments, **keywords)
     finally:
         with lock.current:
             _borrowers -= 1

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.contract.call import Window
+from attn_dispatch.contract.flat import map_seqlens
 from attn_dispatch.contract.geometry import sequence_of
 from attn_dispatch.options.seqlens import KVLengths, Packed
 
@@ -56,13 +57,7 @@ class Structure(NamedTuple):
         return not self.is_causal and all(limit is None for limit in limits)
 
     def moved(self, device: torch.device) -> "Structure":
-        seqlens = self.seqlens
-        if isinstance(seqlens, Packed):
-            cu_q = seqlens.cu_q.to(device)
-            cu_k = cu_q if seqlens.cu_k is seqlens.cu_q else seqlens.cu_k.to(device)
-            seqlens = Packed(cu_q, cu_k, seqlens.max_q, seqlens.max_k)
-        elif seqlens is not None:
-            seqlens = KVLengths(seqlens.lengths.to(device))
+        seqlens: Any = map_seqlens(self.seqlens, lambda x: x.to(device))
         allowed = None if self.allowed is None else self.allowed.to(device)
         return Structure(self.is_causal, self.window, self.align, seqlens, allowed)
 

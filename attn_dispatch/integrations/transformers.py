@@ -5,7 +5,7 @@ Dynamo traces the attention function, so it keeps to plain Python.
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -114,8 +114,11 @@ def attend(
         structure = _without_mask(module, is_causal, sliding_window)
     elif attention_mask.dtype == torch.bool:
         structure = Structure(allowed=attention_mask)
+    elif attention_mask.is_floating_point():
+        structure, bias = Structure(), _sum(bias, attention_mask)
     else:
-        structure, bias = Structure(), _sum(bias, _additive(attention_mask))
+        got = attention_mask.dtype
+        raise TypeError(f"a prepared attention_mask must be bool or float, got {got}")
     if cu_seq_lens_q is not None and not has_documents:
         cu_k = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
         longest = int(max_length_q or batch * q_len), int(max_length_k or batch * kv_len)
@@ -123,36 +126,35 @@ def attend(
     if indices is not None:
         structure = _with_selection(structure, indices, kv_len)
 
-    weights = None
+    tensors, weights = _Tensors(query, key, value, bias, sinks), None
+    options = {"dropout_p": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
     if output_attentions or _collects_weights():
         visible = structure.visible(batch, q_len, kv_len, query.device)
-        output, weights = _with_weights(
-            query, key, value, visible, bias, dropout, scaling, softcap, s_aux, sinks
-        )
+        output, weights = _with_weights(tensors, visible, options)
     else:
-        options = {"dropout_p": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
-        output = _attend(query, key, value, structure, bias, sinks, options)
+        output = _attend(tensors, structure, options)
     if keyless is not None and s_aux is None and sinks is None:
         evenly = _attend_evenly(query, key, value, scaling).transpose(1, 2)
         output = torch.where(keyless[:, :, None, None], evenly.to(output.dtype), output)
     return output.contiguous(), weights
 
 
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    structure: Structure,
-    bias: Tensor | None,
-    sinks: Tensor | None,
-    options: dict[str, Any],
-) -> Tensor:
+class _Tensors(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    sinks: Tensor | None  # of each query
+
+
+def _attend(tensors: _Tensors, structure: Structure, options: dict[str, Any]) -> Tensor:
     """Returns (batch, length, heads, dim). `Packed` takes a batch of one, so rows are joined."""
+    query, key, value, bias, sinks = tensors
     causal, window, align, seqlens, allowed = structure
     batch, _, q_len, _ = query.shape
     if batch > 1 and isinstance(seqlens, Packed):
         if bias is not None or (allowed is not None and allowed.shape[1:3] != (1, 1)):
-            return _attend_by_row(query, key, value, structure, bias, sinks, options)
+            return _attend_by_row(tensors, structure, options)
         query, key, value = _joined(query), _joined(key), _joined(value)
         sinks = None if sinks is None else _joined(sinks)
         allowed = (
@@ -169,18 +171,11 @@ def _attend(
     return rows if rows.shape[0] == batch else rows.view(batch, q_len, *rows.shape[2:])
 
 
-def _attend_by_row(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    structure: Structure,
-    bias: Tensor | None,
-    sinks: Tensor | None,
-    options: dict[str, Any],
-) -> Tensor:
+def _attend_by_row(tensors: _Tensors, structure: Structure, options: dict[str, Any]) -> Tensor:
     """Joined, a dense mask would grow with the square of the batch."""
     causal, window, align, seqlens, allowed = structure
     assert isinstance(seqlens, Packed)
+    query, key, value, bias, sinks = tensors
     q_len, kv_len, outputs = query.shape[2], key.shape[2], []
     for row in range(query.shape[0]):
         # The other rows' sequences become empty.
@@ -190,7 +185,7 @@ def _attend_by_row(
         own = Packed(cu_q, cu_k, seqlens.max_q, seqlens.max_k)
         part = Structure(causal, window, align, own, _row(allowed, row))
         q, k, v = query[row : row + 1], key[row : row + 1], value[row : row + 1]
-        outputs.append(_attend(q, k, v, part, _row(bias, row), _row(sinks, row), options))
+        outputs.append(_attend(_Tensors(q, k, v, _row(bias, row), _row(sinks, row)), part, options))
     return torch.cat(outputs)
 
 
@@ -214,12 +209,6 @@ def _attend_evenly(query: Tensor, key: Tensor, value: Tensor, scale: float | Non
 
 def _sum(bias: Tensor | None, mask: Tensor) -> Tensor:
     return mask if bias is None else bias + mask
-
-
-def _additive(mask: Tensor) -> Tensor:
-    if not mask.is_floating_point():
-        raise TypeError(f"a prepared attention_mask must be bool or float, got {mask.dtype}")
-    return mask
 
 
 def _joined(x: Tensor) -> Tensor:
@@ -281,18 +270,11 @@ def _collects_weights() -> bool:
 
 
 def _with_weights(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    visible: Tensor,
-    bias: Tensor | None,
-    dropout: float,
-    scale: float | None,
-    softcap: float | None,
-    s_aux: Tensor | None,
-    sinks: Tensor | None,
+    tensors: _Tensors, visible: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     """The output and the weights, which are the scores over the reference's denominator."""
+    query, key, value, bias, sinks = tensors
+    dropout, scale, softcap = options["dropout_p"], options["scale"], options["softcap"]
     wide = torch.promote_types(query.dtype, torch.float32)
     dtype, group = value.dtype, query.shape[1] // key.shape[1]
     query, key, value = query.to(wide), key.to(wide), value.to(wide)
@@ -300,7 +282,7 @@ def _with_weights(
     with torch.autocast(query.device.type, enabled=False):
         output, lse = attention(
             query, key, value, (visible, bias), scale=scale, enable_gqa=True, softcap=softcap,
-            sinks=s_aux, return_lse=True, backend=REFERENCE,
+            sinks=options["sinks"], return_lse=True, backend=REFERENCE,
         )  # fmt: skip
         if sinks is not None:
             output, lse = _with_sinks(output, lse, sinks)

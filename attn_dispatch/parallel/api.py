@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from attn_dispatch import torch_private
-from attn_dispatch.api import Arguments
+from attn_dispatch.api import Arguments, arguments_of
 from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.dispatch.listeners import listeners
@@ -16,14 +16,13 @@ from attn_dispatch.frontend.arrange import restore
 from attn_dispatch.parallel.agreement import agree, fact, length_of
 from attn_dispatch.parallel.peers import Peers
 from attn_dispatch.parallel.strategy import STRATEGIES, checked_strategy, decide, decide_to_run
-from attn_dispatch.parallel.whole import checked, checked_lengths, length_dim
+from attn_dispatch.parallel.whole import SHARDED, checked, checked_lengths, length_dim
 from attn_dispatch.parallel.zigzag import Zigzag, zigzag_of
 
 if TYPE_CHECKING:
     from attn_dispatch.parallel.peers import Group
 
 Strategy = Literal["auto", "all_to_all", "ring"]
-SHARDED = ("query", "key", "value")
 
 
 def attention(
@@ -46,9 +45,8 @@ def attention(
         unchecked_length: The length of the whole query and key. Given this, the ranks do not
             compare their calls, and may hang if they differ.
     """
-    given = Arguments(*arguments, **keywords)
     run = torch_private.outside_dynamo(_run) if torch.compiler.is_compiling() else _run
-    return run(given, group, strategy, unchecked_length)
+    return run(arguments, keywords, group, strategy, unchecked_length)
 
 
 def explain(*arguments: Any, ranks: int, strategy: Strategy = "auto", **options: Any) -> Decision:
@@ -59,13 +57,19 @@ def explain(*arguments: Any, ranks: int, strategy: Strategy = "auto", **options:
     """
     if checked_count("ranks", ranks) == 0:
         raise ValueError("ranks must be at least 1, got 0")
-    given = Arguments(*arguments, **options)
+    given = arguments_of(*arguments, **options)
     job = checked(given, checked_lengths(given), int(ranks)).job
-    return decide(job, checked_strategy(strategy), machine_of(given.query.device))
+    return decide(job, checked_strategy(strategy), machine_of(given["query"].device))
 
 
-def _run(given: Arguments, group: Group, strategy: str, unchecked_length: int | None) -> Any:
-    peers = Peers(group)
+def _run(
+    arguments: tuple[Any, ...],
+    keywords: Arguments,
+    group: Group,
+    strategy: str,
+    unchecked_length: int | None,
+) -> Any:
+    given, peers = arguments_of(*arguments, **keywords), Peers(group)
     if unchecked_length is None:
         lengths = _agreed_lengths(given, strategy, peers)
     else:
@@ -73,7 +77,7 @@ def _run(given: Arguments, group: Group, strategy: str, unchecked_length: int | 
             given, checked_count("unchecked_length", unchecked_length), peers
         )
     job, shards, frame, options = checked(given, lengths, peers.size)
-    decision = decide_to_run(job, checked_strategy(strategy), machine_of(given.query.device))
+    decision = decide_to_run(job, checked_strategy(strategy), machine_of(given["query"].device))
     for decisions in listeners.get():
         decisions.append(decision)
     assert decision.chosen is not None
@@ -82,12 +86,12 @@ def _run(given: Arguments, group: Group, strategy: str, unchecked_length: int | 
 
 def _agreed_lengths(given: Arguments, strategy: str, peers: Peers) -> list[int]:
     # Nothing is checked before the ranks have met. After that, any error arises on all alike.
-    home, dim = getattr(given.query, "device", None), length_dim(given)
+    home, dim = getattr(given["query"], "device", None), length_dim(given)
     facts = {"the function": "attention", "strategy": fact(strategy, home)}
-    for name, value in given._asdict().items():
+    for name, value in given.items():
         facts[name] = fact(value, home, dim if name in SHARDED else None)
     facts["autocast"] = _autocast(home)
-    sizes = agree(peers, facts, [length_of(x, dim) for x in given[:3]])
+    sizes = agree(peers, facts, [length_of(given[name], dim) for name in SHARDED])
     checked_lengths(given)
     return [zigzag_of(name, column).length for name, column in zip(SHARDED, sizes, strict=True)]
 

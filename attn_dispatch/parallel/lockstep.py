@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.api import Arguments
+from attn_dispatch.api import arguments_of
 from attn_dispatch.contract.backend import Gradients, Inputs
 from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.parallel.partials import Merged
@@ -25,7 +25,7 @@ class LocalRing:
     def __init__(
         self, query: Tensor, key: Tensor, value: Tensor, ranks: int, **options: Any
     ) -> None:
-        given = Arguments(query, key, value, **options)
+        given = arguments_of(query, key, value, **options)
         job, x, *_ = checked(given, checked_lengths(given), ranks)
         decide_to_run(job, "ring", machine_of(query.device))
 

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import torch
@@ -15,7 +15,7 @@ from attn_dispatch.api import attention
 from attn_dispatch.contract.call import dtype_name
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.dispatch.listeners import listening
-from attn_dispatch.dispatch.measure import synchronize
+from attn_dispatch.dispatch.measure import sample, synchronize
 from attn_dispatch.errors import ConfigError, NoBackendError
 from attn_dispatch.parallel import ring
 from attn_dispatch.parallel.lockstep import LocalRing, Watch
@@ -76,7 +76,8 @@ class Rehearsal:
 
     def timings(self, repeats: int) -> Iterator[str]:
         """The two take turns, so that a card that slows as it warms slows both."""
-        samples = [(self._seconds(self.single), self._seconds(self.ring)) for _ in range(repeats)]
+        steps = (self.single, self.ring)
+        samples = [[sample(step, 1, self._device) for step in steps] for _ in range(repeats)]
         single, rings = (statistics.median(column) for column in zip(*samples, strict=True))
         yield f"single call  {single * 1e3:9.1f} ms"
         yield f"all ranks    {rings * 1e3:9.1f} ms, {rings / single:.3f} times the single call"
@@ -112,13 +113,6 @@ class Rehearsal:
             results = _alone(self._ring.rank(0).forward())
             if self._grads:
                 _alone(self._ring.rank(0).backward(Merged(*results, self._grads[0], None)))
-
-    def _seconds(self, run: Callable[[], object]) -> float:
-        synchronize(self._device)
-        start = time.perf_counter()
-        run()
-        synchronize(self._device)
-        return time.perf_counter() - start
 
 
 def _alone(steps: Steps[T]) -> T:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from attn_dispatch.contract.call import Call, Window
@@ -41,6 +41,7 @@ class Schedule:
     keys: Zigzag
     band: Window
     shift: int  # query `i` sits at key `i + shift`
+    _visits: dict[tuple[int, int], Visit] = field(default_factory=dict, compare=False)
 
     @property
     def ranks(self) -> int:
@@ -52,10 +53,6 @@ class Schedule:
         everyone = range(self.ranks)
         needed = (h for h in everyone[1:] if any(self.visit(r, r - h).pieces for r in everyone))
         return [0, *needed]
-
-    @functools.cached_property
-    def _visits(self) -> dict[tuple[int, int], Visit]:
-        return {}
 
     def visit(self, reader: int, owner: int) -> Visit:
         """Ranks count round the ring."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attn_dispatch.api import Arguments
+from attn_dispatch.api import Arguments, parted
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.dispatch.plans import forced_by
 from attn_dispatch.frontend.arguments import (
@@ -21,20 +21,22 @@ from attn_dispatch.frontend.frame import Frame, frame_of
 from attn_dispatch.options.seqlens import Paged
 from attn_dispatch.parallel.job import ShardedJob
 
+SHARDED = ("query", "key", "value")
+
 
 def length_dim(given: Arguments) -> int:
-    return -3 if given.layout == "bshd" else -2
+    return -3 if given["layout"] == "bshd" else -2
 
 
 def checked_lengths(given: Arguments) -> list[int]:
     """Those of query, key and value."""
-    for name, tensor in zip(given._fields, given[:3], strict=False):
-        check_tensor(name, tensor)
+    for name in SHARDED:
+        check_tensor(name, tensor := given[name])
         if tensor.is_nested or hasattr(tensor, "device_mesh"):
             raise TypeError(f"{name} must be a plain tensor: neither nested nor a DTensor")
         if tensor.ndim < -length_dim(given):
-            raise ValueError(f"{name} has no length in layout {given.layout!r}: {tensor.shape}")
-    return [tensor.shape[length_dim(given)] for tensor in given[:3]]
+            raise ValueError(f"{name} has no length in layout {given['layout']!r}: {tensor.shape}")
+    return [given[name].shape[length_dim(given)] for name in SHARDED]
 
 
 class Checked(NamedTuple):
@@ -46,14 +48,14 @@ class Checked(NamedTuple):
 
 def checked(given: Arguments, lengths: Sequence[int], ranks: int) -> Checked:
     """`lengths` are those of the whole query, key and value. No error depends on a shard's own."""
-    if isinstance(given.seqlens, Paged):
+    if isinstance(given["seqlens"], Paged):
         raise ValueError("seqlens cannot be Paged here: a pool of pages has no length to shard")
-    x, options = given.parted()
-    if given.linear is not None:
-        x, options = with_linear(x, options, given.linear)
+    x, options = parted(given)
+    if given["linear"] is not None:
+        x, options = with_linear(x, options, given["linear"])
     whole = at_full_length(x, lengths, length_dim(given))
-    if given.attn_mask is not None:
-        whole, options = with_masks(whole, options, given.attn_mask)
+    if given["attn_mask"] is not None:
+        whole, options = with_masks(whole, options, given["attn_mask"])
     options = checked_options(whole, options)
     frame = frame_of(whole, options)._replace(shared=(), as_rows=False)
     shards = arrange(frame, options, whole.with_qkv(*x.qkv))
@@ -63,7 +65,7 @@ def checked(given: Arguments, lengths: Sequence[int], ranks: int) -> Checked:
         scale=None if call.linear else call.scale, enable_gqa=True, layout="bhsd"
     )
     # The backward pass runs after a `use_backend` block has ended.
-    forced = forced_by(given.backend)
+    forced = forced_by(given["backend"])
     return Checked(ShardedJob(call, plain, ranks, forced and forced.names), shards, frame, options)
 
 

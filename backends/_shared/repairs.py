@@ -70,9 +70,8 @@ def fold_query_heads(call: Call, inner: Inner) -> Runner:
     """Turn the query heads that share keys into rows of one head, so keys are read once."""
     shapes = [shape for shape in (call.mask_shape, call.bias_shape) if shape]
     by_row_or_head = call.band != (None, None) or call.has_alibi or call.has_sinks or call.block
-    if call.group == 1 or by_row_or_head or call.seqlens or any(s[1:3] != (1, 1) for s in shapes):
-        return inner(call)
-    if unlisted(call, "heads", "q_len"):
+    by_row_or_head = by_row_or_head or any(s[1:3] != (1, 1) for s in shapes)
+    if call.group == 1 or by_row_or_head or call.seqlens or unlisted(call, "heads", "q_len"):
         return inner(call)
     rows = call.group * call.q_len
     run = inner(call.but(heads=call.kv_heads, q_len=rows))

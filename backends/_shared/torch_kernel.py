@@ -12,13 +12,13 @@ from attn_dispatch import torch_private
 from attn_dispatch.contract import geometry, roofline
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.contract.call import DECODE_QUERIES, Call, Feature
-from attn_dispatch.contract.kernel_backend import KernelBackend
+from attn_dispatch.contract.kernel_backend import KernelBackend, Repair
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.requirements import Rule
 from attn_dispatch.contract.strides import ALIGNMENT, is_aligned
 from attn_dispatch.options.seqlens import Packed
 
-from . import tiles
+from . import repairs, tiles
 from .repairs import dense_mask_shape, round_up, tile_size
 
 aten: Any = torch.ops.aten
@@ -32,10 +32,8 @@ COMMON_FEATURES = frozenset(
     | {Feature.DROPOUT, Feature.LSE, Feature.BACKWARD, Feature.LSE_GRAD}
 )
 # A kernel that takes an additive mask serves all of these through one.
-MASK_FEATURES = frozenset(
-    {Feature.MASK, Feature.BIAS, Feature.BLOCK_SPARSE}
-    | {Feature.PACKED, Feature.KV_LENGTHS, Feature.PAGED}
-)
+MASKED_FEATURES = COMMON_FEATURES | {Feature.MASK, Feature.BIAS, Feature.BLOCK_SPARSE}
+MASKED_FEATURES |= {Feature.PACKED, Feature.KV_LENGTHS, Feature.PAGED}
 
 HEADS_FIT_THE_GRID = Rule(
     "feature",
@@ -141,6 +139,15 @@ OFFSETS_FIT = Rule(
     "under 2^31 elements in each batch entry",
     lambda call, _: not entries_within_offsets(call) and f"lengths {call.q_len} and {call.kv_len}",
 )
+MASKED_RULES = (DROPOUT_LIMITS, BIAS_HAS_THE_QUERY_DTYPE, HEADS_FIT_THE_GRID, OFFSETS_FIT)
+
+
+def masked_repairs(is_native: Callable[[Call], bool], takes_gqa: bool) -> tuple[Repair, ...]:
+    """For a GPU kernel that takes an additive mask."""
+    masks = (repairs.gather_pages, repairs.as_dense_mask(is_native))
+    heads = () if takes_gqa else (repairs.fold_query_heads, repairs.repeat_kv_heads)
+    rows = (repairs.pad_head_dim(8), repairs.realign)
+    return *masks, repairs.split_batch(entries_within_offsets), *heads, *rows
 
 
 def estimate(call: Call, machine: Machine, is_native: bool, efficiency: float) -> float:
@@ -235,13 +242,15 @@ class TorchKernel(KernelBackend):
         if grad.stride() != output.stride() or torch_private.address(grad) % ALIGNMENT:
             grad = torch.empty_like(output).copy_(grad)
         found = self.kernel_backward(call, inputs, outputs, grad)
-        if grads.lse is None:
-            return found
-        # The scores' gradient is P * (dO.V - dO.O). With V = 1, O = 0 and dO = dLSE in a single
-        # column, that is P * dLSE, which is the LSE's own share.
-        ones, column = torch.ones_like(inputs.value), torch.zeros_like(output)
-        column[..., 0] = grads.lse
-        blank = outputs._replace(output=torch.zeros_like(output))
-        extra = self.kernel_backward(call, inputs._replace(value=ones), blank, column)
-        bias = None if found.bias is None or extra.bias is None else found.bias + extra.bias
-        return Gradients(found.query + extra.query, found.key + extra.key, found.value, bias)
+        if grads.lse is not None:
+            # The scores' gradient is P * (dO.V - dO.O). With V = 1, O = 0 and dO = dLSE in a single
+            # column, that is P * dLSE, which is the LSE's own share.
+            ones, column = torch.ones_like(inputs.value), torch.zeros_like(output)
+            column[..., 0] = grads.lse
+            blank = outputs._replace(output=torch.zeros_like(output))
+            extra = self.kernel_backward(call, inputs._replace(value=ones), blank, column)
+            bias = None if found.bias is None or extra.bias is None else found.bias + extra.bias
+            found = Gradients(found.query + extra.query, found.key + extra.key, found.value, bias)
+        if isinstance(inputs.seqlens, Packed):
+            zero_idle_rows(inputs.seqlens, [found.query], [found.key, found.value])
+        return found
