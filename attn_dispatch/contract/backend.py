@@ -42,13 +42,15 @@ class Inputs(NamedTuple):
     def optional(self) -> dict[str, Tensor]:
         """The operands that are present beside query, key and value, by name."""
         _, _, _, mask, bias, _, _, slopes, sinks, state, extras = self
+        if mask is bias is slopes is sinks is state is None:
+            return dict(extras)
         found = {}
         for name, x in ("mask", mask), ("bias", bias), ("alibi_slopes", slopes), ("sinks", sinks):
             if x is not None:
                 found[name] = x
         if state is not None:
             found["kv"], found["k_sum"] = state
-        return {**found, **extras} if extras else found
+        return {**found, **extras}
 
     def with_optional(self, tensors: Mapping[str, Tensor]) -> "Inputs":
         """Undo `optional`."""

@@ -74,8 +74,8 @@ def _autocast(x: Tensor) -> Hashable:
 
 def _seqlens_signature(seqlens: SeqLens) -> Hashable:
     first, second, third = flat.seqlens_tensors(seqlens)
-    tensors = _signature(first), _signature(second), _signature(third), first is second
-    return type(seqlens), flat.seqlens_sizes(seqlens), tensors
+    longest = getattr(seqlens, "max_q", None), getattr(seqlens, "max_k", None), first is second
+    return type(seqlens), _signature(first), _signature(second), _signature(third), longest
 
 
 def forced_by(backend: object) -> Forced | None:

@@ -42,7 +42,7 @@ class Options(NamedTuple):
     window: Window | None = None
     softcap: float | None = None
     return_lse: bool = False
-    linear: LinearOptions | None = None
+    linear: LinearOptions | None = None  # stays last
 
     def returned(self) -> tuple[str, ...]:
         """The operands whose new values come out beside the output."""
@@ -152,7 +152,8 @@ def with_linear(x: Inputs, options: Options, linear: Linear) -> tuple[Inputs, Op
             raise TypeError(f"linear.state must be (kv, k_sum), got {type(state).__name__}")
         state = LinearState(*state)
     settings = LinearOptions(name, linear.normalize, linear.eps, linear.return_state)
-    return x._replace(query=query, key=key, state=state), options._replace(linear=settings)
+    # This runs on every linear call, and `_replace` takes twice as long.
+    return Inputs(query, key, *x[2:9], state, x.extras), Options(*options[:-1], settings)
 
 
 def compact_copy(x: Tensor) -> Tensor:

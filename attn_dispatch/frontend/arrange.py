@@ -84,10 +84,12 @@ def _operand(frame: Frame, row: Operand, x: Tensor) -> Tensor:
 
 
 def _expanded(x: Tensor, leading: tuple[int, ...]) -> Tensor:
-    return x if tuple(x.shape[:-2]) == leading else x.expand(*leading, -1, -1)
+    return x if tuple(x.shape)[:-2] == leading else x.expand(*leading, -1, -1)
 
 
 def _key_batch(frame: Frame) -> tuple[int, ...]:
+    if not frame.shared:
+        return frame.batch
     return tuple(1 if i in frame.shared else size for i, size in enumerate(frame.batch))
 
 
@@ -95,7 +97,8 @@ def _keys(frame: Frame, x: Tensor, paged: bool) -> Tensor:
     if x.shape[-3] != 1 and x.shape[-3] != frame.kv_heads:
         x = x.repeat_interleave(frame.kv_heads // x.shape[-3], -3)
     batch = (x.shape[0],) if paged else _key_batch(frame)
-    return _expanded(x, (*batch, frame.kv_heads)).flatten(0, -4)
+    x = _expanded(x, (*batch, frame.kv_heads))
+    return x if len(batch) == 1 else x.flatten(0, -4)
 
 
 def _fold_order(frame: Frame, rank: int) -> list[int]:
