@@ -177,8 +177,10 @@ def _extras_are_plain(x: Inputs) -> bool:
     tensors: tuple[Any, ...] = (mask, bias, slopes, sinks)
     if seqlens is not None:
         tensors += flat.seqlens_tensors(seqlens) if isinstance(seqlens, flat.SEQLENS) else ()
-    if state is not None or extras:
-        tensors += (*(state or ()), *extras.values())
+    if state is not None:
+        tensors += state
+    if extras:
+        tensors += tuple(extras.values())
     for t in tensors:
         if t is not None and (
             type(t) not in PLAIN_TENSORS or (_grad_enabled() and t.is_inference())

@@ -21,6 +21,7 @@ from attn_dispatch.options.linear import LinearState
 
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
 _grad_enabled = torch.is_grad_enabled
+_SLOTS = Gradients._fields[:6]  # the common operands, which may be None
 _SEVERAL_RESULTS = {Feature.LSE, Feature.LINEAR_STATE}
 # With these alone, query, key and value are all that the reference needs to repeat a call.
 _LEFT_TO_TORCH = {Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW, Feature.BACKWARD}
@@ -44,8 +45,10 @@ def joined(job: AutogradJob) -> Runner:
     def run(x: Inputs) -> Outputs:
         if not _grad_enabled():
             return forward(x)
-        optional = x.optional()
-        found = _apply((job, x, tuple(optional), is_single), *x[:3], *optional.values())
+        query, key, value, _, bias, _, _, slopes, sinks, state, rest = x
+        rest = rest if state is None else {**state._asdict(), **rest}
+        given = job, x, tuple(rest), is_single
+        found = _apply(given, query, key, value, bias, sinks, slopes, *rest.values())
         return _new(Outputs, (found, None, None, ())) if is_single else flat.outputs(found)
 
     return run
@@ -88,17 +91,17 @@ def by_torch(job: AutogradJob) -> Runner:
 
 
 class _Kernels(torch.autograd.Function):
-    """This runs on every call, so it is written flat."""
+    """Takes `_SLOTS`, then any other operands. It runs on every call, so it is written flat."""
 
     @staticmethod
     def forward(
-        ctx: Any, given: tuple[AutogradJob, Inputs, tuple[str, ...], bool], *operands: Tensor
+        ctx: Any, given: tuple[AutogradJob, Inputs, tuple[str, ...], bool], *operands: Any
     ) -> Tensor | flat.Tensors:
         job, x, names, is_single = given
         output, lse, state, saved = job.forward(x)
         lengths = flat.seqlens_tensors(x.seqlens) if x.seqlens else ()
         kv, k_sum = state or (None, None)
-        ctx.save_for_backward(output, lse, kv, k_sum, *operands, *lengths, *saved)
+        ctx.save_for_backward(output, lse, kv, k_sum, x.mask, *operands, *lengths, *saved)
         ctx.given = job, names, x.sparse
         if is_single:
             return output
@@ -108,24 +111,24 @@ class _Kernels(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> flat.Tensors:
         job, names, sparse = ctx.given
-        output, lse, kv, k_sum, query, key, value, *rest = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        output, lse, kv, k_sum, mask, query, key, value, bias, sinks, slopes, *rest = saved
         call, seqlens, count = job.call, None, len(names)
         if call.seqlens:
             seqlens = flat.seqlens_from(
                 rest[count : count + 3], call.seqlens, call.max_q, call.max_k
             )
             del rest[count : count + 3]
-        x = _new(Inputs, (query, key, value, None, None, sparse, seqlens, None, None, None, {}))
+        x = _new(Inputs, (query, key, value, mask, bias, sparse, seqlens, slopes, sinks, None, {}))
         if names:
-            x = x.with_optional(dict(zip(names, rest, strict=False)))
+            x = x.with_optional(x.optional() | dict(zip(names, rest, strict=False)))
         state = None if kv is None else LinearState(kv, k_sum)
         outputs = _new(Outputs, (output, lse, state, tuple(rest[count:])))
-        if len(grads) == 1 and is_readable(grads[0]) and not _grad_enabled():
-            gradients = job.backward(x, outputs, _new(Outputs, (grads[0], None, None, ())))
-            return None, *gradients[:3], *(map(gradients.by_name().get, names) if names else ())
+        if len(grads) == 1 and not names and is_readable(grads[0]) and not _grad_enabled():
+            return None, *job.backward(x, outputs, _new(Outputs, (grads[0], None, None, ())))[:6]
         differentiate = _differentiable_gradients if _grad_enabled() else _gradients
         found = differentiate(job, x, outputs, (*grads, None, None, None)[:4])
-        return None, *map(found.get, x.operands())
+        return None, *map(found.get, (*_SLOTS, *names))
 
 
 _apply = torch_private.bare_apply(_Kernels)

@@ -42,8 +42,6 @@ class Inputs(NamedTuple):
     def optional(self) -> dict[str, Tensor]:
         """The operands that are present beside query, key and value, by name."""
         _, _, _, mask, bias, _, _, slopes, sinks, state, extras = self
-        if mask is bias is slopes is sinks is state is None:
-            return dict(extras)
         found = {}
         for name, x in ("mask", mask), ("bias", bias), ("alibi_slopes", slopes), ("sinks", sinks):
             if x is not None:
