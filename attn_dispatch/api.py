@@ -119,7 +119,7 @@ def attention(
     Returns:
         The output; or `(output, lse)`; or, if `linear` asks for it, `(output, state)`.
     """
-    tensors = (query, key, value, None, None, None, seqlens, alibi_slopes, sinks, None, {})
+    tensors: Any = (query, key, value, None, None, None, seqlens, alibi_slopes, sinks, None, {})
     options: Any = (
         dropout_p, is_causal, scale, enable_gqa, layout, align, window, softcap, return_lse, None
     )  # fmt: skip

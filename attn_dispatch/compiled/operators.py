@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,11 +40,11 @@ class _Served(NamedTuple):
 
 # By `_identity`. It is not in a tensor, since a CUDA graph can neither write to the host nor read
 # from the device. None where like calls were served differently: backward then runs forward again.
-_served: dict[Hashable, _Served | None] = {}
+_served: dict[object, _Served | None] = {}
 _layouts: dict[int, BlockSparse] = {}
 
 
-def _identity(s: Signature) -> Hashable:
+def _identity(s: Signature) -> object:
     return *((x.shape, x.stride(), x.dtype, x.device) for x in s.tensors().values()), s[_TENSORS:]
 
 

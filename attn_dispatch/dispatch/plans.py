@@ -72,7 +72,7 @@ def _autocast(x: Tensor) -> Hashable:
     return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
 
 
-def _seqlens_signature(seqlens: SeqLens) -> Hashable:
+def _seqlens_signature(seqlens: SeqLens) -> object:
     first, second, third = flat.seqlens_tensors(seqlens)
     longest = getattr(seqlens, "max_q", None), getattr(seqlens, "max_k", None), first is second
     return type(seqlens), _signature(first), _signature(second), _signature(third), longest

@@ -1,6 +1,6 @@
 """Builds the `Call` that describes arranged tensors and checked options."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,8 @@ def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
 def _specs(x: Inputs) -> Iterator[tuple[str, tuple[str | int, ...]]]:
     for name, tensor in x._replace(mask=None, bias=None).optional().items():
         row = operand(name)
-        sizes = zip(row.order() or tensor.shape, tensor.shape, strict=True)
+        dims: Sequence[str | int] = row.order() or tuple(tensor.shape)
+        sizes = zip(dims, tensor.shape, strict=True)
         spread = ("heads",) if row.contiguous else ()
         yield (
             name,
