@@ -144,7 +144,10 @@ def traffic(length, options):
         mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches,
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as trades,
     ):
-        parallel.attention(*shards, is_causal=True, enable_gqa=True, **options)
+        # Unchecked, so that the few bytes by which ranks compare their calls are left out.
+        parallel.attention(
+            *shards, is_causal=True, enable_gqa=True, unchecked_length=length, **options
+        )
     sent = [0] * dist.get_world_size()
     for batch in batches.call_args_list:
         for operation in batch.args[0]:
