@@ -10,7 +10,6 @@ from typing import Annotated, Any, NamedTuple
 import platformdirs
 import torch
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.call import Call
@@ -193,25 +192,15 @@ class Settings(_Table):
         return self._backend_outranks_disable
 
 
-class _Environment(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix=PREFIX, str_strip_whitespace=True)
-
-    backend: str = ""
-    disable: str = ""
-    config: str = ""
-    tune: str = ""
-    strict: str = ""
-    cache_dir: str = ""
-    log: str = ""
-
-
 def environment() -> dict[str, Any]:
     """The variables that are set and not empty, by key."""
-    known = [PREFIX + key.upper() for key in _Environment.model_fields]
-    for variable in os.environ:
-        if variable.upper().startswith(PREFIX) and variable.upper() not in known:
-            raise ConfigError(f"unknown variable {variable}. {choices(variable.upper(), known)}")
-    return {key: value for key, value in _Environment().model_dump().items() if value}
+    keys = {PREFIX + key.upper(): key for key in (*Settings.model_fields, "config")}
+    del keys[PREFIX + "RULES"]
+    ours = {name: text for name, text in os.environ.items() if name.upper().startswith(PREFIX)}
+    for variable in ours:
+        if variable.upper() not in keys:
+            raise ConfigError(f"unknown variable {variable}. {choices(variable.upper(), keys)}")
+    return {keys[name.upper()]: text.strip() for name, text in ours.items() if text.strip()}
 
 
 class Layer(NamedTuple):
