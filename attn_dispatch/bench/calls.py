@@ -11,6 +11,7 @@ from attn_dispatch.bench.contenders import Contender, Lineup
 from attn_dispatch.bench.floor import count_work, too_large
 from attn_dispatch.bench.pattern import Pattern
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
+from attn_dispatch.bench.recorded import problem_of
 from attn_dispatch.bench.reference import Reference
 from attn_dispatch.bench.results import ATTENTION, SDPA, Ceilings, Result, Timing
 from attn_dispatch.bench.timing import Lane, Track
@@ -47,7 +48,7 @@ class BenchJob:
 def compile_call(track: Track, job: BenchJob) -> list[Timing]:
     """Check whoever compiles, and rehearse its timed step. Returns who failed or was wrong."""
     assert isinstance(job.case.spec, CallSpec)
-    problem = Problem(Pattern(job.case.spec, track.device), job.mode == "backward")
+    problem = problem_of(Pattern(job.case.spec, track.device), job.mode == "backward")
     reference = Reference(problem)
     timings = []
     for contender, timing in _starters(job, problem):
@@ -70,7 +71,7 @@ def time_call(track: Track, job: BenchJob, ceilings: Ceilings) -> Result:
     result = Result.of(job.case, job.mode, floor=floor, note=too_large(floor))
     if result.note:
         return result
-    problem = Problem(pattern, training)
+    problem = problem_of(pattern, training)
     reference = Reference(problem)
     result.memory_bound = work.is_memory_bound(ceilings, spec.dtype)
     result.held_bytes = sum(tensor.nbytes for tensor in problem.qkv)
@@ -105,6 +106,8 @@ def _starters(job: BenchJob, problem: Problem) -> Iterator[tuple[Contender, Timi
             timing.status, timing.note = "unsupported", "this case runs without peers"
         elif contender.kind == "peer" and problem.spec.host and contender.name != SDPA:
             timing.status, timing.note = "unsupported", "a host case compares with SDPA only"
+        elif contender.kind == "peer" and problem.spec.beyond_keys and contender.name != SDPA:
+            timing.status, timing.note = "unsupported", "this call compares with SDPA only"
         yield contender, timing
 
 
@@ -134,7 +137,7 @@ def _lane(entry: Entry, problem: Problem, timing: Timing) -> Lane:
         return Lane(timing, entry.call, entry.context)
     upstream = torch.empty_like(entry.call())  # in the contender's own layout
     entry.restore(upstream).copy_(problem.grad_out)
-    inputs = (*entry.inputs, *problem.parameters)
+    inputs = (*entry.inputs, *list(problem.leaves.values())[3:])
     return Lane(timing, partial(_step, entry, inputs, upstream), entry.context)
 
 
@@ -150,6 +153,7 @@ def _estimated(problem: Problem) -> Decision:
     """The decision that nothing measured has a part in."""
     configure(tune="off")
     try:
-        return problem.explain()
+        with problem.modes():
+            return problem.explain()
     finally:
         configure()

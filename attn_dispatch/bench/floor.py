@@ -9,14 +9,15 @@ import torch
 
 from attn_dispatch.bench.pattern import Pattern
 from attn_dispatch.bench.results import Ceilings
+from attn_dispatch.contract import roofline
 from attn_dispatch.dispatch.measure import synchronize
 
 MAX_FLOOR_SECONDS = 0.25
 
 
 class Work(NamedTuple):
-    operations: int
-    bytes: int
+    operations: float
+    bytes: float
 
     def seconds(self, ceilings: Ceilings, dtype: str) -> float:
         return max(self.operations / ceilings.matmul[dtype], self.bytes / ceilings.copy_bandwidth)
@@ -28,6 +29,9 @@ class Work(NamedTuple):
 def count_work(pattern: Pattern, training: bool) -> Work:
     """Each pass reads its inputs and writes its outputs once. Hidden pairs and keys are free."""
     spec = pattern.spec
+    if spec.beyond_keys:  # its masks are not counted
+        call, passes = spec.call(pattern.device.type), 3 if training else 1
+        return Work(passes * roofline.operations(call), passes * roofline.least_bytes(call))
     batch, heads, kv_heads, q_len, kv_len, d = spec.shape
     dv, rows = spec.value_dim, batch * heads * spec.rows
     if spec.linear:

@@ -27,15 +27,13 @@ class Pattern:
     @cached_property
     def lengths(self) -> Tensor:
         """Live keys in each batch entry of a padded or paged case."""
-        batch, kv_len = self.spec.shape.batch, self.spec.shape.kv_len
-        lengths = torch.randint(max(1, kv_len // 4), kv_len + 1, (batch,), generator=_seeded())
-        return lengths.to(self.device, torch.int32)
+        return random_lengths(self.spec.shape.batch, self.spec.shape.kv_len, self.device)
 
     @cached_property
     def boundaries(self) -> list[int]:
         """Where each packed sequence starts, and where the last one ends."""
         length = self.spec.shape.q_len
-        cuts = torch.randperm(length - 1, generator=_seeded())[: (self.spec.docs or 1) - 1] + 1
+        cuts = torch.randperm(length - 1, generator=seeded())[: (self.spec.docs or 1) - 1] + 1
         return [0, *sorted(cuts.tolist()), length]
 
     @cached_property
@@ -49,7 +47,7 @@ class Pattern:
         if spec.pattern == "longformer":
             return BlockSparse.longformer(length, block, -(-LONGFORMER_REACH // block), 1)
         layout = torch.empty(checked_shape((heads, blocks, blocks)), dtype=torch.bool)
-        generator = _seeded()
+        generator = seeded()
         for rows in layout.view(-1, blocks).split(max(SMALL_GRID // blocks, 1)):
             rows.copy_(torch.rand(rows.shape, generator=generator) < (spec.density or 0))
         layout.diagonal(0, 1, 2).fill_(True)
@@ -158,5 +156,10 @@ def sum_tiles(mask: Tensor, rows: int, keys: int) -> Tensor:
     return tiles.sum((-3, -1), dtype=torch.int32)
 
 
-def _seeded() -> torch.Generator:
+def random_lengths(count: int, longest: int, device: torch.device) -> Tensor:
+    lengths = torch.randint(max(1, longest // 4), longest + 1, (count,), generator=seeded())
+    return lengths.to(device, torch.int32)
+
+
+def seeded() -> torch.Generator:
     return torch.Generator().manual_seed(0)

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attn_dispatch.api import attention, explain
-from attn_dispatch.bench.pattern import Pattern
+from attn_dispatch.bench.pattern import Pattern, seeded
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.options.linear import Linear
 from attn_dispatch.options.seqlens import Packed, Paged
+
+Arguments = tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]
 
 
 class UnsupportedError(Exception):
@@ -25,7 +27,7 @@ class UnsupportedError(Exception):
 class Entry:
     """A contender, set up for one problem. Whatever it may build beforehand is built."""
 
-    call: Callable[[], Tensor]
+    call: Callable[..., Tensor]
     inputs: tuple[Tensor, ...]  # its own query, key and value: where the timed backward ends
     restore: Callable[[Tensor], Tensor] = lambda out: out  # a view of its output as (B, H, L, D)
     context: Callable[[], AbstractContextManager[object]] = nullcontext  # entered off the clock
@@ -40,24 +42,26 @@ class Problem:
         self.training = training
         self._generator = torch.Generator("cpu" if self.device.type == "meta" else self.device)
         self._generator.manual_seed(0)
+        self.tensors = found = self._tensors()
+        self.qkv = (found["q"], found["k"], found["v"])
+        self.bias, self.sinks = found.get("bias"), found.get("sinks")
+        self.leaves = {n: t.requires_grad_(training) for n, t in found.items() if self._learns(n)}
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """All that can have a gradient; query, key and value first."""
         spec = self.spec
         batch, heads, kv_heads, q_len, kv_len, head_dim = spec.shape
         query = self.normal(batch, heads, spec.rows, head_dim)
         key = self.normal(batch, kv_heads, kv_len, head_dim)
         if spec.linear:
             query, key = F.elu(query) + 1, F.elu(key) + 1
-        self.qkv = (query, key, self.normal(batch, kv_heads, kv_len, spec.value_dim))
-        biased = spec.mask in ("bias", "trainable_bias")
-        self.bias = self.normal(1, heads, q_len, kv_len) if biased else None
-        self.sinks = self.normal(heads) if spec.sinks else None
-        learned = (self.bias if spec.mask == "trainable_bias" else None, self.sinks)
-        self.parameters = tuple(tensor for tensor in learned if tensor is not None)
-        for leaf in self.leaves:
-            leaf.requires_grad_(training)
+        found = {"q": query, "k": key, "v": self.normal(batch, kv_heads, kv_len, spec.value_dim)}
+        if spec.mask in ("bias", "trainable_bias"):
+            found["bias"] = self.normal(1, heads, q_len, kv_len)
+        return found | ({"sinks": self.normal(heads)} if spec.sinks else {})
 
-    @property
-    def leaves(self) -> tuple[Tensor, ...]:
-        return (*self.qkv, *self.parameters)
+    def _learns(self, name: str) -> bool:
+        return name != "bias" or self.spec.mask == "trainable_bias"
 
     @property
     def group_size(self) -> int:
@@ -88,7 +92,7 @@ class Problem:
         page, shape = self.spec.page, self.spec.shape
         assert page is not None
         pages = shape.batch * -(-shape.kv_len // page)
-        order = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).to(self.device)
+        order = torch.randperm(pages, generator=seeded()).to(self.device)
 
         def pool(tensor: Tensor) -> Tensor:
             padded = F.pad(tensor, (0, 0, 0, -shape.kv_len % page))
@@ -98,10 +102,13 @@ class Problem:
         return pool(self.qkv[1]), pool(self.qkv[2]), order.argsort().view(shape.batch, -1).int()
 
     @cached_property
-    def arguments(self) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]:
+    def arguments(self) -> Arguments:
+        return self.arguments_from(self.tensors)
+
+    def arguments_from(self, tensors: dict[str, Tensor]) -> Arguments:
         """attention()'s tensors, and the options that differ from its defaults."""
         spec = self.spec
-        query, key, value = self.qkv
+        query, key, value = tensors["q"], tensors["k"], tensors["v"]
         options = {
             "attn_mask": self._attn_mask(),
             "is_causal": spec.causal or spec.linear or None,
@@ -109,7 +116,7 @@ class Problem:
             "align": spec.align if spec.align != "top_left" else None,
             "window": spec.window,
             "softcap": spec.softcap,
-            "sinks": self.sinks,
+            "sinks": tensors.get("sinks"),
             "linear": Linear(feature_map=None) if spec.linear else None,
         }
         if spec.docs:
@@ -136,17 +143,20 @@ class Problem:
         return pattern.sparse if tensor is None else (pattern.sparse, tensor)
 
     def explain(self, **extra: Any) -> Decision:
-        (query, key, value), options = self.arguments
-        return explain(query, key, value, **options, **extra)
+        tensors, options = self.arguments
+        return explain(*tensors, **options, **extra)
 
     def dispatched(self, **extra: Any) -> Entry:
         """The call through attention()."""
         tensors, options = self.arguments
-        query, key, value = tensors
-        call = partial(attention, query, key, value, **options, **extra)
+        call = partial(attention, *tensors, **options, **extra)
         if self.spec.beams:
             return Entry(call, tensors, lambda out: swap_heads(out.squeeze(3)))
         return Entry(call, tensors)
+
+    def modes(self) -> AbstractContextManager[object]:
+        """torch's global switches, as the call needs them."""
+        return nullcontext()
 
     def refuse(self, *options: str) -> None:
         """Sit out a case that uses any of these options."""

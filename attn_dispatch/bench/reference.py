@@ -1,4 +1,4 @@
-"""Checks an output and its gradients against the float64 formula, on sampled query rows.
+"""Checks an output and its gradients against `naive` in float64, on sampled query rows.
 
 The upstream gradient of the check is zero outside those rows. That makes the exact gradients of
 every key and value, in every head, as cheap as the sampled output.
@@ -6,18 +6,23 @@ every key and value, in every head, as cheap as the sampled output.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from attn_dispatch.bench.pattern import seeded
 from attn_dispatch.bench.problem import Entry, Problem
+from attn_dispatch.bench.recorded import output_of
 from attn_dispatch.bench.results import Timing
+from attn_dispatch.contract.registry import REFERENCE
+from attn_dispatch.options.linear import Linear
 
+QKV = ("q", "k", "v")
 SAMPLED_ROWS = 64
 SAMPLED_BATCHES = 4
 SAMPLED_ELEMENTS = 2**25  # of the keys and queries; one batch entry is taken whatever its size
-LINEAR_EPS = 1e-6
 
 
 class Verdict(NamedTuple):
@@ -37,36 +42,6 @@ class Verdict(NamedTuple):
             timing.note = f"{self.tensor} is off by {self.error:.2g}; the limit is {self.limit:.2g}"
 
 
-def formula(
-    problem: Problem,
-    qkv: Sequence[Tensor],
-    visible: Tensor | None,
-    bias: Tensor | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    """Attention as plain eager code, in the dtype of its inputs."""
-    query, key, value = qkv
-    by_head, by_group = query.shape[:3], (*key.shape[:2], -1)
-    scores = (query.reshape(*by_group, query.shape[-1]) @ key.mT).view(*by_head, -1)
-    if problem.spec.linear:
-        assert visible is not None
-        scores = scores * visible
-        total = scores.sum(-1, keepdim=True, dtype=torch.promote_types(query.dtype, torch.float32))
-        weights = (scores / (total + LINEAR_EPS)).to(query.dtype)
-    else:
-        scores = scores * query.shape[-1] ** -0.5
-        if cap := problem.spec.softcap:
-            scores = cap * torch.tanh(scores / cap)
-        if bias is not None:
-            scores = scores + bias
-        if visible is not None:
-            scores = torch.where(visible, scores, torch.finfo(scores.dtype).min)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*by_head, 1)], dim=-1)
-        weights = scores.softmax(-1)[..., : key.shape[2]]
-    return (weights.reshape(*by_group, key.shape[2]) @ value).view(*by_head, -1)
-
-
 def relative_errors(found: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
     """Each error's norm over its reference's; the plain norm where the reference is all zeros."""
     pairs = zip(found, expected, strict=True)
@@ -79,56 +54,75 @@ class Reference:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         query, key, _ = problem.qkv
-        batches = SAMPLED_ELEMENTS // (query[0].numel() + key[0].numel())
-        self.batches = self._sample(len(query), min(max(batches, 1), SAMPLED_BATCHES))
-        self.rows = self._sample(query.shape[2], SAMPLED_ROWS)
-        self.visible = problem.pattern.visible(problem.pattern.rules, self.batches, self.rows)
-        self.has_keys = self.visible.any(-1, keepdim=True)
+        self.batches: Tensor | slice = slice(None)
+        self.rows: Tensor | slice = slice(None)
+        self.has_keys: Tensor | bool = True
+        if not problem.spec.beyond_keys:  # else no rule says what a row sees, and all are taken
+            batches = SAMPLED_ELEMENTS // (query[0].numel() + key[0].numel())
+            self.batches = self._sample(len(query), min(max(batches, 1), SAMPLED_BATCHES))
+            self.rows = self._sample(query.shape[2], SAMPLED_ROWS)
+            self.visible = problem.pattern.visible(problem.pattern.rules, self.batches, self.rows)
+            self.has_keys = self.visible.any(-1, keepdim=True)
         self.upstream = self._sampled(problem.grad_out) * self.has_keys
-        self.expected = self._compute(torch.float64)
-        dtype = problem.spec.torch_dtype
-        slack = 2 * max(torch.finfo(dtype).eps, 64 * torch.finfo(torch.float32).eps)
-        plain = relative_errors(self._compute(dtype), self.expected)
+        self.expected = self._compute(wide=True)
+        products = torch.float16 if problem.spec.recorded.get("allow_tf32") else query.dtype
+        slack = 2 * max(torch.finfo(products).eps, 64 * torch.finfo(torch.float32).eps)
+        plain = relative_errors(self._compute(wide=False), self.expected)
         self.limits = [2 * error + slack for error in plain]
 
     def _sample(self, size: int, count: int) -> Tensor:
         """The last index, the first, then random ones."""
-        order = torch.randperm(size, generator=torch.Generator().manual_seed(0))[:count].tolist()
+        order = torch.randperm(size, generator=seeded())[:count].tolist()
         chosen = list(dict.fromkeys([size - 1, 0, *order]))[:count]
         return torch.tensor(chosen, device=self.problem.device)
 
     def _sampled(self, tensor: Tensor) -> Tensor:
         return tensor[:, :, self.rows][self.batches]
 
-    def _compute(self, dtype: torch.dtype) -> list[Tensor]:
-        problem = self.problem
+    def _compute(self, wide: bool) -> list[Tensor]:
+        def leaf(name: str, tensor: Tensor) -> Tensor:
+            part = (tensor[self.batches] if name in QKV else tensor).detach()
+            return (part.double() if wide else part).requires_grad_(tensor.requires_grad)
 
-        def leaf(tensor: Tensor) -> Tensor:
-            return tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
-
-        qkv = [leaf(tensor[self.batches]) for tensor in problem.qkv]
-        bias, sinks = (None if t is None else leaf(t) for t in (problem.bias, problem.sinks))
-        sampled = (qkv[0][:, :, self.rows], *qkv[1:])
-        bias_rows = None if bias is None else bias[:, :, self.rows]
-        out = formula(problem, sampled, self.visible, bias_rows, sinks) * self.has_keys
-        leaves = [t for t in (*qkv, bias, sinks) if t is not None and t.requires_grad]
-        gradients = torch.autograd.grad(out, leaves, self.upstream.to(dtype)) if leaves else ()
+        tensors = {name: leaf(name, tensor) for name, tensor in self.problem.tensors.items()}
+        out = self._naive(tensors)
+        leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
+        gradients = torch.autograd.grad(out, leaves, self.upstream.to(out.dtype)) if leaves else ()
         return [tensor.detach().float() for tensor in (out, *gradients)]
+
+    def _naive(self, x: dict[str, Tensor]) -> Tensor:
+        spec, naive = self.problem.spec, partial(output_of, enable_gqa=True, backend=REFERENCE)
+        if isinstance(self.rows, slice):
+            qkv, options = self.problem.arguments_from(x)
+            return naive(*qkv, **options | {"dropout_p": 0.0})
+        query, key, value = x["q"][:, :, self.rows], x["k"], x["v"]
+        if not spec.linear:
+            masks = (self.visible, x["bias"][:, :, self.rows]) if "bias" in x else self.visible
+            return naive(query, key, value, masks, softcap=spec.softcap, sinks=x.get("sinks"))
+        # Linear attention takes no mask by row, so each row gets the keys up to its own.
+        dtype, wide = query.dtype, torch.promote_types(query.dtype, torch.float32)
+        query, key, value = query.to(wide), key.to(wide), value.to(wide)  # once for all rows
+        rows = [
+            naive(row, key[:, :, :end], value[:, :, :end], linear=Linear(None))
+            for row, end in zip(query.split(1, 2), (self.rows + 1).tolist(), strict=True)
+        ]
+        return torch.cat(rows, 2).to(dtype)
 
     def check(self, entry: Entry, *, zero_empty_rows: bool) -> Verdict:
         """Run the entry once. Rows without keys are padding, which peers may fill as they like."""
-        out = entry.restore(entry.call())
+        leaves = self.problem.leaves
+        undropped = {"dropout_p": 0.0} if "dropout_p" in self.problem.spec.recorded else {}
+        out = entry.restore(entry.call(**undropped))
         sampled = self._sampled(out)
-        whole, compared = [out], [sampled if zero_empty_rows else sampled * self.has_keys]
+        whole = {"the output": out}
+        compared = [sampled if zero_empty_rows else sampled * self.has_keys]
         if self.problem.training:
-            gradients = torch.autograd.grad(sampled, self.problem.leaves, self.upstream)
-            whole += gradients
-            compared += [*(gradient[self.batches] for gradient in gradients[:3]), *gradients[3:]]
-        extra = ["dbias"] * (self.problem.spec.mask == "trainable_bias") + ["dsinks"]
-        names = ["the output", "dq", "dk", "dv", *extra]
-        finite = torch.stack([tensor.isfinite().all() for tensor in whole]).tolist()
-        verdicts = [
-            Verdict(names[index], error if finite[index] else torch.inf, self.limits[index])
-            for index, error in enumerate(relative_errors(compared, self.expected))
-        ]
+            gradients = torch.autograd.grad(sampled, list(leaves.values()), self.upstream)
+            for name, gradient in zip(leaves, gradients, strict=True):
+                whole[f"d{name}"] = gradient
+                compared.append(gradient[self.batches] if name in QKV else gradient)
+        finite = torch.stack([tensor.isfinite().all() for tensor in whole.values()]).tolist()
+        errors = relative_errors(compared, self.expected)
+        errors = [error if ok else torch.inf for error, ok in zip(errors, finite, strict=True)]
+        verdicts = map(Verdict, whole, errors, self.limits)
         return max(verdicts, key=lambda verdict: verdict.error / verdict.limit)

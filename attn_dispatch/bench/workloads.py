@@ -15,36 +15,37 @@ from pydantic import (
     ConfigDict,
     Field,
     StringConstraints,
+    TypeAdapter,
     ValidationError,
     model_validator,
 )
 
+from attn_dispatch.contract.call import Call, dtype_name
 from attn_dispatch.errors import choices
+from attn_dispatch.settings.schema import parse_dtype
 
 CALL_MODES = ("forward", "backward")
 FIRST_GENERATE = "generate-first"
 GENERATE_MODES = (FIRST_GENERATE, "generate-new", "generate-seen")
 TRAIN_MODES = ("train-new", "train-seen")
 MODEL_MODES = (*GENERATE_MODES, *TRAIN_MODES)
-DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 MAX_SCORES_A_HEAD = 2**38
 MAX_ELEMENTS = 2**34
+# The keys of a case that are fields of a `Call`.
+FIELDS = {
+    "dtype": "dtype", "dv": "value_dim", "train": "training", "causal": "is_causal",
+    "align": "align", "window": "window", "softcap": "softcap", "sinks": "has_sinks",
+}  # fmt: skip
+_CALL = TypeAdapter(tuple[Call], config=ConfigDict(extra="forbid", arbitrary_types_allowed=True))
 
 
 class UsageError(ValueError):
     """A file or an option that the user has to correct."""
 
 
-def _full_dtype_name(name: object) -> object:
-    if not isinstance(name, str):
-        return name
-    name = name.strip().lower().removeprefix("torch.")
-    return DTYPE_NAMES.get(name, name)
-
-
 Count = Annotated[int, Field(gt=0, strict=True)]
 Reach = Annotated[int, Field(ge=0, strict=True)]
-DTypeName = Annotated[Literal["bfloat16", "float16", "float32"], BeforeValidator(_full_dtype_name)]
+DTypeName = Annotated[str, BeforeValidator(lambda name: dtype_name(parse_dtype(str(name).strip())))]
 
 
 class Shape(NamedTuple):
@@ -63,8 +64,7 @@ class _Spec(BaseModel):
 
     @property
     def torch_dtype(self) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self.dtype)
-        return dtype
+        return parse_dtype(self.dtype)
 
 
 Spec = TypeVar("Spec", bound=_Spec)
@@ -91,6 +91,7 @@ class CallSpec(_Spec):
     beams: Count | None = None
     host: bool = False
     peers: bool = True
+    recorded: dict[str, Any] = {}  # the fields of a `Call` that the keys above do not give
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -104,6 +105,25 @@ class CallSpec(_Spec):
     def rows(self) -> int:
         """Query rows a head. Beams that share their keys count as rows."""
         return self.beams or self.shape.q_len
+
+    @property
+    def beyond_keys(self) -> bool:
+        """Whether it computes anything else than the keys say."""
+        if "scale" in self.recorded and self.recorded["scale"] != self.shape.head_dim**-0.5:
+            return True
+        return not self.recorded.keys() <= {"scale", "strides", "aligned", "square", "sinks_grad"}
+
+    def call(self, device: str) -> Call:
+        """The recorded call."""
+        shape, recorded = self.shape, self.recorded
+        reach = max(shape.q_len, shape.kv_len)
+        fields = shape._asdict() | {field: getattr(self, key) for key, field in FIELDS.items()}
+        fields |= {"device": device, "dtype": self.torch_dtype, "value_dim": self.value_dim}
+        fields["window"] = self.window and [None if n >= reach else n for n in self.window]
+        fields |= {n: parse_dtype(v) if n.endswith("dtype") else v for n, v in recorded.items()}
+        if isinstance(fields.get("linear"), dict):  # TOML has no null
+            fields["linear"] = {"feature_map": None} | fields["linear"]
+        return _CALL.validate_python((fields,))[0]
 
     def uses(self, *options: str) -> list[str]:
         return [option for option in options if getattr(self, option)]
@@ -122,7 +142,7 @@ class CallSpec(_Spec):
             raise ValueError(f"docs={self.docs} needs a batch of 1 and as many tokens as docs")
         if self.beams and q_len != 1:
             raise ValueError(f"beams needs a query length of 1, got {q_len}")
-        if not self.linear and q_len * kv_len > MAX_SCORES_A_HEAD:
+        if not (self.linear or "linear" in self.recorded) and q_len * kv_len > MAX_SCORES_A_HEAD:
             raise ValueError(f"{q_len} by {kv_len} scores a head is over the limit of 2^38")
         tokens = batch * max(heads * self.rows, kv_heads * kv_len)
         if tokens * max(head_dim, self.value_dim) > MAX_ELEMENTS:
@@ -140,10 +160,15 @@ class CallSpec(_Spec):
             "page": ("train", "mask", "docs", "block", "beams"),
             "beams": ("causal", "window", "mask", "docs", "block"),
             "docs": ("mask", "block"),
+            "recorded": ("mask", "docs", "block", "linear", "page", "beams"),
         }
         for option in self.uses(*excluded):
             if clash := self.uses(*excluded[option]):
                 raise ValueError(f"{option} does not combine with {clash[0]}")
+        if self.recorded:
+            call = self.call("cpu")
+            if [len(s) for s in call.strides if min(s, default=0) >= 0] != [4, 4, 4]:
+                raise ValueError("recorded.strides takes three lists of four strides")
         return self
 
 
@@ -227,7 +252,9 @@ def validated(kind: type[Spec], keys: dict[str, Any], where: str) -> Spec:
     if not problem["loc"]:
         raise UsageError(f"{where}: {problem['msg'].removeprefix('Value error, ')}")
     key = str(problem["loc"][0])
-    need = problem["msg"]
+    need = problem["msg"].removeprefix("Value error, ")
+    if key == "0":  # from `_CALL`
+        raise UsageError(f"{where}: recorded.{problem['loc'][1]}: {need}")
     if key == "shape":
         need = f"expected six positive integers [{', '.join(Shape._fields)}]"
     raise UsageError(f"{where}: {key}: {need}, got {repr(keys[key]) if key in keys else 'nothing'}")

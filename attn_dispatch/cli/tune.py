@@ -8,7 +8,7 @@ import attn_dispatch as ad
 from attn_dispatch.bench import workloads
 from attn_dispatch.bench.floor import count_work, measure_ceilings, too_large
 from attn_dispatch.bench.pattern import Pattern
-from attn_dispatch.bench.problem import Problem
+from attn_dispatch.bench.recorded import problem_of
 from attn_dispatch.bench.results import Ceilings
 from attn_dispatch.bench.timing import describe
 from attn_dispatch.bench.workloads import CallSpec
@@ -58,12 +58,12 @@ def _tune(pattern: Pattern, training: bool, ceilings: Ceilings) -> dict[str, Any
     if reason := too_large(count_work(pattern, training).seconds(ceilings, pattern.spec.dtype)):
         return {"skipped": reason}
     try:
-        problem = Problem(pattern, training)
-        with ad.record() as decisions:
-            out = problem.dispatched().call()
-        if training:  # a backend that had no rival to be measured against compiles here
-            out.backward(out.detach())
-    except (RuntimeError, MemoryError) as error:
+        entry = problem_of(pattern, training).dispatched()
+        with entry.context(), ad.record() as decisions:
+            out = entry.call()
+            if training:  # a backend that had no rival to be measured against compiles here
+                out.backward(out.detach())
+    except (RuntimeError, MemoryError, workloads.UsageError) as error:
         return {"failed": describe(error)}
     return {"decision": decisions[-1].to_dict()}
 

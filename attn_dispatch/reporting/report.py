@@ -8,6 +8,7 @@ from typing import Any
 
 from attn_dispatch.contract.call import Call, Feature, dtype_name
 from attn_dispatch.contract.locks import ForkSafeLock
+from attn_dispatch.contract.roofline import all_pairs
 from attn_dispatch.dispatch.buckets import bucket_of, kind_of
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.reporting.advice import hints, seconds_gained
@@ -23,9 +24,11 @@ class Row:
     first: Decision
     smallest: Call  # each size is the least seen; likewise `largest`
     largest: Call
+    costliest: Call  # one that was really made
     count: int = 0
 
     def widen(self, call: Call) -> None:
+        self.costliest = max(self.costliest, call, key=all_pairs)
         for bound, pick in (("smallest", min), ("largest", max)):
             known = getattr(self, bound)
             sizes = ("batch", "q_len", "kv_len")
@@ -76,7 +79,7 @@ class Report:
     def _place(self, decision: Decision) -> Row:
         call = decision.call
         key = (call.device, bucket_of(call, kind_of(call)), decision.chosen, decision.because)
-        row = self._rows.setdefault(key, Row(decision, call, call))
+        row = self._rows.setdefault(key, Row(decision, call, call, call))
         row.widen(call)
         if len(self._seen) >= REMEMBERED_DECISIONS:
             self._seen.clear()
@@ -93,9 +96,9 @@ class Report:
 
     def save_workloads(self, path: str | PathLike[str]) -> None:
         """Write the calls as a workloads file, for `attn-dispatch tune` and `bench`."""
-        from attn_dispatch.reporting.recorded_workloads import workloads_text  # imports bench
+        from attn_dispatch.reporting.saving import workloads_text  # imports bench
 
-        calls = {str(row): row.largest for row in self._sorted_rows()}
+        calls = [(str(row), row.costliest) for row in self._sorted_rows()]
         Path(path).write_text(workloads_text(calls), encoding="utf-8")
 
     def __str__(self) -> str:

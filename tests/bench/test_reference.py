@@ -44,18 +44,18 @@ def test_a_dropped_option_is_wrong(kind, mistake):
 
 
 @pytest.mark.parametrize(
-    ("kind", "leaf", "name"),
+    ("kind", "name"),
     [
-        ("causal", 0, "dq"),
-        ("linear", 1, "dk"),
-        ("causal", 2, "dv"),
-        ("trainable_bias", 3, "dbias"),
-        ("sinks", 3, "dsinks"),
+        ("causal", "dq"),
+        ("linear", "dk"),
+        ("causal", "dv"),
+        ("trainable_bias", "dbias"),
+        ("sinks", "dsinks"),
     ],
 )
-def test_a_gradient_that_is_a_tenth_off_is_wrong(kind, leaf, name):
+def test_a_gradient_that_is_a_tenth_off_is_wrong(kind, name):
     problem = problem_of(kind, training=True, dtype="bfloat16")
-    problem.leaves[leaf].register_hook(lambda gradient: gradient * 1.1)
+    problem.leaves[name[1:]].register_hook(lambda gradient: gradient * 1.1)
     timing = judged(problem, problem.dispatched())
     assert (timing.status, timing.note.split()[0]) == ("wrong", name)
 

@@ -7,9 +7,6 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.bench import workloads
-from attn_dispatch.bench.pattern import Pattern
-from attn_dispatch.bench.problem import Problem
 from attn_dispatch.reporting import report as report_module
 from attn_dispatch.reporting.advice import hints, seconds_gained
 from attn_dispatch.reporting.report import Report
@@ -99,35 +96,3 @@ def test_overrides_that_cost_time_are_named():
 )
 def test_hints_about_the_inputs(call, hint):
     assert hint in on_an_h100(**call) and hint not in on_an_h100()
-
-
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"causal": True, "train": True, "dv": 4, "softcap": 30.0, "sinks": True},
-        {"causal": True, "window": (5, 0), "align": "bottom_right", "shape": [2, 4, 2, 3, 32, 8]},
-        {"mask": "key_padding"},
-        {"mask": "causal_padded"},
-        {"mask": "trainable_bias", "train": True},
-        {"docs": 3, "causal": True, "shape": [1, 4, 2, 32, 32, 8]},
-        {"page": 8, "shape": [2, 4, 2, 1, 32, 8]},
-        {"linear": True, "causal": True},
-    ],
-)
-def test_a_saved_case_makes_the_call_that_was_recorded(keys, tmp_path):
-    spec = workloads.parse({"shape": [2, 4, 2, 32, 32, 8], "dtype": "fp32"} | keys, "case")
-    with ad.record() as decisions:
-        Problem(Pattern(spec, torch.device("cpu")), spec.train).dispatched(backend="naive").call()
-    decisions.report().save_workloads(tmp_path / "calls.toml")
-    assert [case.spec for case in workloads.load(tmp_path / "calls.toml")] == [spec]
-    assert "differs" not in (tmp_path / "calls.toml").read_text()
-
-
-def test_the_saved_file_says_what_a_case_cannot_hold(tmp_path):
-    with ad.record() as decisions:
-        ad.attention(X, X, X, dropout_p=0.1)
-        ad.attention(X.double(), X.double(), X.double())
-    path = tmp_path / "calls.toml"
-    decisions.report().save_workloads(path)
-    assert len(workloads.load(path)) == 1
-    assert "differs in: dropout" in path.read_text() and "has no case: dtype" in path.read_text()

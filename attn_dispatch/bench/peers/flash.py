@@ -16,8 +16,8 @@ from attn_dispatch.contract import packages
 def _require_flash_like(problem: Problem) -> None:
     spec = problem.spec
     problem.refuse("linear", "mask", "block")
-    if spec.dtype == "float32":
-        raise UnsupportedError("has no float32 kernel")
+    if spec.torch_dtype.itemsize > 2:
+        raise UnsupportedError(f"has no {spec.dtype} kernel")
     _require_right_aligned(problem)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from attn_dispatch.bench.peers.compiling import compiled
 from attn_dispatch.bench.peers.sdpa import repeated
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError, swap_heads
-from attn_dispatch.bench.reference import LINEAR_EPS
+from attn_dispatch.options.linear import Linear
 
 
 def _require_linear(problem: Problem) -> None:
@@ -51,5 +51,5 @@ def in_chunks(query: Tensor, key: Tensor, value: Tensor, chunk: int) -> Tensor:
     key_sum = before(k.sum(-2, keepdim=True, dtype=torch.float32))
     scores = (q @ k.mT).tril()
     total = scores.sum(-1, keepdim=True, dtype=torch.float32) + (q * key_sum).sum(-1, keepdim=True)
-    out = (scores @ v + q @ state) / (total + LINEAR_EPS)
+    out = (scores @ v + q @ state) / (total + Linear.eps)
     return out.to(q.dtype).flatten(2, 3)[:, :, :length]

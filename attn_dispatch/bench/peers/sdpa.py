@@ -10,18 +10,43 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
-from attn_dispatch.bench.reference import formula
 
 MAX_MASK_ELEMENTS = 2**32
+KEYWORDS = {"attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"}
 
 
 def default(problem: Problem) -> Entry:
     """What users run today: a dense mask where SDPA has no option, else eager code."""
+    if problem.spec.beyond_keys:
+        qkv, options = problem.arguments
+        if options.keys() - KEYWORDS or not isinstance(options.get("attn_mask"), Tensor | None):
+            raise UnsupportedError("cannot make this call")
+        if {"attn_mask", "is_causal"} <= options.keys():
+            raise UnsupportedError("takes a mask or is_causal, not both")
+        call = partial(F.scaled_dot_product_attention, *qkv, **options)
+        return Entry(call, qkv, context=problem.modes)
     if not problem.spec.uses("softcap", "sinks"):
         return _sdpa(problem, repeat_heads=False)
     problem.refuse("page")
-    arguments = (problem.qkv, _dense_mask(problem), problem.bias, problem.sinks)
-    return Entry(partial(formula, problem, *arguments), problem.qkv)
+    return Entry(partial(_eager, problem, _dense_mask(problem)), problem.qkv)
+
+
+def _eager(problem: Problem, visible: Tensor | None) -> Tensor:
+    """A contender like any other, in the inputs' dtype. `naive` would be slower."""
+    query, key, value = problem.qkv
+    by_head, by_group = query.shape[:3], (*key.shape[:2], -1)
+    scores = (query.reshape(*by_group, query.shape[-1]) @ key.mT).view(*by_head, -1)
+    scores = scores * query.shape[-1] ** -0.5
+    if cap := problem.spec.softcap:
+        scores = cap * torch.tanh(scores / cap)
+    if problem.bias is not None:
+        scores = scores + problem.bias
+    if visible is not None:
+        scores = torch.where(visible, scores, torch.finfo(scores.dtype).min)
+    if problem.sinks is not None:
+        scores = torch.cat([scores, problem.sinks.view(-1, 1, 1).expand(*by_head, 1)], dim=-1)
+    weights = scores.softmax(-1)[..., : key.shape[2]]
+    return (weights.reshape(*by_group, key.shape[2]) @ value).view(*by_head, -1)
 
 
 def kernel(problem: Problem, backend: SDPBackend) -> Entry:

@@ -1,0 +1,157 @@
+"""Tensors that make a recorded call again. It holds their sizes and strides, and no values."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.api import attention
+from attn_dispatch.bench.pattern import Pattern, random_lengths, seeded
+from attn_dispatch.bench.problem import Arguments, Entry, Problem
+from attn_dispatch.bench.workloads import UsageError
+from attn_dispatch.contract.call import Shape
+from attn_dispatch.options.block_sparse import BlockSparse
+from attn_dispatch.options.grids import checked_shape
+from attn_dispatch.options.linear import Linear, LinearState
+from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
+
+
+def problem_of(pattern: Pattern, training: bool) -> Problem:
+    return (Recorded if pattern.spec.recorded else Problem)(pattern, training)
+
+
+class Recorded(Problem):
+    def __init__(self, pattern: Pattern, training: bool) -> None:
+        self.call = call = pattern.spec.call(pattern.device.type)
+        super().__init__(pattern, training)
+        try:
+            with self.modes():
+                made = self.explain().call
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"recorded: {error}") from None
+        # An option that this file does not know must not go missing in silence.
+        lost = [name for name, value in vars(call).items() if getattr(made, name) != value]
+        lost = [name for name in lost if name not in ("features", "transformed")]
+        if lost and training == call.training:
+            raise UsageError(f"recorded: no call of this shape has this {', '.join(lost)}")
+
+    def _tensors(self) -> dict[str, Tensor]:
+        call, wide = self.call, torch.promote_types(self.call.dtype, torch.float32)
+        keys = (call.batch, call.kv_heads, call.kv_len)
+        if call.page_size:
+            keys = (call.sequences * call.kv_len // call.page_size, call.kv_heads, call.page_size)
+        queries = (call.batch, call.heads, call.q_len)
+        shapes = ((*queries, call.head_dim), (*keys, call.head_dim), (*keys, call.value_dim))
+        found = dict(zip("qkv", map(self._strided, shapes, call.strides), strict=True))
+        if call.bias_shape:
+            found["bias"] = self.normal(*call.bias_shape).to(call.bias_dtype)
+        if call.has_sinks:
+            found["sinks"] = self.normal(call.heads)
+        if call.has_alibi:
+            found["alibi"] = self.normal(call.heads).abs().to(wide) / 8
+        if call.linear and call.linear.has_state:
+            found["kv"] = self.normal(*keys[:2], call.head_dim, call.value_dim).to(wide)
+            found["k_sum"] = self.normal(*keys[:2], call.head_dim).abs().to(wide)
+        return found
+
+    def _learns(self, name: str) -> bool:
+        if name == "k_sum":
+            return bool(self.call.linear and self.call.linear.normalize)
+        return getattr(self.call, f"{name}_grad", True)
+
+    def _strided(self, shape: Shape, strides: Shape) -> Tensor:
+        start = int(not self.call.aligned)
+        last = start + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        storage = self.normal(last + 1)
+        if self.call.linear:  # keeps the denominator away from 0
+            storage.abs_().add_(0.1)
+        return storage.as_strided(shape, strides, start).detach()
+
+    def arguments_from(self, tensors: dict[str, Tensor]) -> Arguments:
+        call, linear = self.call, self.call.linear
+        masks = (self._layout, self._mask, tensors.get("bias"))
+        parts = tuple(part for part in masks if part is not None)
+        options: dict[str, Any] = {
+            "attn_mask": parts[0] if len(parts) == 1 else parts or None,
+            "dropout_p": call.dropout_p or None,
+            "scale": None if linear or call.scale == call.head_dim**-0.5 else call.scale,
+            "seqlens": self._seqlens,
+            "alibi_slopes": tensors.get("alibi"),
+            "return_lse": call.return_lse or None,
+        }
+        if linear:
+            state = LinearState(tensors["kv"], tensors["k_sum"]) if linear.has_state else None
+            options["linear"] = Linear(
+                linear.feature_map, linear.normalize, linear.eps, state, linear.return_state
+            )
+        qkv, usual = super().arguments_from(tensors)
+        return qkv, usual | {name: value for name, value in options.items() if value is not None}
+
+    def dispatched(self, **extra: Any) -> Entry:
+        qkv, options = self.arguments
+        return Entry(partial(output_of, *qkv, **options, **extra), qkv, context=self.modes)
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        matmul: Any = torch.backends.cuda.matmul
+        with ExitStack() as stack:
+            if self.call.deterministic and not torch.are_deterministic_algorithms_enabled():
+                torch.use_deterministic_algorithms(True)
+                stack.callback(torch.use_deterministic_algorithms, False)
+            if self.call.allow_tf32:
+                stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+                matmul.fp32_precision = "tf32"
+            yield
+
+    @cached_property
+    def _mask(self) -> Tensor | None:
+        """Padding, and causal too where it is square."""
+        if not (shape := self.call.mask_shape):
+            return None
+        keys = self.pattern.indices(shape[3])
+        seen = keys < random_lengths(shape[0], shape[3], self.device).view(-1, 1, 1, 1)
+        seen = seen & (keys <= keys[:, None]) if shape[2] == shape[3] else seen
+        return seen.expand(shape).contiguous()
+
+    @cached_property
+    def _layout(self) -> BlockSparse | None:
+        call = self.call
+        if not call.block:
+            return None
+        grid = (call.heads, -(-call.q_len // call.block), -(-call.kv_len // call.block))
+        live = call.density * math.prod(grid)
+        shape = checked_shape((1 if math.isclose(live, round(live)) else call.batch, *grid))
+        order = torch.randperm(math.prod(shape), generator=seeded(), dtype=torch.int32)
+        return BlockSparse(order.view(shape) < round(live * shape[0]), call.block)
+
+    @cached_property
+    def _seqlens(self) -> SeqLens | None:
+        call, count = self.call, self.call.sequences
+        if call.seqlens is None:
+            return None
+
+        def offsets(total: int, longest: int) -> Tensor:
+            step = min(longest, -(-total // max(count, 1)))
+            return (step * self.pattern.indices(count + 1)).clamp_max(total).int()
+
+        cu_q = offsets(call.q_len, call.max_q)
+        if call.seqlens == "packed":
+            cu_k = cu_q if call.square else offsets(call.kv_len, call.max_k)
+            return Packed(cu_q, cu_k, call.max_q, call.max_k)
+        lengths = random_lengths(count, call.kv_len, self.device)
+        if call.seqlens == "kv_lengths":
+            return KVLengths(lengths, lengths // 4 if call.has_starts else None)
+        table = torch.randperm(len(self.qkv[1]), generator=seeded()).view(count, -1)
+        packing = (cu_q, call.max_q) if call.packed_queries else (None, None)
+        return Paged(table.to(self.device, torch.int32), lengths, *packing)
+
+
+def output_of(*tensors: Any, **options: Any) -> Tensor:
+    """attention(), less an LSE or a state."""
+    found: Any = attention(*tensors, **options)
+    output: Tensor = found[0] if isinstance(found, tuple) else found
+    return output
