@@ -11,6 +11,7 @@ import torch
 import attn_dispatch as ad
 from attn_dispatch.contract import registry
 from tests.oracle import assert_matches
+from tests.refusals import has_gradients
 
 
 def qkv(shape=(1, 2, 16, 8), kv_len=None, kv_heads=None, value_dim=None, **options):
@@ -56,14 +57,11 @@ def check_if_eligible(backend, query, key, value, through=on, **options):
     return False
 
 
-def skip_unless_eligible(backend, *tensors, **options):
-    if not is_eligible(backend, *tensors, **options):
-        pytest.skip(f"{backend} refuses this call")
-
-
 def check_or_skip(backend, *tensors, **options):
-    if not check_if_eligible(backend, *tensors, **options):
-        pytest.skip(f"{backend} refuses this call")
+    """The same for a fixed case, which the backend may refuse only if that is expected."""
+    backward = has_gradients(backend, *tensors, **options)
+    with torch.set_grad_enabled(backward):
+        assert_matches(on(backend), *tensors, backward=backward, **options)
 
 
 def random_problem(seed, device):

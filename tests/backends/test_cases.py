@@ -7,7 +7,8 @@ import torch
 
 import attn_dispatch as ad
 from tests.oracle import assert_matches, formula
-from tests.problems import check_or_skip, on, qkv, skip_unless_eligible, targets
+from tests.problems import check_or_skip, on, qkv, targets
+from tests.refusals import skip_if_refused
 
 softmax_backends = targets("chunked_linear", "cuda_linear", "gather_sparse", "triton_sparse")
 
@@ -36,7 +37,7 @@ def test_a_row_with_no_key_gives_zeros_and_zero_gradients(backend, device, addit
     tensors, mask = training(half(device)), without_row_5(device)
     if additive:
         mask = tensors[0].new_zeros(mask.shape).masked_fill(~mask, -math.inf)
-    skip_unless_eligible(backend, *tensors, attn_mask=mask)
+    skip_if_refused(backend, *tensors, attn_mask=mask)
     output = ad.attention(*tensors, mask, backend=backend)
     assert not output[:, :, 5].any()
     assert not gradients(output, tensors)[0][:, :, 5].any()
@@ -53,7 +54,7 @@ def test_an_empty_row_has_an_lse_of_minus_infinity_and_the_lse_has_gradients(bac
 @softmax_backends
 def test_a_loss_on_the_lse_alone_has_its_true_gradients(backend, device):
     tensors = training(half(device))
-    skip_unless_eligible(backend, *tensors, return_lse=True)
+    skip_if_refused(backend, *tensors, return_lse=True)
     found = gradients(ad.attention(*tensors, return_lse=True, backend=backend)[1], tensors[:2])
     query, key = (x.detach().double().requires_grad_() for x in tensors[:2])
     wanted = gradients((query @ key.mT / 8).logsumexp(-1), (query, key))
@@ -67,7 +68,7 @@ def test_rows_of_finfo_min_are_finite_and_so_are_the_gradients(backend, device, 
     seen = torch.ones(2, 1, 128, 128, dtype=torch.bool, device=device).tril()
     seen[0, :, :, :70] = False
     bias = torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, torch.finfo(dtype).min)
-    skip_unless_eligible(backend, *tensors, attn_mask=bias)
+    skip_if_refused(backend, *tensors, attn_mask=bias)
     real = seen.any(-1, keepdim=True)
     seed = torch.randn_like(tensors[0]) * real
     output = ad.attention(*tensors, bias, backend=backend)
@@ -105,7 +106,7 @@ def test_a_nan_query_reaches_its_own_row_only(backend, device, keys, masked):
     query, key, value = half(device, (1, 2, 4, 64), kv_len=keys)
     query[0, 1, 2, 0] = math.nan
     mask = torch.arange(keys, device=device) != 1 if masked else None
-    skip_unless_eligible(backend, query, key, value, backward=False, attn_mask=mask)
+    skip_if_refused(backend, query, key, value, backward=False, attn_mask=mask)
     output = ad.attention(query, key, value, mask, backend=backend)
     assert torch.equal(output.isnan().all(-1), query.isnan().any(-1))
     assert torch.equal(output.isnan().any(-1), query.isnan().any(-1))
@@ -126,7 +127,7 @@ def test_a_row_of_very_low_scores_has_finite_gradients(backend, device, length, 
     tensors = training((query, key, value))
     everything = torch.ones(length, length, dtype=torch.bool, device=device)
     options = {"attn_mask": everything if form == "mask" else None, "is_causal": form == "causal"}
-    skip_unless_eligible(backend, *tensors, **options)
+    skip_if_refused(backend, *tensors, **options)
     found = gradients(ad.attention(*tensors, **options, backend=backend), tensors)
     assert all(gradient.isfinite().all() for gradient in found)
 
@@ -138,7 +139,7 @@ def test_very_low_scores_with_unequal_lengths(backend, device, q_len, kv_len, is
     query, key, value = half(device, (1, 1, q_len, 64), kv_len=kv_len)
     key[..., 0], query[0, 0, [3, -3], 0] = 8, -120
     tensors = training((query, key, value))
-    skip_unless_eligible(backend, *tensors, is_causal=is_causal)
+    skip_if_refused(backend, *tensors, is_causal=is_causal)
     found = gradients(ad.attention(*tensors, is_causal=is_causal, backend=backend), tensors)
     assert all(gradient.isfinite().all() for gradient in found)
 
@@ -168,7 +169,7 @@ def test_a_query_whose_rows_overlap(backend, device, strides):
 @softmax_backends
 def test_output_gradients_of_any_strides(backend, device):
     tensors = training(half(device))
-    skip_unless_eligible(backend, *tensors)
+    skip_if_refused(backend, *tensors)
     seed = torch.randn_like(tensors[0])
     seeds = (
         seed.transpose(1, 2).contiguous().transpose(1, 2),
@@ -187,7 +188,7 @@ def test_output_gradients_of_any_strides(backend, device):
 @softmax_backends
 def test_gradients_can_be_differentiated_again_and_then_taken_plainly(backend, device):
     tensors = training(half(device))
-    skip_unless_eligible(backend, *tensors)
+    skip_if_refused(backend, *tensors)
 
     def penalties(name):
         output = ad.attention(*tensors, backend=name)
@@ -211,7 +212,7 @@ def test_gradients_can_be_differentiated_again_and_then_taken_plainly(backend, d
 def test_how_many_keys_each_query_sees(backend, device, q_len, kv_len, options, counts):
     query, key, _ = half(device, (1, 1, q_len, 64), kv_len=kv_len)
     value = torch.eye(kv_len, 64).to(query)[None, None]
-    skip_unless_eligible(backend, query, key, value, backward=False, **options)
+    skip_if_refused(backend, query, key, value, backward=False, **options)
     output = ad.attention(query, key, value, **options, backend=backend)
     assert (output[0, 0] > 0).sum(-1).tolist() == counts
 
@@ -222,7 +223,7 @@ def test_gradients_under_a_narrow_window_at_the_bottom_right(backend, device, le
     batch, kv_heads = (1, 1) if device == "cpu" else (2, 5)
     tensors = training(qkv((batch, 4 * kv_heads, 257, 128), 641, kv_heads, device=device))
     options = {"window": (left, 0), "align": "bottom_right", "scale": 0.07, "enable_gqa": True}
-    skip_unless_eligible(backend, *tensors, **options)
+    skip_if_refused(backend, *tensors, **options)
     if left:
         assert_matches(on(backend), *tensors, **options)
         return
@@ -236,7 +237,7 @@ def test_gradients_under_a_narrow_window_at_the_bottom_right(backend, device, le
 @softmax_backends
 def test_a_batch_of_70000(backend, device):
     tensors = training(half(device, (70_000, 1, 8, 16)))
-    skip_unless_eligible(backend, *tensors)
+    skip_if_refused(backend, *tensors)
     output = ad.attention(*tensors, backend=backend)
     ends = [0, 65_534, 65_535, 65_536, 69_999]
     picked = [x[ends].detach().double().requires_grad_() for x in tensors]
@@ -264,7 +265,7 @@ def test_an_empty_member_of_a_packed_batch(backend, device):
 def test_only_the_additive_mask_needs_a_gradient(backend, device):
     tensors = half(device)
     bias = torch.randn(1, 2, 128, 128, device=device, dtype=torch.bfloat16, requires_grad=True)
-    skip_unless_eligible(backend, *tensors, attn_mask=bias)
+    skip_if_refused(backend, *tensors, attn_mask=bias)
     found = gradients(ad.attention(*tensors, bias, backend=backend), bias)[0]
     query, key, value, wide = (x.double() for x in (*tensors, bias))
     wanted = gradients((query @ key.mT / 8 + wide).softmax(-1) @ value, wide)[0]
@@ -276,7 +277,7 @@ def test_only_the_additive_mask_needs_a_gradient(backend, device):
 def test_dropout_keeps_its_share_and_backward_uses_the_same_mask(backend, device, p):
     query, key, _ = half(device, (2, 2, 128, 64), kv_len=64)
     value = torch.eye(64).to(query).repeat(2, 2, 1, 1).requires_grad_()
-    skip_unless_eligible(backend, query, key, value, dropout_p=p)
+    skip_if_refused(backend, query, key, value, dropout_p=p)
     weights = ad.attention(query, key, value, dropout_p=p, backend=backend)
     assert (weights == 0).float().mean().item() == pytest.approx(p, abs=0.012)
     assert weights.float().sum(-1).mean().item() == pytest.approx(1, abs=0.03)
@@ -291,7 +292,7 @@ def test_dropout_keeps_its_share_and_backward_uses_the_same_mask(backend, device
 @targets("chunked_linear", "cuda_linear", "gather_sparse", "triton_sparse", "torch_sdpa")
 def test_work_goes_on_the_current_stream(backend, device):
     tensors = half(device)
-    skip_unless_eligible(backend, *tensors, backward=False)
+    skip_if_refused(backend, *tensors, backward=False)
     wanted = ad.attention(*tensors, backend=backend)
     late = torch.zeros_like(tensors[0])
     torch.cuda.synchronize()

@@ -9,7 +9,8 @@ import torch
 import attn_dispatch as ad
 from attn_dispatch.backends._shared import pieces
 from tests.oracle import assert_matches
-from tests.problems import is_eligible, on, targets
+from tests.problems import on, targets
+from tests.refusals import has_gradients
 
 HEADS, KV_HEADS, DIM, PAGE = 4, 2, 64, 16
 KINDS = ["packed", "packed unevenly", "lengths", "starts", "paged", "paged, queries packed"]
@@ -89,19 +90,11 @@ def results(backend, tensors, seed, options, backward):
     return [*ends, query], [key, value]
 
 
-def eligible_pass(backend, tensors, options):
-    """Whether the backend has gradients for this call. Skips if it refuses even the output."""
-    for backward in (True, False):
-        if is_eligible(backend, *tensors, backward, **options):
-            return backward
-    pytest.skip(f"{backend} refuses this call")
-
-
 def check_strangers(backend, device, kind, form):
     batch = batch_of(kind, device)
     tensors = tensors_of(batch, device, torch.float32 if device == "cpu" else torch.bfloat16)
     options, seed = options_of(form, batch, tensors[0]), torch.randn_like(tensors[0])
-    backward = eligible_pass(backend, tensors, options)
+    backward = has_gradients(backend, *tensors, **options)
     assert_matches(on(backend), *tensors, backward=backward, **options)
     clean = results(backend, tensors, seed, options, backward)
     queries, keys = (x[:, None, :, None].to(device) for x in (batch.queries, batch.keys))
@@ -138,7 +131,7 @@ def test_pages_behind_a_window_may_have_been_freed(backend, device, kind, softca
     batch = batch_of(kind, device)
     query, key, value = tensors = tensors_of(batch, device, torch.bfloat16)
     options = options_of("window", batch, query) | {"window": (7, 0), "softcap": softcap}
-    backward, seed = eligible_pass(backend, tensors, options), torch.randn_like(query)
+    backward, seed = has_gradients(backend, *tensors, **options), torch.randn_like(query)
     clean = results(backend, tensors, seed, options, backward)
     key[[7, 1, 3, 5, 2]] = value[[7, 1, 3, 5, 2]] = math.nan
     table = batch.seqlens.block_table
@@ -153,7 +146,7 @@ def test_keeping_them_apart_costs_no_sync(backend, kind):
     batch = batch_of(kind, "cuda")
     tensors = tensors_of(batch, "cuda", torch.bfloat16)
     options, seed = options_of("window", batch, tensors[0]), torch.randn_like(tensors[0])
-    backward = eligible_pass(backend, tensors, options)
+    backward = has_gradients(backend, *tensors, **options)
     first = results(backend, tensors, seed, options, backward)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -22,7 +22,8 @@ def without_the_packages():
 @pytest.fixture
 def cute():
     tensors = qkv(device="cuda", dtype=torch.float16)
-    if ad.explain(*tensors, backend="flash_attn4").chosen is None:
+    reasons = ad.explain(*tensors, backend="flash_attn4").rejected.get("flash_attn4", ())
+    if any(reason.code in ("unavailable", "version", "sm") for reason in reasons):
         pytest.skip("flash-attn 4 does not run here")
     registry.backends()["flash_attn4"].load()
     import flash_attn.cute

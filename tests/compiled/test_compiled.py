@@ -8,7 +8,8 @@ import attn_dispatch as ad
 from attn_dispatch.compiled import dropout
 from tests.oracle import assert_close, assert_matches, formula
 from tests.plugins import plugin
-from tests.problems import is_eligible, qkv, random_problem, targets
+from tests.problems import qkv, random_problem, targets
+from tests.refusals import takes
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,7 @@ def options_for(backend, tensors):
     """The plainest call that a backend takes."""
     layout = ad.BlockSparse(torch.ones(2, 2).tril(), 64)
     forms = ({}, {"attn_mask": layout}, {"linear": ad.Linear(), "is_causal": True})
-    return next((form for form in forms if is_eligible(backend, *tensors, **form)), None)
+    return next((form for form in forms if takes(backend, *tensors, **form)), None)
 
 
 @targets()
@@ -165,7 +166,7 @@ def test_every_backend_keeps_its_dropout_mask_for_as_long_as_the_graph(backend, 
     tensors = [x.requires_grad_() for x in dropout_problem(device, torch.bfloat16)]
     layout = ad.BlockSparse(torch.ones(2, 1), 64)
     forms = ({"dropout_p": 0.5}, {"dropout_p": 0.5, "attn_mask": layout})
-    options = next((form for form in forms if is_eligible(backend, *tensors, **form)), None)
+    options = next((form for form in forms if takes(backend, *tensors, **form)), None)
     if options is None:
         pytest.skip(f"{backend} has no dropout")
     function = compiled(lambda *x: ad.attention(*x, **options, backend=backend))

@@ -15,7 +15,8 @@ from attn_dispatch.parallel import partials, rehearse
 from attn_dispatch.parallel.lockstep import LocalRing
 from attn_dispatch.parallel.partials import Merged
 from tests.oracle import assert_matches
-from tests.problems import is_eligible, qkv, targets
+from tests.problems import qkv, targets
+from tests.refusals import takes
 
 
 class _InOneProcess(torch.autograd.Function):
@@ -79,7 +80,7 @@ def test_every_backend_takes_the_merged_output_and_lse(backend, device):
         {"is_causal": True, "attn_mask": padding[:, None, None]},
     ]
     judged = {"enable_gqa": True, "return_lse": True}
-    served = [v for v in variants if is_eligible(backend, *tensors, **v | judged)]
+    served = [v for v in variants if takes(backend, *tensors, **v | judged)]
     if backend in ("torch_flash", "flash_attn2"):  # a window's pieces have more queries than keys
         served = [options for options in served if "window" not in options]
     if not served:

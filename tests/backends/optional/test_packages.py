@@ -18,7 +18,8 @@ RIGHT = {"is_causal": True, "align": "bottom_right", "enable_gqa": True}
 
 @pytest.fixture(params=DISTRIBUTIONS)
 def backend(request):
-    if ad.explain(*qkv(**CUDA), backend=request.param).chosen is None:
+    reasons = ad.explain(*qkv(**CUDA), backend=request.param).rejected.get(request.param, ())
+    if any(reason.code in ("unavailable", "version", "sm") for reason in reasons):
         pytest.skip(f"{request.param} does not run here")
     return request.param
 
