@@ -1,33 +1,46 @@
-# Every target sets up what it needs, in .venv.
+# Every target sets up what it needs: in .venv, or with TORCH=2.11 in .venv-2.11.
 PYTHON ?= python3
-BIN := .venv/bin
+TORCH ?=
+PYTEST_ARGS ?=
 
-.PHONY: demo test lint lint-imports
+VENV := .venv$(if $(TORCH),-$(TORCH))
+BIN := $(VENV)/bin
+PINS := $(if $(TORCH),'torch==$(TORCH).*')
+# The oldest torch is tested with the oldest transformers.
+DEV_PINS := $(PINS) $(if $(filter 2.11,$(TORCH)),'transformers==5.17.*')
 
-demo: .venv/.package
+.PHONY: demo test lint lint-imports dev newest
+
+demo: $(VENV)/.package
 	$(BIN)/attn-dispatch demo
 
-test: .venv/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+test: dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
 
-lint: .venv/.dev lint-imports
+lint: dev lint-imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # The linter reads folders, so it gets a copy with backends/ inside the package, as installed.
-lint-imports: .venv/.dev
+lint-imports: dev
 	rm -rf build/imports && mkdir -p build/imports
 	cp -R attn_dispatch build/imports && cp -R backends build/imports/attn_dispatch
 	cd build/imports && "$(abspath $(BIN))/lint-imports" --no-cache --config ../../pyproject.toml
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+dev: $(VENV)/.dev
 
-.venv/.package: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e .
+# Moves an existing .venv to today's releases, and fails if pip offers only an older torch.
+newest: | $(BIN)/pip
+	$(BIN)/pip install --upgrade -r requirements-newest.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.package: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install $(PINS) -e .
 	touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[dev]'
-	touch $@ .venv/.package
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install $(DEV_PINS) -e '.[dev]'
+	touch $@ $(VENV)/.package
