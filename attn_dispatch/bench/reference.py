@@ -64,6 +64,8 @@ class Reference:
             self.visible = problem.pattern.visible(problem.pattern.rules, self.batches, self.rows)
             self.has_keys = self.visible.any(-1, keepdim=True)
         self.upstream = self._sampled(problem.grad_out) * self.has_keys
+        if problem.spec.linear:  # the first row's dq is 0 plus rounding, which dwarfs all others
+            self.upstream[:, :, self.rows == 0] = 0
         self.expected = self._compute(wide=True)
         products = torch.float16 if problem.spec.recorded.get("allow_tf32") else query.dtype
         slack = 2 * max(torch.finfo(products).eps, 64 * torch.finfo(torch.float32).eps)

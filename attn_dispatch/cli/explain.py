@@ -17,6 +17,7 @@ MASKS = "key_padding, causal_padded, bias or trainable_bias"
 
 
 def explain(
+    context: typer.Context,
     shape: Annotated[str, Option(metavar="B,H,L,D", help="Batch, heads, length, head dim.")],
     dtype: Annotated[str, Option(help="bf16, fp16 or fp32.")] = "bf16",
     kv_len: Annotated[int | None, Option(min=1, help="Keys, if not L.")] = None,
@@ -51,22 +52,11 @@ def explain(
       attn-dispatch explain --shape 2,32,4096,128 --dtype bf16 --causal --gpu sm75
     """
     batch, heads, length, head_dim = _integers("--shape", shape, "B,H,L,D")
-    keys = {
+    keys = {key: given for key, given in context.params.items() if key in CallSpec.model_fields}
+    keys |= {
         "shape": [batch, heads, kv_heads or heads, length, kv_len or length, head_dim],
         "window": window and _integers("--window", window, "LEFT,RIGHT"),
         "density": 0.1 if block and density is None else density,
-        "dtype": dtype,
-        "dv": dv,
-        "causal": causal,
-        "align": align,
-        "mask": mask,
-        "softcap": softcap,
-        "sinks": sinks,
-        "docs": docs,
-        "page": page,
-        "block": block,
-        "linear": linear,
-        "train": train,
     }
     spec = validated(CallSpec, keys, "this call")
     # Only a real GPU's own tensors lead to the measurements that are stored for it.

@@ -4,7 +4,7 @@ from torch.nn.attention.flex_attention import and_masks, create_block_mask
 
 from attn_dispatch.bench.contenders import choose_lineup
 from attn_dispatch.bench.peers import flex, linear, sdpa
-from attn_dispatch.bench.problem import UnsupportedError
+from attn_dispatch.bench.problem import Entry, UnsupportedError
 from attn_dispatch.bench.reference import Reference
 from attn_dispatch.bench.workloads import UsageError
 from tests.bench.cases import KINDS, problem_of
@@ -35,6 +35,11 @@ def test_chunks_compute_linear_attention(chunk, monkeypatch):
     monkeypatch.setattr(linear, "compiled", lambda function: function)
     problem = problem_of("linear", training=True)
     assert_right(problem, linear.compiled_chunks(problem, chunk))
+
+
+def test_rounding_is_not_taken_for_a_fault_in_long_linear_attention():
+    problem = problem_of("linear", True, shape=[1, 2, 2, 8192, 8192, 64], dv=None, dtype="bf16")
+    assert_right(problem, Entry(lambda: linear.in_chunks(*problem.qkv, 64), problem.qkv))
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
