@@ -11,6 +11,7 @@ from attn_dispatch.cli import app, main
 from attn_dispatch.cli.backends import support_table
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.requirements import Rule
+from tests.plugins import plugin
 
 WORKLOADS = """
 suite = ["small"]
@@ -158,6 +159,7 @@ def test_a_gpu_goes_by_its_name_or_its_sm(run, card, sm):
 
 
 def test_tune_leaves_measurements_for_later_programs(run, monkeypatch):
+    plugin("rival", guess=1e-5)  # one candidate alone is not measured
     monkeypatch.setenv("ATTN_DISPATCH_TUNE", "stored")
     done = run("tune w.toml --device cpu --json")
     forward, backward, _, huge = json.loads(done.out)["calls"]

@@ -30,7 +30,8 @@ def test_random_calls_match_the_formula(seed):
 def options_for(backend, tensors):
     """The plainest call that a backend takes."""
     layout = ad.BlockSparse(torch.ones(2, 2).tril(), 64)
-    forms = ({}, {"attn_mask": layout}, {"linear": ad.Linear(), "is_causal": True})
+    causal = ({"linear": ad.Linear(), "is_causal": True}, {"softcap": 30.0, "is_causal": True})
+    forms = ({}, {"attn_mask": layout}, *causal)
     return next((form for form in forms if takes(backend, *tensors, **form)), None)
 
 

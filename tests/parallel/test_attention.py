@@ -138,7 +138,7 @@ def test_the_strategy_is_recorded_and_logged_and_a_forced_backend_holds(worlds):
 
 
 def traffic(length, options):
-    """Bytes that this rank sends to others in a forward pass, and the ranks that get any."""
+    """Bytes of floats that this rank sends to each other one. The ranks agree in integers."""
     shards = [parallel.shard(x) for x in qkv((1, 8, length, 8), kv_heads=2)]
     with (
         mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches,
@@ -148,7 +148,8 @@ def traffic(length, options):
     sent = [0] * dist.get_world_size()
     for batch in batches.call_args_list:
         for operation in batch.args[0]:
-            sent[operation.group_peer] += operation.tensor.nbytes * (operation.op is dist.isend)
+            if operation.op is dist.isend and operation.tensor.is_floating_point():
+                sent[operation.group_peer] += operation.tensor.nbytes
     for trade in trades.call_args_list:
         _, rows, _, counts = trade.args
         for peer, count in enumerate(counts):
