@@ -8,6 +8,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 FOLDERS = {
     "attn_dispatch": "attn_dispatch",
@@ -16,6 +18,7 @@ FOLDERS = {
 }
 
 
+@pytest.mark.any_torch
 def test_a_wheel_holds_every_file_and_runs_the_demo_from_elsewhere(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in FOLDERS:

@@ -41,6 +41,7 @@ def broken_plugins(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
+@pytest.mark.any_torch
 def test_a_crash_an_oom_and_wrong_numbers_each_cost_one_contender(broken_plugins):
     spec = spec_of("plain", shape=[1, 2, 2, 8, 500, 16], dv=None)
     lineup = Lineup(("naive", "dies", "runs_out", "wrong", "sdpa"))

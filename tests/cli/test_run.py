@@ -99,6 +99,7 @@ def test_bad_arguments_are_refused_before_the_script_runs(run, line, cause):
     assert result.status == 2 and cause in result.err and not result.out
 
 
+@pytest.mark.any_torch
 def test_a_script_finds_its_neighbours_and_pickles_its_classes(tmp_path):
     (tmp_path / "neighbour.py").write_text("LENGTH = 33")
     body = (

@@ -4,9 +4,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.installs import ROOT, python
 
 
+@pytest.mark.any_torch
 def test_the_documented_plugin_installs_and_runs(tmp_path):
     page = (ROOT / "docs" / "plugins.md").read_text()
     project, site = tmp_path / "project", tmp_path / "site"

@@ -32,6 +32,7 @@ def doctor(capsys):
     return run
 
 
+@pytest.mark.any_torch
 def test_each_broken_package_is_a_finding_with_its_cause_and_fix(site, doctor):
     for fault in (*FAULTS, "crash"):
         install_plugin(site, fault)
@@ -69,6 +70,7 @@ def test_a_healthy_machine_exits_with_0_and_names_each_settings_source(site, doc
     assert torch.__version__ in done.out
 
 
+@pytest.mark.any_torch
 def test_a_bad_setting_is_a_finding_and_backends_still_run(site, doctor, monkeypatch):
     monkeypatch.setenv("ATTN_DISPATCH_TUNE", "[red]of")
     done = doctor("--json", "--backend", "naive")
@@ -77,6 +79,7 @@ def test_a_bad_setting_is_a_finding_and_backends_still_run(site, doctor, monkeyp
     assert done.found["naive"].status == "ok"
 
 
+@pytest.mark.any_torch
 def test_a_plugin_that_crashes_at_import_is_named(site, doctor):
     crash = {"acme.py": "import os, signal; os.kill(os.getpid(), signal.SIGSEGV)"}
     install(site, "acme", "1.0", crash, "acme = acme")
@@ -92,6 +95,7 @@ def test_a_hang_ends_at_the_time_limit(site):
     assert examine._work(environment, 1, "acme_hang") == ([], "no answer within 1 s")
 
 
+@pytest.mark.any_torch
 def test_bad_arguments(site, doctor):
     assert "positive number of seconds, got 0" in doctor("--timeout", "0").err
     done = doctor("--backend", "cudn")

@@ -91,6 +91,16 @@ def test_where_settings_come_from(monkeypatch):
     assert config.settings().strict
 
 
+def test_a_variable_may_be_blank_or_in_lower_case_and_rules_have_none(monkeypatch):
+    monkeypatch.setenv("ATTN_DISPATCH_BACKEND", " ")
+    monkeypatch.setenv("attn_dispatch_tune", "off")
+    ad.configure()
+    assert (config.settings().backend, config.settings().tune) == ((), "off")
+    monkeypatch.setenv("ATTN_DISPATCH_RULES", "x")
+    with pytest.raises(ad.ConfigError, match="unknown variable ATTN_DISPATCH_RULES"):
+        ad.configure()
+
+
 def test_disabled_backends_are_not_chosen_but_can_be_forced(monkeypatch):
     monkeypatch.setenv("ATTN_DISPATCH_DISABLE", "torch_sdpa")
     ad.configure()

@@ -17,6 +17,7 @@ ELF = b"\x7fELF"
 
 
 @pytest.mark.parametrize("sm", ARCHITECTURES)
+@pytest.mark.any_torch
 def test_compiles_for_every_architecture(sm):
     # Each kernel asserts that the shared memory it uses is what the plan says.
     machine = imagined(sm)

@@ -56,6 +56,7 @@ def attention_on(emulator, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.any_torch
 def test_matches_the_formula(attention_on, sm, case):
     case.check(attention_on(sm))
 
@@ -70,6 +71,7 @@ def test_matches_the_formula(attention_on, sm, case):
     ],
     ids=str,
 )
+@pytest.mark.any_torch
 def test_values_with_a_mean(attention_on, sm, case, mean, earlier):
     linear_cases.check_values_with_a_mean(attention_on(sm), case, mean, earlier)
 
@@ -80,10 +82,12 @@ def test_values_with_a_mean_when_compiled(attention_on):
     linear_cases.check_values_with_a_mean(compiled, case, 2, 200_000)
 
 
+@pytest.mark.any_torch
 def test_pieces_equal_one_call(attention_on):
     case = Case(FP16, 90, 24, 40, batch=2, group=2, state=True, padded=True)
     linear_cases.check_pieces_equal_one_call(attention_on(90), case, [7, 40])
 
 
+@pytest.mark.any_torch
 def test_empty_rows_and_nan(attention_on):
     linear_cases.check_empty_rows_and_nan(attention_on(90), BF16)
