@@ -148,12 +148,11 @@ def traffic(length, options):
     sent = [0] * dist.get_world_size()
     for batch in batches.call_args_list:
         for operation in batch.args[0]:
-            if operation.op is dist.isend and operation.tensor.is_floating_point():
-                sent[operation.group_peer] += operation.tensor.nbytes
+            sent[operation.group_peer] += operation.tensor.nbytes * (operation.op is dist.isend)
     for trade in trades.call_args_list:
         _, rows, _, counts = trade.args
         for peer, count in enumerate(counts):
-            sent[peer] += rows[:count].nbytes * (peer != dist.get_rank())
+            sent[peer] += rows[:count].nbytes * (peer != dist.get_rank()) * rows.is_floating_point()
     return sent
 
 
