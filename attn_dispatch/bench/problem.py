@@ -16,6 +16,7 @@ from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.options.linear import Linear
 from attn_dispatch.options.seqlens import Packed, Paged
 
+QKV = ("q", "k", "v")
 Arguments = tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from attn_dispatch.api import attention
 from attn_dispatch.bench.pattern import Pattern, random_lengths, seeded
-from attn_dispatch.bench.problem import Arguments, Entry, Problem
+from attn_dispatch.bench.problem import QKV, Arguments, Entry, Problem
 from attn_dispatch.bench.workloads import UsageError
-from attn_dispatch.contract.call import Shape
+from attn_dispatch.contract.call import Shape, operand
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.grids import checked_shape
 from attn_dispatch.options.linear import Linear, LinearState
@@ -46,22 +46,19 @@ class Recorded(Problem):
             keys = (call.sequences * call.kv_len // call.page_size, call.kv_heads, call.page_size)
         queries = (call.batch, call.heads, call.q_len)
         shapes = ((*queries, call.head_dim), (*keys, call.head_dim), (*keys, call.value_dim))
-        found = dict(zip("qkv", map(self._strided, shapes, call.strides), strict=True))
+        found = dict(zip(QKV, map(self._strided, shapes, call.strides), strict=True))
         if call.bias_shape:
             found["bias"] = self.normal(*call.bias_shape).to(call.bias_dtype)
-        if call.has_sinks:
-            found["sinks"] = self.normal(call.heads)
-        if call.has_alibi:
-            found["alibi"] = self.normal(call.heads).abs().to(wide) / 8
-        if call.linear and call.linear.has_state:
-            found["kv"] = self.normal(*keys[:2], call.head_dim, call.value_dim).to(wide)
-            found["k_sum"] = self.normal(*keys[:2], call.head_dim).abs().to(wide)
+        sizes = vars(call) | {"sequences": call.sequences or call.batch}
+        for name, dims in call.operands:
+            drawn = self.normal(*(n if isinstance(n, int) else sizes[n] for n in dims))
+            found[name] = operand(name).sample(drawn.to(wide))
         return found
 
     def _learns(self, name: str) -> bool:
-        if name == "k_sum":
+        if name == "k_sum":  # which otherwise does not reach the output
             return bool(self.call.linear and self.call.linear.normalize)
-        return getattr(self.call, f"{name}_grad", True)
+        return name in QKV or operand(name).grad in self.call.features
 
     def _strided(self, shape: Shape, strides: Shape) -> Tensor:
         start = int(not self.call.aligned)
@@ -80,9 +77,9 @@ class Recorded(Problem):
             "dropout_p": call.dropout_p or None,
             "scale": None if linear or call.scale == call.head_dim**-0.5 else call.scale,
             "seqlens": self._seqlens,
-            "alibi_slopes": tensors.get("alibi"),
             "return_lse": call.return_lse or None,
         }
+        options |= {name: tensors[name] for name, _ in call.operands if not operand(name).argument}
         if linear:
             state = LinearState(tensors["kv"], tensors["k_sum"]) if linear.has_state else None
             options["linear"] = Linear(

@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.bench.pattern import seeded
-from attn_dispatch.bench.problem import Entry, Problem
+from attn_dispatch.bench.problem import QKV, Entry, Problem
 from attn_dispatch.bench.recorded import output_of
 from attn_dispatch.bench.results import Timing
 from attn_dispatch.contract.registry import REFERENCE
 from attn_dispatch.options.linear import Linear
 
-QKV = ("q", "k", "v")
 SAMPLED_ROWS = 64
 SAMPLED_BATCHES = 4
 SAMPLED_ELEMENTS = 2**25  # of the keys and queries; one batch entry is taken whatever its size

@@ -34,7 +34,7 @@ MAX_ELEMENTS = 2**34
 # The keys of a case that are fields of a `Call`.
 FIELDS = {
     "dtype": "dtype", "dv": "value_dim", "train": "training", "causal": "is_causal",
-    "align": "align", "window": "window", "softcap": "softcap", "sinks": "has_sinks",
+    "align": "align", "window": "window", "softcap": "softcap",
 }  # fmt: skip
 _CALL = TypeAdapter(tuple[Call], config=ConfigDict(extra="forbid", arbitrary_types_allowed=True))
 
@@ -111,7 +111,7 @@ class CallSpec(_Spec):
         """Whether it computes anything else than the keys say."""
         if "scale" in self.recorded and self.recorded["scale"] != self.shape.head_dim**-0.5:
             return True
-        return not self.recorded.keys() <= {"scale", "strides", "aligned", "square", "sinks_grad"}
+        return not self.recorded.keys() <= {"scale", "strides", "aligned", "square"}
 
     def call(self, device: str) -> Call:
         """The recorded call."""
@@ -160,7 +160,7 @@ class CallSpec(_Spec):
             "page": ("train", "mask", "docs", "block", "beams"),
             "beams": ("causal", "window", "mask", "docs", "block"),
             "docs": ("mask", "block"),
-            "recorded": ("mask", "docs", "block", "linear", "page", "beams"),
+            "recorded": ("sinks", "mask", "docs", "block", "linear", "page", "beams"),
         }
         for option in self.uses(*excluded):
             if clash := self.uses(*excluded[option]):

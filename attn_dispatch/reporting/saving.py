@@ -36,5 +36,7 @@ def _toml(value: object) -> str:
         return f"{{ {', '.join(pairs)} }}"
     if dataclasses.is_dataclass(value):
         return _toml(vars(value))
+    if isinstance(value, frozenset):
+        return _toml(sorted(value))
     # For numbers, lists and plain words, JSON is TOML.
     return json.dumps(dtype_name(value) if isinstance(value, torch.dtype) else value)
