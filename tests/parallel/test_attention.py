@@ -138,7 +138,7 @@ def test_the_strategy_is_recorded_and_logged_and_a_forced_backend_holds(worlds):
 
 
 def traffic(length, options):
-    """Bytes that this rank sends to others in a forward pass, and the ranks that get any."""
+    """Bytes of floats that this rank sends to each other one. The ranks agree in integers."""
     shards = [parallel.shard(x) for x in qkv((1, 8, length, 8), kv_heads=2)]
     with (
         mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches,
@@ -155,7 +155,7 @@ def traffic(length, options):
     for trade in trades.call_args_list:
         _, rows, _, counts = trade.args
         for peer, count in enumerate(counts):
-            sent[peer] += rows[:count].nbytes * (peer != dist.get_rank())
+            sent[peer] += rows[:count].nbytes * (peer != dist.get_rank()) * rows.is_floating_point()
     return sent
 
 
