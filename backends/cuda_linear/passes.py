@@ -14,35 +14,27 @@ from attn_dispatch.options.linear import LinearState
 
 from .._runtime.replay import Body, Recordings
 from . import plan
-from .scan import Scan, is_precise, operands
+from .scan import Scan, is_repairable, operands
 
 _NO_STATE = (None, None)
 
 
 class Passes:
-    """`Outputs.lse` holds each query's weight, the inverse of its denominator.
-
-    `Outputs.saved` has the output's low part, then a split sequence's sums, where there are such.
-    """
+    """`Outputs.lse` holds each query's weight, the inverse of its denominator."""
 
     def __init__(self, call: Call, machine: Machine) -> None:
         self._call, self._machine = call, machine
         self._recordings = Recordings()  # the two passes differ in how many tensors they have
 
     def forward(self, x: Inputs) -> Outputs:
-        output, weight, kv, k_sum, *saved = self._run(
+        output, weight, sums, kv, k_sum = self._run(
             self._attend, x[:3], (x.mask,), x.state or _NO_STATE
         )
-        return Outputs(output, weight, _state(kv, k_sum), tuple(x for x in saved if x is not None))
+        return Outputs(output, weight, _state(kv, k_sum), () if sums is None else (sums,))
 
     def backward(self, x: Inputs, given: Outputs, grads: Outputs) -> Gradients:
-        precise = is_precise(self._call)
-        if precise and not given.saved:  # a compiled graph has dropped it
-            given = self.forward(x)
-        saved = iter(given.saved)
-        low = next(saved) if precise else None
-        sums = next(saved, None)
-        packed = (*(x.state or _NO_STATE), *(grads.state or _NO_STATE), given.lse, low, sums)
+        sums = given.saved[0] if given.saved else None
+        packed = (*(x.state or _NO_STATE), *(grads.state or _NO_STATE), given.lse, sums)
         dq, dk, dv, kv, k_sum = self._run(
             self._differentiate, (*x[:3], given.output, grads.output), (x.mask,), packed
         )
@@ -60,32 +52,40 @@ class Passes:
         call = self._call
         assert call.linear is not None
         output = rows_like(query, call.value_dim)
-        low = query.new_empty(output.shape) if is_precise(call) else None
         weight = query.new_empty(query.shape[:3], dtype=torch.float32) if call.training else None
         final = _empty_state(call, query) if call.linear.return_state else None
         tensors = operands(
             features=(query, key, None, None),
-            values=(value, output, None, None, low),
-            by_token=(weight, None, _by_key(mask)),
+            values=(value, output, None, None),
+            others=(weight, None, _by_key(mask), None, None),
         )
         sums = Scan(call, plan.forward_plan(call, self._machine)).run(
             tensors, _state(*state), final
         )
-        return output, weight, *(final or _NO_STATE), low, sums if call.training else None
+        return output, weight, sums if call.training else None, *(final or _NO_STATE)
 
     def _differentiate(self, *given: Any) -> Tensors:
-        query, key, value, output, grad_output, mask, *states, weight, low, sums = given
+        query, key, value, output, grad_output, mask, *states, weight, sums = given
         call, state, grad_final = self._call, _state(*states[:2]), _state(*states[2:])
-        for_dq, for_dk_and_dv = (Scan(call, x) for x in plan.backward_plans(call, self._machine))
+        forward = plan.forward_plan(call, self._machine)
+        for_dq, for_dk_and_dv = plan.backward_plans(call, self._machine)
+        repair: Tensors = None, None
+        if is_repairable(call):
+            segments = call.batch, call.kv_heads, call.group * forward.split.segments
+            parts = *weight.shape, forward.scan.blocks
+            repair = weight.new_empty(segments, dtype=torch.bool), weight.new_empty(parts)
         dq, dk, dv = (rows_like(x, x.shape[3]) for x in (query, key, value))
         tensors = operands(
             features=(query, key, dq, dk),
-            values=(value, output, dv, grad_output, low),
-            by_token=(weight, weight.new_empty(weight.shape), _by_key(mask)),
+            values=(value, output, dv, grad_output),
+            others=(weight, weight.new_empty(weight.shape), _by_key(mask), *repair),
         )
-        for_dq.run(tensors, state, sums=sums)
+        sums = Scan(call, for_dq).run(tensors, state, sums=sums)
+        if is_repairable(call):
+            for again in forward, for_dq:
+                Scan(call, again, repairs=True).run(tensors, state, sums=sums)
         grad_state = None if state is None else _empty_state(call, query)
-        for_dk_and_dv.run(tensors, grad_final, grad_state)
+        Scan(call, for_dk_and_dv).run(tensors, grad_final, grad_state)
         return dq, dk, dv, *(grad_state or _NO_STATE)
 
 

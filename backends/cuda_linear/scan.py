@@ -32,6 +32,7 @@ PREFIX = Kernel(
 )
 
 _NULL = bytes(8)
+_ROWS = struct.Struct("2qIi")  # after the pointer
 
 Fields = list[bytes | Pointer]
 
@@ -53,11 +54,11 @@ class Operands(NamedTuple):
 def operands(
     features: Sequence[Tensor | None],
     values: Sequence[Tensor | None],
-    by_token: Sequence[Tensor | None],
+    others: Sequence[Tensor | None],
 ) -> Operands:
     fields: Fields = []
-    for x in (*features, *values, *by_token):
-        fields += _pointer(x), struct.pack("3q", *((0, 0, 0) if x is None else _byte_strides(x)))
+    for x in (*features, *values, *others):
+        fields += _pointer(x), bytes(_ROWS.size) if x is None else _ROWS.pack(*_byte_strides(x), x.shape[-1])
     return Operands(fields, Vectors(_vector(features), _vector(values)))
 
 
@@ -78,13 +79,13 @@ def _vector(tensors: Sequence[Tensor | None]) -> int:
     return (bits & -bits) // present[0].itemsize
 
 
-def is_precise(call: Call) -> bool:
-    """Whether the gradients need more of the output and the state than 16 bits. See scan.cu."""
+def is_repairable(call: Call) -> bool:
+    """Whether the gradients may need more of the output and the state than 16 bits. See scan.cu."""
     assert call.linear is not None
     return call.training and call.linear.normalize and call.dtype.itemsize == 2
 
 
-def kernel(call: Call, grid: Grid, vectors: Vectors) -> Kernel:
+def kernel(call: Call, grid: Grid, vectors: Vectors, repairs: bool = False) -> Kernel:
     assert call.linear is not None
     first = grid.jobs[0][0]
     threads = max(tiling.threads for _, tiling in grid.jobs)
@@ -94,7 +95,8 @@ def kernel(call: Call, grid: Grid, vectors: Vectors) -> Kernel:
         ("dtype", Dtype[dtype_name(call.dtype).upper()]),
         ("map", Map[str(call.linear.feature_map).upper()]),
         ("normalize", call.linear.normalize),
-        ("precise", is_precise(call)),
+        ("repairable", is_repairable(call)),
+        ("repairs", repairs),
         ("masked", call.mask_shape is not None),
         # The forward pass's sums belong to the keys' heads, and never look at a query.
         ("group", 1 if first.sums_only and first.which is Pass.FORWARD else call.group),
@@ -124,9 +126,9 @@ def _of_pass(job: BlockJob, tiling: Tiling, vectors: Vectors) -> Constants:
 class Scan:
     """A plan's launches, for a body of `replay`."""
 
-    def __init__(self, call: Call, plan: ScanPlan) -> None:
+    def __init__(self, call: Call, plan: ScanPlan, repairs: bool = False) -> None:
         assert call.linear is not None
-        self.call, self.plan = call, plan
+        self.call, self.plan, self.repairs = call, plan, repairs
         split, eps = plan.split, call.linear.eps
         common = split.parts, split.parts_per_segment, eps
         # Indexed by `sums_only`.
@@ -166,7 +168,7 @@ class Scan:
     def _launch(self, sums_only: bool, x: Operands, states: Fields, sums: Tensor | None) -> None:
         grid = self.plan.sums if sums_only else self.plan.scan
         fields = [*x.fields, *states, _pointer(sums), SIZES.pack(*self._sizes[sums_only])]
-        _add(kernel(self.call, grid, x.vectors), self._blocks[sums_only], fields)
+        _add(kernel(self.call, grid, x.vectors, self.repairs), self._blocks[sums_only], fields)
 
 
 def _add(kernel: Kernel, blocks: int, argument: Fields) -> None:

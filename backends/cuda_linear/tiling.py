@@ -65,12 +65,9 @@ class Tiling(NamedTuple):
             size = width * job.dtype.itemsize
             return size + (16 if job.tensor_cores and size % 128 else 0)
 
-        output_tiles = 4 // job.dtype.itemsize if job.which is Pass.DQ else 0
-        inner_tiles = 1 if job.sums_only else 2 + output_tiles
+        inner_tiles = 1 if job.sums_only else 3 if job.which is Pass.DQ else 2
         row = inner_tiles * pitch(self.inner_warps * self.warp_inner) + pitch(self.columns) + 8
-        steps = ceil_div(self.chunk, 16)
-        centred = steps * (self.inner_warps * self.warp_inner + 16) if job.which is Pass.DQ else 4
-        scores = 1024 * steps + 4 * centred
+        scores = 1024 * ceil_div(self.chunk, 16)
         partials = 4 * self.chunk * self.inner_warps * (self.columns + 8 + self.outer_warps)
         return self.stages * self.chunk * row + (0 if job.sums_only else 2 * (scores + partials))
 

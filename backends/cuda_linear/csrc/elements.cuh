@@ -64,19 +64,4 @@ struct alignas(kCount * kElementBytes) Piece {
     }
     return piece;
   }
-
-  // What 16-bit elements lost when rounded from `values`: a count of float32's last places each.
-  DEVICE Piece lost_from(const float (&values)[kCount]) const {
-    Piece lost = {};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int places = __float_as_uint(values[i]) - __float_as_uint((*this)[i]);
-      lost.words[i / 2] |= (max(min(places, 32767), -32768) & 0xffffu) << i % 2 * 16;
-    }
-    return lost;
-  }
-  DEVICE float restored(int i, const Piece& lost) const {
-    const short places = lost.words[i / 2] >> i % 2 * 16;
-    return __uint_as_float(__float_as_uint((*this)[i]) + places);
-  }
 };

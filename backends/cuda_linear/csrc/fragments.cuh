@@ -14,14 +14,12 @@ struct Wide {
     if constexpr (kTf32) return {round_to_tf32(low), round_to_tf32(high)};
     return {pack_pair(low, high), 0};
   }
-  // What round() loses.
-  static DEVICE Wide remainder(float low, float high) {
+  // Rounds two numbers, and leaves in them what that lost.
+  static DEVICE Wide take(float& low, float& high) {
     const Wide rounded = round(low, high);
-    if constexpr (kTf32) {  // the tensor cores ignore the bits past TF32's
-      return {__float_as_uint(low - __uint_as_float(rounded.first)),
-              __float_as_uint(high - __uint_as_float(rounded.second))};
-    }
-    return round(low - pair_element(rounded.first, 0), high - pair_element(rounded.first, 1));
+    low -= kTf32 ? __uint_as_float(rounded.first) : pair_element(rounded.first, 0);
+    high -= kTf32 ? __uint_as_float(rounded.second) : pair_element(rounded.first, 1);
+    return rounded;
   }
   static DEVICE Wide from(unsigned pair) {
     if constexpr (!kTf32) return {pair, 0};
@@ -47,14 +45,29 @@ DEVICE void mma(float (&sum)[4], const Wide (&a)[4], Wide b0, Wide b1) {
   }
 }
 
-// The tensor cores round their sums towards zero, an error that a long sum piles up. This one
-// leaves the last addition to the ordinary adders.
-template <typename T>
-DEVICE void mma_apart(float (&sum)[4], const T (&a)[4], T b0, T b1) {
+// The tensor cores round their sums towards zero, an error that a long sum piles up. With kExact
+// the last addition is left to the ordinary adders.
+template <bool kExact>
+DEVICE void add_product(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   float product[4] = {};
-  mma(product, a, b0, b1);
+  mma(kExact ? product : sum, a, b0, b1);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) sum[i] += product[i];
+  for (int i = 0; i < 4 * kExact; ++i) sum[i] += product[i];
+}
+
+// sum += a x b, where a lane holds two pairs of b in float32, and b is rounded in kParts parts.
+template <int kParts>
+DEVICE void add_in_parts(float (&sum)[4], const Wide (&a)[4], const float* low, const float* high) {
+  float rest[4] = {low[0], low[1], high[0], high[1]}, product[4] = {};
+  const Wide b0 = Wide::take(rest[0], rest[1]), b1 = Wide::take(rest[2], rest[3]);
+  if constexpr (kParts == 1) {
+    mma(sum, a, b0, b1);
+  } else {
+    add_in_parts<kParts - 1>(product, a, rest, rest + 2);
+    mma(product, a, b0, b1);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum[i] += product[i];
+  }
 }
 
 struct alignas(8) Two { float low, high; };

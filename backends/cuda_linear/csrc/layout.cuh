@@ -5,7 +5,7 @@ constexpr bool kReversed = kPass == Pass::dk || kPass == Pass::dv;
 // The state is (features, values). In dq and dk, `inner` counts values and `outer` features.
 constexpr bool kOuterIsFeatures = kPass == Pass::dq || kPass == Pass::dk;
 constexpr bool kDivides = kPass == Pass::forward && kNormalize && !kSumsOnly;
-constexpr bool kCentres = kPass == Pass::dq && kPrecise;
+constexpr bool kFindsOffsets = kPass == Pass::forward && kRepairs;
 // A reversed scan serves a whole group of query heads: they take turns, token by token.
 constexpr int kInterleave = kReversed ? kGroup : 1;
 
@@ -25,14 +25,14 @@ DEVICE const T& by_pass(const T& forward, const T& dq, const T& dk, const T& dv)
 // The tensors that play each part in this pass.
 struct Operands {
   const Rows &a, &b, &c, &result;
-  const Rows& gate;  // the input whose feature map's slope multiplies the result
+  const Rows& gate;  // it multiplies the result: grad_out as it is, an input by its slope
 
   DEVICE explicit Operands(const Arguments& x)
       : a(by_pass(x.query, x.grad_out, x.value, x.key)),
         b(by_pass(x.key, x.value, x.grad_out, x.query)),
         c(by_pass(x.value, x.key, x.query, x.grad_out)),
         result(by_pass(x.out, x.grad_query, x.grad_key, x.grad_value)),
-        gate(kReversed ? x.key : x.query) {}
+        gate(by_pass(x.grad_out, x.query, x.key, x.key)) {}
 };
 
 // Entries past its edges read as zeros and ignore writes.
@@ -146,10 +146,9 @@ struct Tile {
 using InnerTile = Tile<kBlockInner>;
 using OuterTile = Tile<kBlockOuter>;
 
-// One chunk of inputs. A sum needs only b of the inner tiles, and only dq needs the output.
-constexpr int kInnerTiles = kSumsOnly ? 1 : kPass == Pass::dq ? 3 + (kElementBytes == 2) : 2;
-constexpr int kB = 0, kA = 1 % kInnerTiles;
-constexpr int kForwardOut = 2 % kInnerTiles, kForwardLow = 3 % kInnerTiles;
+// One chunk of inputs. A sum needs only b of the inner tiles, and only dq needs the third.
+constexpr int kInnerTiles = kSumsOnly ? 1 : kPass == Pass::dq ? 3 : 2;
+constexpr int kB = 0, kA = 1 % kInnerTiles, kForwardOut = 2 % kInnerTiles;
 struct Stage {
   char inner[kInnerTiles][InnerTile::kBytes];
   char c[OuterTile::kBytes];
@@ -161,11 +160,6 @@ struct Stage {
 struct Scores {
   struct alignas(16) Words { unsigned quarters[4]; };
   Words words[ceil_div(kChunk, 16)][2][32];
-  // With kCentres: each step's centre, then each row's offset from its step's.
-  float centred[kPass == Pass::dq ? ceil_div(kChunk, 16) * (kBlockInner + 16) : 4];
-
-  static DEVICE int centre(int step) { return step * (kBlockInner + 16); }
-  static DEVICE int offsets(int step) { return centre(step) + kBlockInner; }
 };
 
 // One chunk of outputs, still to be summed over the warps that share a row.

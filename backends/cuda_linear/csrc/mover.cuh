@@ -26,6 +26,14 @@ DEVICE void copy(void* target, const void* source, bool valid) {
   }
 }
 
+template <int kCount, typename Other>
+DEVICE float minus_dot(const Piece<kCount>& piece, const Other& other) {
+  float sum = 0.f;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sum -= piece[i] * other[i];
+  return sum;
+}
+
 // Deals the pieces of a chunk's rows out to the movers, always in the same way.
 template <int kWidth, int kVector>
 struct Pieces {
@@ -49,6 +57,20 @@ struct Pieces {
       }
     }
   }
+
+  // Calls write(row, the sum of term(index, row, column) over the row's pieces), once for a row.
+  template <typename Term, typename Write>
+  static DEVICE void sum_rows(unsigned thread, Term term, Write write) {
+    float sums[kRowPasses] = {};
+    each(thread, [&](int i, unsigned row, unsigned column) {
+      sums[i / kColumnPasses] += term(i, row, column);
+    });
+#pragma unroll
+    for (int i = 0; i < kRowPasses; ++i) sums[i] = sum_over_lanes<kLanes>(sums[i]);
+    each(thread, [&](int i, unsigned row, unsigned column) {
+      if (i % kColumnPasses == 0 && column == 0) write(row, sums[i / kColumnPasses]);
+    });
+  }
 };
 using InnerPieces = Pieces<kInner, kInnerVector>;
 using OuterPieces = Pieces<kBlockOuter, kOuterVector>;
@@ -63,7 +85,7 @@ class Mover {
     for (int n = -kStages; n <= work.chunks; ++n) {
       if (exists(n + kStages - 1)) load(n + kStages - 1);
       commit_copies();
-      if (!kSumsOnly && exists(n - 1)) store(n - 1);
+      if (!kSumsOnly && exists(n - 1)) kFindsOffsets ? store_offset_parts(n - 1) : store(n - 1);
       if (!kSumsOnly && exists(n)) prefetch_for_store(n);
       wait_for_copies<kStages - 2>();
       if (exists(n + 1)) prepare(n + 1);
@@ -75,6 +97,7 @@ class Mover {
  private:
   static constexpr bool kMapsInner = kMap != Map::none && !kOuterIsFeatures;
   static constexpr bool kMapsOuter = kMap != Map::none && kOuterIsFeatures;
+  static constexpr bool kHasGate = kMapsOuter || kFindsOffsets;
   static constexpr int kMaskWords = ceil_div(kChunk, 32);
 
   const Arguments& args;
@@ -101,6 +124,11 @@ class Mover {
     return work.row<kReversed>(args, rows, position, column);
   }
 
+  // The second dq pass keeps them in place of the output, which it does not read.
+  DEVICE float& offset_part(Stage& stage, int part) const {
+    return at<float>(stage.inner[kForwardOut] + 4 * (part * kChunk + thread));
+  }
+
   DEVICE void load(int chunk) const {
     Stage& stage = stage_of(chunk);
     const unsigned first = work.first_position(chunk);
@@ -112,20 +140,16 @@ class Mover {
         copy<kInnerVector>(stage.inner[kA] + place, output_side(operands.a, position, column),
                            work.has_output(position));
       }
-      if constexpr (kPass == Pass::dq && kNormalize) {
+      if constexpr (kPass == Pass::dq && kNormalize && !kRepairs) {
         copy<kInnerVector>(stage.inner[kForwardOut] + place,
                            output_side(args.out, position, column), position < work.end);
-      }
-      if constexpr (kPass == Pass::dq && kPrecise) {
-        copy<kInnerVector>(stage.inner[kForwardLow] + place,
-                           output_side(args.out_low, position, column), position < work.end);
       }
     });
     OuterPieces::each(thread, [&](int, unsigned row, unsigned column) {
       copy<kOuterVector>(stage.c + OuterTile::offset(row, column),
                          summed_side(operands.c, first + row, work.first_column + column),
                          first + row < work.end && has_column(column));
-      if (kMapsOuter && !kSumsOnly && work.has_output(first + row) && has_column(column)) {
+      if (kHasGate && !kSumsOnly && work.has_output(first + row) && has_column(column)) {
         prefetch_to_l2(output_side(operands.gate, first + row, work.first_column + column));
       }
     });
@@ -136,6 +160,11 @@ class Mover {
       copy<kFloat>(&stage.weight[thread], work.row<true>(args, args.weight, position), valid);
       if constexpr (kPass == Pass::dk) {
         copy<kFloat>(&stage.offset[thread], work.row<true>(args, args.offset, position), valid);
+      } else if constexpr (kRepairs) {
+        const char* parts = output_side(args.offset_parts, position, 0);
+        for (int i = 0; i < args.offset_parts.width; ++i) {
+          copy<kFloat>(&offset_part(stage, i), parts + 4 * i, valid);
+        }
       }
     }
   }
@@ -196,7 +225,6 @@ class Mover {
 #pragma unroll 1
       for (int step = thread / 32; step < kChunk / 16; step += kMoverWarps) {
         write_scores(shared.scores[chunk & 1], stage, step);
-        if constexpr (kCentres) write_centre(shared.scores[chunk & 1], stage, step);
       }
     }
 #endif
@@ -204,36 +232,29 @@ class Mover {
 
   // -(grad_out . out), for this pass and for dk.
   DEVICE void find_offsets(Stage& stage, unsigned first) const {
-    float sums[InnerPieces::kRowPasses] = {};
-    if constexpr (kNormalize) {
-      InnerPieces::each(thread, [&](int i, unsigned row, unsigned column) {
-        const unsigned place = InnerTile::offset(row, column);
-        const auto grad_out = at<Piece<kInnerVector>>(stage.inner[kA] + place);
-        const auto out = at<Piece<kInnerVector>>(stage.inner[kForwardOut] + place);
-        const auto low = at<Piece<kInnerVector>>(stage.inner[kForwardLow] + place);
-#pragma unroll
-        for (int j = 0; j < kInnerVector; ++j) {
-          const float whole = kPrecise ? out.restored(j, low) : out[j];
-          sums[i / InnerPieces::kColumnPasses] -= grad_out[j] * whole;
-        }
-      });
-    }
-#pragma unroll
-    for (int i = 0; i < InnerPieces::kRowPasses; ++i) {
-      sums[i] = sum_over_lanes<InnerPieces::kLanes>(sums[i]);
-    }
-    InnerPieces::each(thread, [&](int i, unsigned row, unsigned column) {
-      if (i % InnerPieces::kColumnPasses || column) return;
-      const float offset = stage.offset[row] = sums[i / InnerPieces::kColumnPasses];
+    const auto write = [&](unsigned row, float offset) {
+      stage.offset[row] = offset;
       if (work.first_column == 0 && first + row < work.end) {
         at<float>(output_side(args.offset, first + row, 0)) = offset;
       }
-    });
+    };
+    if constexpr (!kRepairs) {
+      InnerPieces::sum_rows(thread, [&](int, unsigned row, unsigned column) {
+        const unsigned place = InnerTile::offset(row, column);
+        const auto grad_out = at<Piece<kInnerVector>>(stage.inner[kA] + place);
+        const auto out = at<Piece<kInnerVector>>(stage.inner[kForwardOut] + place);
+        return kNormalize ? minus_dot<kInnerVector>(grad_out, out) : 0.f;
+      }, write);
+    } else if (thread < kChunk) {
+      float whole = 0.f;
+      for (int i = 0; i < args.offset_parts.width; ++i) whole += offset_part(stage, i);
+      write(thread, whole);
+    }
   }
 
   DEVICE void prefetch_for_store(int chunk) {
     if constexpr (kReversed) prefetch_mask(chunk);
-    if constexpr (kMapsOuter) {
+    if constexpr (kHasGate) {
       OuterPieces::each(thread, [&](int i, unsigned row, unsigned column) {
         const unsigned position = work.first_position(chunk) + row;
         const char* source = output_side(operands.gate, position, work.first_column + column);
@@ -270,6 +291,20 @@ class Mover {
     return denominator == 0.f ? 0.f : __fdividef(1.f, denominator);
   }
 
+  // This block's columns of -(grad_out . out), with the output still in float32.
+  DEVICE void store_offset_parts(int chunk) const {
+    const Partials& partials = shared.partials[chunk & 1];
+    OuterPieces::sum_rows(thread, [&](int i, unsigned row, unsigned column) {
+      float values[kOuterVector];
+      sum_partials(values, partials, row, column);
+      return minus_dot<kOuterVector>(gates[i], values);
+    }, [&](unsigned row, float sum) {
+      const unsigned position = work.first_position(chunk) + row;
+      char* part = output_side(args.offset_parts, position, 0) + work.first_column / kBlockOuter * 4;
+      if (position < work.end) at<float>(part) = sum * inverse_denominator(partials, row);
+    });
+  }
+
   DEVICE void store(int chunk) const {
     const Partials& partials = shared.partials[chunk & 1];
     const unsigned long long kept = kReversed ? kept_rows() : ~0ull;
@@ -285,12 +320,7 @@ class Mover {
       }
       const bool valid = work.has_output(position) && has_column(column);
       char* target = output_side(operands.result, position, work.first_column + column);
-      const auto rounded = Piece<kOuterVector>::from(values);
-      if (valid) at<Piece<kOuterVector>>(target) = rounded;
-      if constexpr (kPass == Pass::forward && kPrecise) {
-        target = output_side(args.out_low, position, work.first_column + column);
-        if (valid) at<Piece<kOuterVector>>(target) = rounded.lost_from(values);
-      }
+      if (valid) at<Piece<kOuterVector>>(target) = Piece<kOuterVector>::from(values);
       if (kPass == Pass::forward && valid && work.first_column + column == 0 && args.weight.data) {
         at<float>(output_side(args.weight, position, 0)) = weight;
       }

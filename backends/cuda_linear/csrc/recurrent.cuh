@@ -25,6 +25,7 @@ class Multiplier {
     }
   }
 
+  template <bool kExact>  // it always is
   DEVICE void run(const Stage& stage, const Scores&, Partials& partials) {
     float added[kEntries] = {};
 #pragma unroll 2

@@ -13,9 +13,10 @@
 // Rows of a and b have kInner elements, rows of c and out have kOuter.
 //
 // When the values have a mean, the offset cancels nearly all of a . b: what is left of dq is about
-// sqrt(length) times smaller than either. So with kPrecise nothing that enters that difference is
-// simply rounded to 16 bits. The forward pass saves what its output lost. It and dk read the state
-// as a rounded part and a remainder, and dq takes the mean out of the state before it rounds it.
+// sqrt(length) times smaller than either, and 16 bits of the output and the state are too few. So
+// with kRepairable a second round of launches (kRepairs) follows dq. Where cancellation.cuh finds
+// the need, the forward pass runs again for exact offsets, and then dq. They, and dk after them,
+// read the state in several parts. Elsewhere the round's blocks return at once.
 //
 // A block's multiplier warps hold the state in registers, while its mover warps feed them through
 // shared memory. With kSumsOnly the kernel only totals its segment, so that a later launch can

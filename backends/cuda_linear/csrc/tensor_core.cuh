@@ -36,20 +36,18 @@ class Multiplier {
         for (int m = 0; m < kTiles; ++m) {
           state.vector_entry<kWrite>(offset_sum[m][i], first + 16 * m + i / 2 * 8 + column,
                                      warp.inner == 0 && (!kWrite || group == 0));
-          if (kCentres && i % 2 == 0) {
-            state.vector_entry<kWrite>(row_sum[m][i / 2], first + 16 * m + row, !kWrite);
-          }
         }
       }
     }
   }
 
+  template <bool kExact>
   DEVICE void run(const Stage& stage, const Scores& scores, Partials& partials) {
     // Overlapping steps would spill a large tile's extra products.
-    constexpr bool kCrowded = kPrecise && kPass != Pass::dv && kSlices * kTiles >= 8;
+    constexpr bool kCrowded = kExact && !kSumsOnly && kSlices * kTiles >= 8;
     constexpr int kAtOnce = kCrowded ? 1 : kChunk / 16;
 #pragma unroll kAtOnce
-    for (int row = 0; row < kChunk; row += 16) step(stage, scores, partials, row);
+    for (int row = 0; row < kChunk; row += 16) step<kExact>(stage, scores, partials, row);
   }
 
  private:
@@ -64,7 +62,6 @@ class Multiplier {
   // the second eight of sixteen entries.
   float key_sum[kOwnSlices][4] = {};  // forward: the sum of b
   float offset_sum[kTiles][4] = {};   // dq and dk: the sum of c, for dk times the offsets
-  float row_sum[kTiles][2] = {};      // kCentres: the sum of c again, for this lane's matrix rows
 
   // What one step adds up for its sixteen rows.
   struct Sums {
@@ -91,20 +88,17 @@ class Multiplier {
 
   static DEVICE unsigned ones_if(bool condition) { return condition ? pack_pair(1.f, 1.f) : 0; }
 
+  template <bool kExact>
   DEVICE void step(const Stage& stage, const Scores& scores, Partials& partials, int first_row) {
     const Columns c = load_columns(stage, first_row);
     Sums sums = {};
-    const float* centre = scores.centred + Scores::centre(first_row / 16);
-    const float* offsets =
-        kCentres ? scores.centred + Scores::offsets(first_row / 16) : stage.offset + first_row;
-    if constexpr (kOuterIsFeatures) apply_offsets(sums, c, offsets);
+    if constexpr (kOuterIsFeatures) apply_offsets<kExact>(sums, c, stage.offset + first_row);
     if constexpr (!kSumsOnly) add_own_rows(sums, c, scores, first_row);
 #pragma unroll
     for (int k = 0; k < kSlices; ++k) {
-      if constexpr (!kSumsOnly) read_slice(sums, stage, centre, first_row, k);
-      update_slice(c, stage, first_row, k);
+      if constexpr (!kSumsOnly) read_slice<kExact>(sums, stage, first_row, k);
+      update_slice<kExact>(c, stage, first_row, k);
     }
-    if constexpr (kCentres) update_row_sum(c);
     if constexpr (!kSumsOnly) write(sums, stage, partials, first_row);
   }
 
@@ -128,6 +122,7 @@ class Multiplier {
   }
 
   // The denominator's share of dq and dk, from the rows before this step.
+  template <bool kExact>
   DEVICE void apply_offsets(Sums& sums, const Columns& c, const float* offsets) {
     const bool owned = warp.inner == 0;
     if constexpr (!kSumsOnly) {
@@ -143,49 +138,30 @@ class Multiplier {
     if constexpr (!kReversed) {
       const unsigned ones = ones_if(owned);
 #pragma unroll
-      for (int m = 0; m < kTiles; ++m) add_rows(offset_sum[m], ones, c.right[m]);
+      for (int m = 0; m < kTiles; ++m) add_rows<kExact>(offset_sum[m], ones, c.right[m]);
     } else {
-      const Two low = owned ? at<Two>(offsets + pair) : Two{};
-      const Two high = owned ? at<Two>(offsets + 8 + pair) : Two{};
-      add_to_offset_sum(Wide::round(low.low, low.high), Wide::round(high.low, high.high), c);
-      if constexpr (kPrecise) {
-        add_to_offset_sum(Wide::remainder(low.low, low.high), Wide::remainder(high.low, high.high),
-                          c);
+      Two first = owned ? at<Two>(offsets + pair) : Two{};
+      Two second = owned ? at<Two>(offsets + 8 + pair) : Two{};
+#pragma unroll
+      for (int part = 0; part < 1 + kExact; ++part) {
+        const Wide low = Wide::take(first.low, first.high), zero = {};
+        const Wide high = Wide::take(second.low, second.high);
+        const Wide left[2][4] = {{low, zero, high, zero}, {zero, low, zero, high}};
+#pragma unroll
+        for (int n = 0; n < 2 * kTiles; ++n) {
+          // The c that the matrix takes, rounded alike, or the two would not cancel.
+          const Wide* weighted = c.weighted[n / 2] + n % 2;
+          mma(offset_sum[n / 2], left[n % 2], weighted[0], weighted[2]);
+        }
       }
     }
   }
 
-  // offset_sum += sixteen factors x c. It is the c that the matrix takes, rounded alike, or the
-  // two would not cancel.
-  DEVICE void add_to_offset_sum(Wide low, Wide high, const Columns& c) {
-    const Wide zero = {}, left[2][4] = {{low, zero, high, zero}, {zero, low, zero, high}};
-#pragma unroll
-    for (int n = 0; n < 2 * kTiles; ++n) {
-      const Wide* weighted = c.weighted[n / 2] + n % 2;
-      mma(offset_sum[n / 2], left[n % 2], weighted[0], weighted[2]);
-    }
-  }
-
-  // For the sums over keys, whose errors dq magnifies.
-  static DEVICE void add_product(float (&sum)[4], const unsigned (&a)[4], unsigned b0,
-                                 unsigned b1) {
-    kPrecise ? mma_apart(sum, a, b0, b1) : mma(sum, a, b0, b1);
-  }
-
   // One of the state's vectors += ones x sixteen rows
+  template <bool kExact>
   static DEVICE void add_rows(float (&sum)[4], unsigned ones, const unsigned (&rows)[4]) {
-    add_product(sum, {ones, 0u, ones, 0u}, rows[0], rows[1]);
-    add_product(sum, {0u, ones, 0u, ones}, rows[2], rows[3]);
-  }
-
-  DEVICE void update_row_sum(const Columns& c) {
-#pragma unroll
-    for (int m = 0; m < kTiles; ++m) {
-      float added[4] = {};
-      mma(added, c.left[m], ones_if(true), ones_if(true));
-      row_sum[m][0] += added[0];
-      row_sum[m][1] += added[2];
-    }
+    add_product<kExact>(sum, {ones, 0u, ones, 0u}, rows[0], rows[1]);
+    add_product<kExact>(sum, {0u, ones, 0u, ones}, rows[2], rows[3]);
   }
 
   // sum += left x the n-th eight columns of c
@@ -195,8 +171,10 @@ class Multiplier {
   }
 
   // out += a x state
-  DEVICE void read_slice(Sums& sums, const Stage& stage, const float* centre, int first_row,
-                         int k) const {
+  template <bool kExact>
+  DEVICE void read_slice(Sums& sums, const Stage& stage, int first_row, int k) const {
+    // dk's cancellation does not grow with the length, so it needs fewer bits.
+    constexpr int kParts = !kExact ? 1 : Wide::kTf32 || kReversed ? 2 : 3;
     unsigned a[4];
     load_matrices(a, down<InnerTile>(stage.inner[kA], first_row, slice_start(k)));
     const Wide wide[4] = {Wide::from(a[0]), Wide::from(a[1]), Wide::from(a[2]), Wide::from(a[3])};
@@ -204,33 +182,16 @@ class Multiplier {
     for (int n = 0; n < 2 * kTiles; ++n) {
       const float* low = matrix[n / 2][2 * k] + n % 2 * 2;
       const float* high = matrix[n / 2][2 * k + 1] + n % 2 * 2;
-      if constexpr (kCentres) {
-        const auto centred = [&](const float* two, int column) {
-          const Two mean = at<Two>(centre + slice_start(k) + column + pair);
-          const float count = row_sum[n / 2][n % 2];
-          return Wide::round(two[0] - count * mean.low, two[1] - count * mean.high);
-        };
-        mma(sums.out[n], wide, centred(low, 0), centred(high, 8));
-      } else {
-        times_state(sums.out[n], wide, low, high);
-      }
+      add_in_parts<kParts>(sums.out[n], wide, low, high);
     }
     if (kDivides && k < kOwnSlices) {
       const float* sum = key_sum[k % kOwnSlices];
-      times_state(sums.denominator, wide, sum, sum + 2);
-    }
-  }
-
-  // sum += a x eight columns of the state, of which a lane holds two pairs
-  static DEVICE void times_state(float (&sum)[4], const Wide (&a)[4], const float* low,
-                                 const float* high) {
-    mma(sum, a, Wide::round(low[0], low[1]), Wide::round(high[0], high[1]));
-    if constexpr (kPrecise && kPass != Pass::dv) {
-      mma(sum, a, Wide::remainder(low[0], low[1]), Wide::remainder(high[0], high[1]));
+      add_in_parts<kParts>(sums.denominator, wide, sum, sum + 2);
     }
   }
 
   // state' += c' x b
+  template <bool kExact>
   DEVICE void update_slice(const Columns& c, const Stage& stage, int first_row, int k) {
     unsigned b[4];
     load_matrices_transposed(b, down<InnerTile>(stage.inner[kB], first_row, slice_start(k)));
@@ -242,12 +203,12 @@ class Multiplier {
         if constexpr (kReversed) {
           mma(sum, c.weighted[m], Wide::from(b[2 * n]), Wide::from(b[2 * n + 1]));
         } else {
-          add_product(sum, c.left[m], b[2 * n], b[2 * n + 1]);
+          add_product<kExact>(sum, c.left[m], b[2 * n], b[2 * n + 1]);
         }
       }
     }
     if (kPass == Pass::forward && k < kOwnSlices) {
-      add_rows(key_sum[k % kOwnSlices], ones_if(owns_slice(k)), b);
+      add_rows<kExact>(key_sum[k % kOwnSlices], ones_if(owns_slice(k)), b);
     }
   }
 

@@ -120,6 +120,7 @@ bool launch(void (*kernel)(Arguments), int blocks, int block_threads, const void
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __fdividef(float a, float b) { return a / b; }

@@ -18,8 +18,8 @@ extern "C" bool launch(int blocks, int threads, const void* argument, int size) 
 """
 
 
-# Twelve `Rows`, five pointers and the sizes; one pointer and the sizes.
-ARGUMENT_BYTES = {"scan": 12 * 32 + 5 * 8 + scan.SIZES.size, "prefix": 8 + scan.PREFIX_SIZES.size}
+# Thirteen `Rows`, five pointers and the sizes; one pointer and the sizes.
+ARGUMENT_BYTES = {"scan": 13 * 32 + 5 * 8 + scan.SIZES.size, "prefix": 8 + scan.PREFIX_SIZES.size}
 
 
 class Emulator:

@@ -139,11 +139,10 @@ def test_peak_memory_with_backward(length, group):
     tensors, options = Case(BF16, 1024, 64, 64, heads=2, group=group).arguments("cuda")
     forward_and_backward(tensors, options)
     leaves = [x.repeat(1, 1, length // 1024, 1).requires_grad_() for x in tensors]
-    d_output = torch.randn_like(leaves[0])
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     output = attention(*leaves, **options)
-    output.backward(d_output)
+    output.backward(torch.randn_like(output))
     ratio = (torch.cuda.max_memory_allocated() - before) / sum(x.nbytes for x in leaves)
     print(f"peak extra memory is {ratio:.2f} times the inputs")
     assert ratio <= 3
