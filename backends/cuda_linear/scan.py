@@ -32,7 +32,6 @@ PREFIX = Kernel(
 )
 
 _NULL = bytes(8)
-_ROWS = struct.Struct("2qIi")  # after the pointer
 
 Fields = list[bytes | Pointer]
 
@@ -58,7 +57,8 @@ def operands(
 ) -> Operands:
     fields: Fields = []
     for x in (*features, *values, *others):
-        fields += _pointer(x), bytes(_ROWS.size) if x is None else _ROWS.pack(*_byte_strides(x), x.shape[-1])
+        layout = (0, 0, 0, 0) if x is None else (*_byte_strides(x), x.shape[-1])
+        fields += _pointer(x), struct.pack("2qIi", *layout)
     return Operands(fields, Vectors(_vector(features), _vector(values)))
 
 

@@ -52,6 +52,14 @@ struct alignas(kCount * kElementBytes) Piece {
     return pair_element(words[i / 2], i % 2);
   }
 
+  template <typename Other>
+  DEVICE float minus_dot(const Other& other) const {
+    float sum = 0.f;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sum -= (*this)[i] * other[i];
+    return sum;
+  }
+
   static DEVICE Piece from(const float (&values)[kCount]) {
     Piece piece;
 #pragma unroll

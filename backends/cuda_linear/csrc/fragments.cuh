@@ -45,29 +45,23 @@ DEVICE void mma(float (&sum)[4], const Wide (&a)[4], Wide b0, Wide b1) {
   }
 }
 
-// The tensor cores round their sums towards zero, an error that a long sum piles up. With kExact
+// The tensor cores round their sums towards zero, an error that a long sum piles up. With kApart
 // the last addition is left to the ordinary adders.
-template <bool kExact>
+template <bool kApart>
 DEVICE void add_product(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   float product[4] = {};
-  mma(kExact ? product : sum, a, b0, b1);
-#pragma unroll
-  for (int i = 0; i < 4 * kExact; ++i) sum[i] += product[i];
+  mma(kApart ? product : sum, a, b0, b1);
+  for (int i = 0; i < 4 * kApart; ++i) sum[i] += product[i];
 }
 
-// sum += a x b, where a lane holds two pairs of b in float32, and b is rounded in kParts parts.
+// The same where a lane holds two pairs of b in float32, to be rounded in kParts parts.
 template <int kParts>
 DEVICE void add_in_parts(float (&sum)[4], const Wide (&a)[4], const float* low, const float* high) {
   float rest[4] = {low[0], low[1], high[0], high[1]}, product[4] = {};
   const Wide b0 = Wide::take(rest[0], rest[1]), b1 = Wide::take(rest[2], rest[3]);
-  if constexpr (kParts == 1) {
-    mma(sum, a, b0, b1);
-  } else {
-    add_in_parts<kParts - 1>(product, a, rest, rest + 2);
-    mma(product, a, b0, b1);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sum[i] += product[i];
-  }
+  if constexpr (kParts > 1) add_in_parts<kParts - 1>(product, a, rest, rest + 2);
+  mma(kParts > 1 ? product : sum, a, b0, b1);
+  for (int i = 0; i < 4 * (kParts > 1); ++i) sum[i] += product[i];
 }
 
 struct alignas(8) Two { float low, high; };

@@ -65,11 +65,11 @@ struct State {
 
 // One block's share: kBlockOuter columns of one segment of one head.
 struct Work {
-  int batch, head, segment, first_column;
+  int batch, head, segment, column_block, first_column;
   int begin, end, chunks;  // in positions, which count the rows in the order of the scan
 
-  DEVICE Work(const Arguments& args, unsigned index, unsigned column_block) {
-    first_column = column_block * kBlockOuter;
+  DEVICE Work(const Arguments& args, unsigned index, unsigned block)
+      : column_block(block), first_column(block * kBlockOuter) {
     segment = index % args.segments;
     index /= args.segments;
     head = index % args.heads;

@@ -26,14 +26,6 @@ DEVICE void copy(void* target, const void* source, bool valid) {
   }
 }
 
-template <int kCount, typename Other>
-DEVICE float minus_dot(const Piece<kCount>& piece, const Other& other) {
-  float sum = 0.f;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) sum -= piece[i] * other[i];
-  return sum;
-}
-
 // Deals the pieces of a chunk's rows out to the movers, always in the same way.
 template <int kWidth, int kVector>
 struct Pieces {
@@ -124,11 +116,6 @@ class Mover {
     return work.row<kReversed>(args, rows, position, column);
   }
 
-  // The second dq pass keeps them in place of the output, which it does not read.
-  DEVICE float& offset_part(Stage& stage, int part) const {
-    return at<float>(stage.inner[kForwardOut] + 4 * (part * kChunk + thread));
-  }
-
   DEVICE void load(int chunk) const {
     Stage& stage = stage_of(chunk);
     const unsigned first = work.first_position(chunk);
@@ -160,11 +147,6 @@ class Mover {
       copy<kFloat>(&stage.weight[thread], work.row<true>(args, args.weight, position), valid);
       if constexpr (kPass == Pass::dk) {
         copy<kFloat>(&stage.offset[thread], work.row<true>(args, args.offset, position), valid);
-      } else if constexpr (kRepairs) {
-        const char* parts = output_side(args.offset_parts, position, 0);
-        for (int i = 0; i < args.offset_parts.width; ++i) {
-          copy<kFloat>(&offset_part(stage, i), parts + 4 * i, valid);
-        }
       }
     }
   }
@@ -232,24 +214,22 @@ class Mover {
 
   // -(grad_out . out), for this pass and for dk.
   DEVICE void find_offsets(Stage& stage, unsigned first) const {
-    const auto write = [&](unsigned row, float offset) {
+    InnerPieces::sum_rows(thread, [&](int, unsigned row, unsigned column) {
+      if constexpr (kRepairs) {  // a row has at least as many pieces as parts
+        const unsigned part = column / kInnerVector;
+        const bool valid = first + row < work.end && part < args.offset_parts.width;
+        return valid ? at<float>(output_side(args.offset_parts, first + row, 0) + 4 * part) : 0.f;
+      }
+      const unsigned place = InnerTile::offset(row, column);
+      const auto grad_out = at<Piece<kInnerVector>>(stage.inner[kA] + place);
+      const auto out = at<Piece<kInnerVector>>(stage.inner[kForwardOut] + place);
+      return kNormalize ? grad_out.minus_dot(out) : 0.f;
+    }, [&](unsigned row, float offset) {
       stage.offset[row] = offset;
       if (work.first_column == 0 && first + row < work.end) {
         at<float>(output_side(args.offset, first + row, 0)) = offset;
       }
-    };
-    if constexpr (!kRepairs) {
-      InnerPieces::sum_rows(thread, [&](int, unsigned row, unsigned column) {
-        const unsigned place = InnerTile::offset(row, column);
-        const auto grad_out = at<Piece<kInnerVector>>(stage.inner[kA] + place);
-        const auto out = at<Piece<kInnerVector>>(stage.inner[kForwardOut] + place);
-        return kNormalize ? minus_dot<kInnerVector>(grad_out, out) : 0.f;
-      }, write);
-    } else if (thread < kChunk) {
-      float whole = 0.f;
-      for (int i = 0; i < args.offset_parts.width; ++i) whole += offset_part(stage, i);
-      write(thread, whole);
-    }
+    });
   }
 
   DEVICE void prefetch_for_store(int chunk) {
@@ -297,10 +277,10 @@ class Mover {
     OuterPieces::sum_rows(thread, [&](int i, unsigned row, unsigned column) {
       float values[kOuterVector];
       sum_partials(values, partials, row, column);
-      return minus_dot<kOuterVector>(gates[i], values);
+      return gates[i].minus_dot(values);
     }, [&](unsigned row, float sum) {
       const unsigned position = work.first_position(chunk) + row;
-      char* part = output_side(args.offset_parts, position, 0) + work.first_column / kBlockOuter * 4;
+      char* part = output_side(args.offset_parts, position, 0) + 4 * work.column_block;
       if (position < work.end) at<float>(part) = sum * inverse_denominator(partials, row);
     });
   }

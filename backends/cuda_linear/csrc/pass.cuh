@@ -12,19 +12,18 @@
 
 template <bool kExact>
 DEVICE void multiply(const Arguments& args, const Work& work, Shared& shared, int warp) {
-  Multiplier multiplier{Warp(warp)};
+  Multiplier<kExact> multiplier{Warp(warp)};
   const State before = work.state_before(args);
-  if (before.matrix) multiplier.transfer<false>(before, work.first_column);
+  if (before.matrix) multiplier.template transfer<false>(before, work.first_column);
   barrier<0, kThreads>();
 #pragma unroll 1
   for (unsigned chunk = 0, stage = 0; chunk < work.chunks; ++chunk) {
-    const unsigned turn = chunk % 2;
-    multiplier.run<kExact>(shared.stages[stage], shared.scores[turn], shared.partials[turn]);
+    multiplier.run(shared.stages[stage], shared.scores[chunk % 2], shared.partials[chunk % 2]);
     stage = stage == kStages - 1 ? 0 : stage + 1;
     barrier<0, kThreads>();
   }
   const State after = work.state_after(args);
-  if (after.matrix) multiplier.transfer<true>(after, work.first_column);
+  if (after.matrix) multiplier.template transfer<true>(after, work.first_column);
 }
 
 DEVICE void run(const Arguments& args, unsigned segment_index, unsigned column_block) {
@@ -33,9 +32,7 @@ DEVICE void run(const Arguments& args, unsigned segment_index, unsigned column_b
   if (warp >= kThreads / 32) return;  // the launch's other pass needs more warps
   Shared& shared = at<Shared>(shared_memory());
   const Work work(args, segment_index, column_block);
-  if constexpr (kRepairs) {
-    if (!needs_repair(args, work, segment_index, warp)) return;
-  }
+  if (kRepairs && !needs_repair(args, work, segment_index, warp)) return;
   if constexpr (kBlockInner > kInner) {  // nothing else writes the columns past kInner
     for (int i = 16 * threadIdx.x; i < sizeof(shared.stages); i += 16 * kThreads) {
       at<Piece<16 / kElementBytes>>(shared_memory() + i) = {};

@@ -1,6 +1,7 @@
 // The multiplier for float32, for sm75 and for a few tokens: the recurrence itself, one row at a
 // time, in float32. A lane keeps whole columns of its warp's tile of the state.
 
+template <bool kExact>  // it always is
 class Multiplier {
  public:
   DEVICE explicit Multiplier(const Warp& warp) : warp(warp) {}
@@ -25,7 +26,6 @@ class Multiplier {
     }
   }
 
-  template <bool kExact>  // it always is
   DEVICE void run(const Stage& stage, const Scores&, Partials& partials) {
     float added[kEntries] = {};
 #pragma unroll 2

@@ -5,6 +5,7 @@
 // through memory. Warps that share columns each take a slice of `inner`, and the movers add up
 // their outputs. Within a fragment, a lane holds row `group` and column `pair`.
 
+template <bool kExact>  // see is_exact
 class Multiplier {
  public:
   DEVICE explicit Multiplier(const Warp& warp)
@@ -41,13 +42,10 @@ class Multiplier {
     }
   }
 
-  template <bool kExact>
   DEVICE void run(const Stage& stage, const Scores& scores, Partials& partials) {
-    // Overlapping steps would spill a large tile's extra products.
-    constexpr bool kCrowded = kExact && !kSumsOnly && kSlices * kTiles >= 8;
-    constexpr int kAtOnce = kCrowded ? 1 : kChunk / 16;
+    constexpr int kAtOnce = kExact && !kSumsOnly ? 1 : kChunk / 16;  // more would spill
 #pragma unroll kAtOnce
-    for (int row = 0; row < kChunk; row += 16) step<kExact>(stage, scores, partials, row);
+    for (int row = 0; row < kChunk; row += 16) step(stage, scores, partials, row);
   }
 
  private:
@@ -88,16 +86,15 @@ class Multiplier {
 
   static DEVICE unsigned ones_if(bool condition) { return condition ? pack_pair(1.f, 1.f) : 0; }
 
-  template <bool kExact>
   DEVICE void step(const Stage& stage, const Scores& scores, Partials& partials, int first_row) {
     const Columns c = load_columns(stage, first_row);
     Sums sums = {};
-    if constexpr (kOuterIsFeatures) apply_offsets<kExact>(sums, c, stage.offset + first_row);
+    if constexpr (kOuterIsFeatures) apply_offsets(sums, c, stage, first_row);
     if constexpr (!kSumsOnly) add_own_rows(sums, c, scores, first_row);
 #pragma unroll
     for (int k = 0; k < kSlices; ++k) {
-      if constexpr (!kSumsOnly) read_slice<kExact>(sums, stage, first_row, k);
-      update_slice<kExact>(c, stage, first_row, k);
+      if constexpr (!kSumsOnly) read_slice(sums, stage, first_row, k);
+      update_slice(c, stage, first_row, k);
     }
     if constexpr (!kSumsOnly) write(sums, stage, partials, first_row);
   }
@@ -108,7 +105,7 @@ class Multiplier {
     for (int m = 0; m < kTiles; ++m) {
       const int column = warp.outer * kWarpOuter + 16 * m;
       load_matrices_transposed(c.left[m], across<OuterTile>(stage.c, first_row, column));
-      if constexpr (!kSumsOnly) {
+      if constexpr (!kSumsOnly || kOuterIsFeatures) {
         load_matrices_transposed(c.right[m], down<OuterTile>(stage.c, first_row, column));
       }
 #pragma unroll
@@ -122,9 +119,9 @@ class Multiplier {
   }
 
   // The denominator's share of dq and dk, from the rows before this step.
-  template <bool kExact>
-  DEVICE void apply_offsets(Sums& sums, const Columns& c, const float* offsets) {
+  DEVICE void apply_offsets(Sums& sums, const Columns& c, const Stage& stage, int first_row) {
     const bool owned = warp.inner == 0;
+    const float* offsets = stage.offset + first_row;
     if constexpr (!kSumsOnly) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -136,12 +133,16 @@ class Multiplier {
       }
     }
     if constexpr (!kReversed) {
-      const unsigned ones = ones_if(owned);
 #pragma unroll
-      for (int m = 0; m < kTiles; ++m) add_rows<kExact>(offset_sum[m], ones, c.right[m]);
+      for (int m = 0; m < kTiles; ++m) add_rows(offset_sum[m], owned, c.right[m]);
     } else {
-      Two first = owned ? at<Two>(offsets + pair) : Two{};
-      Two second = owned ? at<Two>(offsets + 8 + pair) : Two{};
+      // To cancel exactly, the weights must come with the c that the matrix takes, rounded alike.
+      const auto factors = [&](int row) {
+        const Two offset = at<Two>(offsets + row);
+        const Two weight = kExact ? Two{1.f, 1.f} : at<Two>(stage.weight + first_row + row);
+        return owned ? Two{offset.low * weight.low, offset.high * weight.high} : Two{};
+      };
+      Two first = factors(pair), second = factors(8 + pair);
 #pragma unroll
       for (int part = 0; part < 1 + kExact; ++part) {
         const Wide low = Wide::take(first.low, first.high), zero = {};
@@ -149,17 +150,17 @@ class Multiplier {
         const Wide left[2][4] = {{low, zero, high, zero}, {zero, low, zero, high}};
 #pragma unroll
         for (int n = 0; n < 2 * kTiles; ++n) {
-          // The c that the matrix takes, rounded alike, or the two would not cancel.
           const Wide* weighted = c.weighted[n / 2] + n % 2;
-          mma(offset_sum[n / 2], left[n % 2], weighted[0], weighted[2]);
+          if constexpr (kExact) mma(offset_sum[n / 2], left[n % 2], weighted[0], weighted[2]);
+          else times_columns(offset_sum[n / 2], left[n % 2], c, n);
         }
       }
     }
   }
 
   // One of the state's vectors += ones x sixteen rows
-  template <bool kExact>
-  static DEVICE void add_rows(float (&sum)[4], unsigned ones, const unsigned (&rows)[4]) {
+  static DEVICE void add_rows(float (&sum)[4], bool owned, const unsigned (&rows)[4]) {
+    const unsigned ones = ones_if(owned);
     add_product<kExact>(sum, {ones, 0u, ones, 0u}, rows[0], rows[1]);
     add_product<kExact>(sum, {0u, ones, 0u, ones}, rows[2], rows[3]);
   }
@@ -171,7 +172,6 @@ class Multiplier {
   }
 
   // out += a x state
-  template <bool kExact>
   DEVICE void read_slice(Sums& sums, const Stage& stage, int first_row, int k) const {
     // dk's cancellation does not grow with the length, so it needs fewer bits.
     constexpr int kParts = !kExact ? 1 : Wide::kTf32 || kReversed ? 2 : 3;
@@ -191,7 +191,6 @@ class Multiplier {
   }
 
   // state' += c' x b
-  template <bool kExact>
   DEVICE void update_slice(const Columns& c, const Stage& stage, int first_row, int k) {
     unsigned b[4];
     load_matrices_transposed(b, down<InnerTile>(stage.inner[kB], first_row, slice_start(k)));
@@ -208,7 +207,7 @@ class Multiplier {
       }
     }
     if (kPass == Pass::forward && k < kOwnSlices) {
-      add_rows<kExact>(key_sum[k % kOwnSlices], ones_if(owns_slice(k)), b);
+      add_rows(key_sum[k % kOwnSlices], owns_slice(k), b);
     }
   }
 

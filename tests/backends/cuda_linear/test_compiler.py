@@ -25,7 +25,7 @@ def test_compiles_for_every_architecture(sm):
     odd = linear_call(torch.float32, 266, 31)
     kernels = [
         scan.kernel(usual, plan.forward_plan(usual, machine).scan, Vectors(8, 8)),
-        scan.kernel(usual, plan.backward_plans(usual, machine)[0].scan, Vectors(8, 8)),
+        scan.kernel(usual, plan.forward_plan(usual, machine).scan, Vectors(8, 8), repairs=True),
         scan.kernel(usual, plan.backward_plans(usual, machine)[1].sums, Vectors(8, 8)),
         scan.kernel(widest, plan.backward_plans(widest, machine)[1].scan, Vectors(8, 8)),
         scan.kernel(odd, plan.backward_plans(odd, machine)[0].scan, Vectors(2, 1)),

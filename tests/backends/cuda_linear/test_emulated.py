@@ -11,10 +11,12 @@ import attn_dispatch as ad
 from attn_dispatch import torch_private
 from attn_dispatch.backends import cuda_linear
 from attn_dispatch.backends._runtime import driver, nvrtc
+from attn_dispatch.backends.cuda_linear import scan
 from attn_dispatch.contract.machine import imagined
 from tests.backends import linear_cases
 from tests.backends.cuda_linear.emulator import Emulator
 from tests.backends.linear_cases import Case
+from tests.oracle import formula
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -72,6 +74,46 @@ def test_matches_the_formula(attention_on, sm, case):
 )
 def test_values_with_a_mean(attention_on, sm, case, mean, earlier):
     linear_cases.check_values_with_a_mean(attention_on(sm), case, mean, earlier)
+
+
+SPLIT = Case(FP16, 800, 24, 40, batch=2, group=2, padded=True)
+TOKENS = torch.arange(SPLIT.length)[:, None]
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [TOKENS / 8, 64 * (TOKENS > 700), 64 * (torch.arange(40) == 37), 32 * (TOKENS / 60).sin()],
+    ids=["drifts", "comes late", "in one feature", "swings"],
+)
+def test_values_with_a_mean_that_varies(attention_on, mean):
+    linear_cases.check_values_with_a_mean(attention_on(90), SPLIT, mean, 0)
+
+
+def test_values_with_a_mean_and_a_loss_on_one_token_of_one_head(attention_on):
+    tensors, options = SPLIT.arguments()
+    tensors[2] += 16
+    attention, exact = (
+        lambda *tensors, function=function, **options: function(*tensors, **options)[1, 1, 611]
+        for function in (attention_on(90), formula)
+    )
+    errors = linear_cases.gradient_errors(attention, exact, tensors, options)
+    assert all(error < torch.finfo(FP16).eps for error in errors), errors
+
+
+@pytest.mark.parametrize(("mean", "earlier"), [(0, 0), (0, 10**9), (1, 0)])
+def test_only_values_with_a_mean_are_repaired(attention_on, monkeypatch, mean, earlier):
+    tensors, options = Case(BF16, 150, 64, 64, None, batch=2, heads=2, layout="bshd").arguments()
+    tensors[2] += mean
+    state = ad.LinearState(earlier**0.5 * torch.randn(2, 2, 64, 64), torch.ones(2, 2, 64) * earlier)
+    options["linear"] = ad.Linear(None, state=state)
+    query, seed = tensors[0].requires_grad_(), torch.randn_like(tensors[2])
+
+    def dq():
+        return torch.autograd.grad(attention_on(90)(*tensors, **options), query, seed)[0]
+
+    usual, run = dq(), scan.Scan.run
+    monkeypatch.setattr(scan.Scan, "run", lambda x, *a, **k: None if x.repairs else run(x, *a, **k))
+    assert torch.equal(usual, dq()) == (mean == 0)
 
 
 def test_values_with_a_mean_when_compiled(attention_on):
