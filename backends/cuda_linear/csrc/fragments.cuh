@@ -51,6 +51,7 @@ template <bool kApart>
 DEVICE void add_product(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   float product[4] = {};
   mma(kApart ? product : sum, a, b0, b1);
+#pragma unroll
   for (int i = 0; i < 4 * kApart; ++i) sum[i] += product[i];
 }
 
@@ -61,6 +62,7 @@ DEVICE void add_in_parts(float (&sum)[4], const Wide (&a)[4], const float* low, 
   const Wide b0 = Wide::take(rest[0], rest[1]), b1 = Wide::take(rest[2], rest[3]);
   if constexpr (kParts > 1) add_in_parts<kParts - 1>(product, a, rest, rest + 2);
   mma(kParts > 1 ? product : sum, a, b0, b1);
+#pragma unroll
   for (int i = 0; i < 4 * (kParts > 1); ++i) sum[i] += product[i];
 }
 

@@ -134,7 +134,7 @@ class Multiplier {
     }
     if constexpr (!kReversed) {
 #pragma unroll
-      for (int m = 0; m < kTiles; ++m) add_rows(offset_sum[m], owned, c.right[m]);
+      for (int m = 0; m < kTiles; ++m) add_rows(offset_sum[m], ones_if(owned), c.right[m]);
     } else {
       // To cancel exactly, the weights must come with the c that the matrix takes, rounded alike.
       const auto factors = [&](int row) {
@@ -159,8 +159,7 @@ class Multiplier {
   }
 
   // One of the state's vectors += ones x sixteen rows
-  static DEVICE void add_rows(float (&sum)[4], bool owned, const unsigned (&rows)[4]) {
-    const unsigned ones = ones_if(owned);
+  static DEVICE void add_rows(float (&sum)[4], unsigned ones, const unsigned (&rows)[4]) {
     add_product<kExact>(sum, {ones, 0u, ones, 0u}, rows[0], rows[1]);
     add_product<kExact>(sum, {0u, ones, 0u, ones}, rows[2], rows[3]);
   }
@@ -207,7 +206,7 @@ class Multiplier {
       }
     }
     if (kPass == Pass::forward && k < kOwnSlices) {
-      add_rows(key_sum[k % kOwnSlices], owns_slice(k), b);
+      add_rows(key_sum[k % kOwnSlices], ones_if(owns_slice(k)), b);
     }
   }
 

@@ -69,6 +69,7 @@ def test_matches_the_formula(attention_on, sm, case):
         (90, Case(BF16, 150, 64, 64, None, batch=2, heads=2, layout="bshd")),
         (90, Case(FP16, 800, 24, 40, batch=2, group=2, padded=True)),
         (86, Case(BF16, 50, 266, 72, shifted=True)),
+        (75, Case(FP16, 530, 31, 70, group=3, padded=True)),
     ],
     ids=str,
 )
