@@ -132,12 +132,13 @@ class Multiplier {
         }
       }
     }
-    if constexpr (!kReversed) {
+    if constexpr (!kReversed && kExact) {
 #pragma unroll
       for (int m = 0; m < kTiles; ++m) add_rows(offset_sum[m], ones_if(owned), c.right[m]);
     } else {
       // To cancel exactly, the weights must come with the c that the matrix takes, rounded alike.
       const auto factors = [&](int row) {
+        if constexpr (!kReversed) return owned ? Two{1.f, 1.f} : Two{};
         const Two offset = at<Two>(offsets + row);
         const Two weight = kExact ? Two{1.f, 1.f} : at<Two>(stage.weight + first_row + row);
         return owned ? Two{offset.low * weight.low, offset.high * weight.high} : Two{};
