@@ -49,6 +49,20 @@ struct Pieces {
       }
     }
   }
+
+  // Calls write(row, the sum of term(index, row, column) over the row's pieces), once for a row.
+  template <typename Term, typename Write>
+  static DEVICE void sum_rows(unsigned thread, Term term, Write write) {
+    float sums[kRowPasses] = {};
+    each(thread, [&](int i, unsigned row, unsigned column) {
+      sums[i / kColumnPasses] += term(i, row, column);
+    });
+#pragma unroll
+    for (int i = 0; i < kRowPasses; ++i) sums[i] = sum_over_lanes<kLanes>(sums[i]);
+    each(thread, [&](int i, unsigned row, unsigned column) {
+      if (i % kColumnPasses == 0 && column == 0) write(row, sums[i / kColumnPasses]);
+    });
+  }
 };
 using InnerPieces = Pieces<kInner, kInnerVector>;
 using OuterPieces = Pieces<kBlockOuter, kOuterVector>;
@@ -63,7 +77,7 @@ class Mover {
     for (int n = -kStages; n <= work.chunks; ++n) {
       if (exists(n + kStages - 1)) load(n + kStages - 1);
       commit_copies();
-      if (!kSumsOnly && exists(n - 1)) store(n - 1);
+      if (!kSumsOnly && exists(n - 1)) kFindsOffsets ? store_offset_parts(n - 1) : store(n - 1);
       if (!kSumsOnly && exists(n)) prefetch_for_store(n);
       wait_for_copies<kStages - 2>();
       if (exists(n + 1)) prepare(n + 1);
@@ -75,6 +89,7 @@ class Mover {
  private:
   static constexpr bool kMapsInner = kMap != Map::none && !kOuterIsFeatures;
   static constexpr bool kMapsOuter = kMap != Map::none && kOuterIsFeatures;
+  static constexpr bool kHasGate = kMapsOuter || kFindsOffsets;
   static constexpr int kMaskWords = ceil_div(kChunk, 32);
 
   const Arguments& args;
@@ -112,20 +127,16 @@ class Mover {
         copy<kInnerVector>(stage.inner[kA] + place, output_side(operands.a, position, column),
                            work.has_output(position));
       }
-      if constexpr (kPass == Pass::dq && kNormalize) {
+      if constexpr (kPass == Pass::dq && kNormalize && !kRepairs) {
         copy<kInnerVector>(stage.inner[kForwardOut] + place,
                            output_side(args.out, position, column), position < work.end);
-      }
-      if constexpr (kPass == Pass::dq && kPrecise) {
-        copy<kInnerVector>(stage.inner[kForwardLow] + place,
-                           output_side(args.out_low, position, column), position < work.end);
       }
     });
     OuterPieces::each(thread, [&](int, unsigned row, unsigned column) {
       copy<kOuterVector>(stage.c + OuterTile::offset(row, column),
                          summed_side(operands.c, first + row, work.first_column + column),
                          first + row < work.end && has_column(column));
-      if (kMapsOuter && !kSumsOnly && work.has_output(first + row) && has_column(column)) {
+      if (kHasGate && !kSumsOnly && work.has_output(first + row) && has_column(column)) {
         prefetch_to_l2(output_side(operands.gate, first + row, work.first_column + column));
       }
     });
@@ -196,7 +207,6 @@ class Mover {
 #pragma unroll 1
       for (int step = thread / 32; step < kChunk / 16; step += kMoverWarps) {
         write_scores(shared.scores[chunk & 1], stage, step);
-        if constexpr (kCentres) write_centre(shared.scores[chunk & 1], stage, step);
       }
     }
 #endif
@@ -204,27 +214,18 @@ class Mover {
 
   // -(grad_out . out), for this pass and for dk.
   DEVICE void find_offsets(Stage& stage, unsigned first) const {
-    float sums[InnerPieces::kRowPasses] = {};
-    if constexpr (kNormalize) {
-      InnerPieces::each(thread, [&](int i, unsigned row, unsigned column) {
-        const unsigned place = InnerTile::offset(row, column);
-        const auto grad_out = at<Piece<kInnerVector>>(stage.inner[kA] + place);
-        const auto out = at<Piece<kInnerVector>>(stage.inner[kForwardOut] + place);
-        const auto low = at<Piece<kInnerVector>>(stage.inner[kForwardLow] + place);
-#pragma unroll
-        for (int j = 0; j < kInnerVector; ++j) {
-          const float whole = kPrecise ? out.restored(j, low) : out[j];
-          sums[i / InnerPieces::kColumnPasses] -= grad_out[j] * whole;
-        }
-      });
-    }
-#pragma unroll
-    for (int i = 0; i < InnerPieces::kRowPasses; ++i) {
-      sums[i] = sum_over_lanes<InnerPieces::kLanes>(sums[i]);
-    }
-    InnerPieces::each(thread, [&](int i, unsigned row, unsigned column) {
-      if (i % InnerPieces::kColumnPasses || column) return;
-      const float offset = stage.offset[row] = sums[i / InnerPieces::kColumnPasses];
+    InnerPieces::sum_rows(thread, [&](int, unsigned row, unsigned column) {
+      if constexpr (kRepairs) {  // a row has at least as many pieces as parts
+        const unsigned part = column / kInnerVector;
+        const bool valid = first + row < work.end && part < args.offset_parts.width;
+        return valid ? at<float>(output_side(args.offset_parts, first + row, 0) + 4 * part) : 0.f;
+      }
+      const unsigned place = InnerTile::offset(row, column);
+      const auto grad_out = at<Piece<kInnerVector>>(stage.inner[kA] + place);
+      const auto out = at<Piece<kInnerVector>>(stage.inner[kForwardOut] + place);
+      return kNormalize ? grad_out.minus_dot(out) : 0.f;
+    }, [&](unsigned row, float offset) {
+      stage.offset[row] = offset;
       if (work.first_column == 0 && first + row < work.end) {
         at<float>(output_side(args.offset, first + row, 0)) = offset;
       }
@@ -233,7 +234,7 @@ class Mover {
 
   DEVICE void prefetch_for_store(int chunk) {
     if constexpr (kReversed) prefetch_mask(chunk);
-    if constexpr (kMapsOuter) {
+    if constexpr (kHasGate) {
       OuterPieces::each(thread, [&](int i, unsigned row, unsigned column) {
         const unsigned position = work.first_position(chunk) + row;
         const char* source = output_side(operands.gate, position, work.first_column + column);
@@ -270,6 +271,20 @@ class Mover {
     return denominator == 0.f ? 0.f : __fdividef(1.f, denominator);
   }
 
+  // This block's columns of -(grad_out . out), with the output still in float32.
+  DEVICE void store_offset_parts(int chunk) const {
+    const Partials& partials = shared.partials[chunk & 1];
+    OuterPieces::sum_rows(thread, [&](int i, unsigned row, unsigned column) {
+      float values[kOuterVector];
+      sum_partials(values, partials, row, column);
+      return gates[i].minus_dot(values);
+    }, [&](unsigned row, float sum) {
+      const unsigned position = work.first_position(chunk) + row;
+      char* part = output_side(args.offset_parts, position, 0) + 4 * work.column_block;
+      if (position < work.end) at<float>(part) = sum * inverse_denominator(partials, row);
+    });
+  }
+
   DEVICE void store(int chunk) const {
     const Partials& partials = shared.partials[chunk & 1];
     const unsigned long long kept = kReversed ? kept_rows() : ~0ull;
@@ -285,12 +300,7 @@ class Mover {
       }
       const bool valid = work.has_output(position) && has_column(column);
       char* target = output_side(operands.result, position, work.first_column + column);
-      const auto rounded = Piece<kOuterVector>::from(values);
-      if (valid) at<Piece<kOuterVector>>(target) = rounded;
-      if constexpr (kPass == Pass::forward && kPrecise) {
-        target = output_side(args.out_low, position, work.first_column + column);
-        if (valid) at<Piece<kOuterVector>>(target) = rounded.lost_from(values);
-      }
+      if (valid) at<Piece<kOuterVector>>(target) = Piece<kOuterVector>::from(values);
       if (kPass == Pass::forward && valid && work.first_column + column == 0 && args.weight.data) {
         at<float>(output_side(args.weight, position, 0)) = weight;
       }
