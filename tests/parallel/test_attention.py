@@ -138,13 +138,16 @@ def test_the_strategy_is_recorded_and_logged_and_a_forced_backend_holds(worlds):
 
 
 def traffic(length, options):
-    """Bytes that this rank sends to others in a forward pass, and the ranks that get any."""
+    """Bytes of floats that this rank sends to each other one. The ranks agree in integers."""
     shards = [parallel.shard(x) for x in qkv((1, 8, length, 8), kv_heads=2)]
     with (
         mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches,
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as trades,
     ):
-        parallel.attention(*shards, is_causal=True, enable_gqa=True, **options)
+        # Unchecked, so that the few bytes by which ranks compare their calls are left out.
+        parallel.attention(
+            *shards, is_causal=True, enable_gqa=True, unchecked_length=length, **options
+        )
     sent = [0] * dist.get_world_size()
     for batch in batches.call_args_list:
         for operation in batch.args[0]:
@@ -152,7 +155,7 @@ def traffic(length, options):
     for trade in trades.call_args_list:
         _, rows, _, counts = trade.args
         for peer, count in enumerate(counts):
-            sent[peer] += rows[:count].nbytes * (peer != dist.get_rank())
+            sent[peer] += rows[:count].nbytes * (peer != dist.get_rank()) * rows.is_floating_point()
     return sent
 
 

@@ -52,6 +52,14 @@ struct alignas(kCount * kElementBytes) Piece {
     return pair_element(words[i / 2], i % 2);
   }
 
+  template <typename Other>
+  DEVICE float minus_dot(const Other& other) const {
+    float sum = 0.f;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sum -= (*this)[i] * other[i];
+    return sum;
+  }
+
   static DEVICE Piece from(const float (&values)[kCount]) {
     Piece piece;
 #pragma unroll
@@ -63,20 +71,5 @@ struct alignas(kCount * kElementBytes) Piece {
       }
     }
     return piece;
-  }
-
-  // What 16-bit elements lost when rounded from `values`: a count of float32's last places each.
-  DEVICE Piece lost_from(const float (&values)[kCount]) const {
-    Piece lost = {};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int places = __float_as_uint(values[i]) - __float_as_uint((*this)[i]);
-      lost.words[i / 2] |= (max(min(places, 32767), -32768) & 0xffffu) << i % 2 * 16;
-    }
-    return lost;
-  }
-  DEVICE float restored(int i, const Piece& lost) const {
-    const short places = lost.words[i / 2] >> i % 2 * 16;
-    return __uint_as_float(__float_as_uint((*this)[i]) + places);
   }
 };

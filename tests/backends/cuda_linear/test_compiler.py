@@ -17,6 +17,7 @@ ELF = b"\x7fELF"
 
 
 @pytest.mark.parametrize("sm", ARCHITECTURES)
+@pytest.mark.any_torch
 def test_compiles_for_every_architecture(sm):
     # Each kernel asserts that the shared memory it uses is what the plan says.
     machine = imagined(sm)
@@ -25,7 +26,7 @@ def test_compiles_for_every_architecture(sm):
     odd = linear_call(torch.float32, 266, 31)
     kernels = [
         scan.kernel(usual, plan.forward_plan(usual, machine).scan, Vectors(8, 8)),
-        scan.kernel(usual, plan.backward_plans(usual, machine)[0].scan, Vectors(8, 8)),
+        scan.kernel(usual, plan.forward_plan(usual, machine).scan, Vectors(8, 8), repairs=True),
         scan.kernel(usual, plan.backward_plans(usual, machine)[1].sums, Vectors(8, 8)),
         scan.kernel(widest, plan.backward_plans(widest, machine)[1].scan, Vectors(8, 8)),
         scan.kernel(odd, plan.backward_plans(odd, machine)[0].scan, Vectors(2, 1)),
