@@ -7,43 +7,33 @@ from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine, version_text
 from attn_dispatch.contract.registry import register
-from attn_dispatch.contract.requirements import DTypes, Rejection, Requirement, Rule, SeqLen, Sm
+from attn_dispatch.contract.requirements import DTypes, Rule, SeqLen, Sm
 
 from ._shared import torch_kernel
 from ._shared.repairs import round_up
-from ._shared.torch_kernel import TorchKernel, additive_mask, aten
+from ._shared.torch_kernel import TorchKernel, additive_mask, aten, fits_sdpa
 
 
-def _is_native(call: Call) -> bool:
-    return not (
-        call.seqlens or call.block or call.window or (call.is_causal and call.align != "top_left")
-    )
-
-
-class _HeadDims(Requirement):
+def _too_wide(call: Call, machine: Machine) -> str | None:
     """128 everywhere. Hopper and data-centre Blackwell take more, as torch's version allows."""
+    dims = round_up(call.head_dim, 8), round_up(call.value_dim, 8)
+    if max(dims) <= 128 or (max(dims) <= 256 and _takes_wide(dims, call, machine)):
+        return None
+    return f"{call.head_dim} and {call.value_dim}"
 
-    def check(self, call: Call, machine: Machine) -> Rejection | None:
-        dims = round_up(call.head_dim, 8), round_up(call.value_dim, 8)
-        if max(dims) <= 128 or (max(dims) <= 256 and self._takes_wide(dims, call, machine)):
-            return None
-        return Rejection("head_dim", str(self), f"{call.head_dim} and {call.value_dim}")
 
-    def _takes_wide(self, dims: tuple[int, int], call: Call, machine: Machine) -> bool:
-        cudnn = machine.cudnn or ()
-        if machine.sm not in (90, 100, 103):
-            return False
-        if dims == (192, 128):
-            return cudnn >= (9, 11)
-        trains_any_width = machine.sm == 90 and machine.torch < (2, 12) and dims[0] == dims[1]
-        if call.training and dims != (256, 256) and not trains_any_width:
-            return False
-        if machine.torch < (2, 12):
-            return machine.sm == 90 and cudnn >= (9, 10)
-        return cudnn > (9, 22, 0)
-
-    def __str__(self) -> str:
-        return "head dim at most 128 (on sm90 to sm103, up to 256 with a recent cuDNN)"
+def _takes_wide(dims: tuple[int, int], call: Call, machine: Machine) -> bool:
+    cudnn = machine.cudnn or ()
+    if machine.sm not in (90, 100, 103):
+        return False
+    if dims == (192, 128):
+        return cudnn >= (9, 11)
+    trains_any_width = machine.sm == 90 and machine.torch < (2, 12) and dims[0] == dims[1]
+    if call.training and dims != (256, 256) and not trains_any_width:
+        return False
+    if machine.torch < (2, 12):
+        return machine.sm == 90 and cudnn >= (9, 10)
+    return cudnn > (9, 22, 0)
 
 
 def _unsafe_dropout(call: Call, machine: Machine) -> str | None:
@@ -69,7 +59,7 @@ def _leaves_half_a_tile_open(call: Call, _: Machine) -> str | None:
     """Its backward pass then weighs 64 keys that do not exist, and overflows on low scores."""
     if call.seqlens == "packed":  # its tiles have no such width
         return None
-    hidden = call.is_causal and _is_native(call) and call.q_len <= call.kv_len
+    hidden = call.is_causal and fits_sdpa(call) and call.q_len <= call.kv_len
     return (
         f"{call.kv_len} keys" if call.training and call.kv_len % 128 == 64 and not hidden else None
     )
@@ -99,7 +89,11 @@ class Cudnn(TorchKernel):
             "ops.aten._scaled_dot_product_cudnn_attention_backward",
         ),
         DTypes(torch.float16, torch.bfloat16),
-        _HeadDims(),
+        Rule(
+            "head_dim",
+            "head dim at most 128 (on sm90 to sm103, up to 256 with a recent cuDNN)",
+            _too_wide,
+        ),
         SeqLen(min=2, of="kv"),
         Rule(
             "version",
@@ -118,9 +112,9 @@ class Cudnn(TorchKernel):
             _unsafe_dropout,
         ),
         *torch_kernel.MASKED_RULES,
-        torch_kernel.mask_fits(_is_native),
+        torch_kernel.mask_fits(fits_sdpa),
     )
-    repairs = torch_kernel.masked_repairs(_is_native, takes_gqa=True)
+    repairs = torch_kernel.masked_repairs(fits_sdpa, takes_gqa=True)
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         bias = additive_mask(call, inputs)
@@ -152,4 +146,4 @@ class Cudnn(TorchKernel):
         if (machine.sm or 0) // 10 in (9, 10):
             efficiency = 0.86 if max(call.head_dim, call.value_dim) > 64 else 0.53
             efficiency *= 0.93 if call.training else 1
-        return torch_kernel.estimate(call, machine, _is_native(call), efficiency)
+        return torch_kernel.estimate(call, machine, fits_sdpa(call), efficiency)

@@ -140,21 +140,18 @@ def _reach(call: Call) -> tuple[int, ...]:
     return tuple(-1 if side is None else side for side in call.window or (None, None))
 
 
-def _slopes(x: Inputs) -> Tensor | None:
-    return None if x.alibi_slopes is None else x.alibi_slopes.squeeze(0)
+def _scoring(call: Call, x: Inputs) -> dict[str, object]:
+    return {
+        "softmax_scale": call.scale,
+        "causal": call.is_causal,
+        "softcap": call.softcap or 0.0,
+        "alibi_slopes": None if x.alibi_slopes is None else x.alibi_slopes.squeeze(0),
+    }
 
 
 def _keywords(call: Call, x: Inputs) -> dict[str, object]:
-    left, right = _reach(call)
-    return {
-        "dropout_p": call.dropout_p,
-        "softmax_scale": call.scale,
-        "causal": call.is_causal,
-        "window_size_left": left,
-        "window_size_right": right,
-        "softcap": call.softcap or 0.0,
-        "alibi_slopes": _slopes(x),
-    }
+    window = dict(zip(("window_size_left", "window_size_right"), _reach(call), strict=True))
+    return {"dropout_p": call.dropout_p, **window, **_scoring(call, x)}
 
 
 def _packing(call: Call, x: Inputs) -> dict[str, object]:
@@ -178,11 +175,8 @@ def _from_cache(call: Call, x: Inputs, tensors: tuple[Tensor, ...]) -> tuple[Ten
         cache_seqlens=cache.lengths,
         cache_leftpad=None if starts is None else torch.minimum(starts, cache.lengths),
         block_table=cache.block_table if isinstance(cache, Paged) else None,
-        softmax_scale=call.scale,
-        causal=call.is_causal,
         window_size=_reach(call),
-        softcap=call.softcap or 0.0,
-        alibi_slopes=_slopes(x),
         return_softmax_lse=True,
+        **_scoring(call, x),
     )
     return output, lse

@@ -97,15 +97,11 @@ def _key_tiles(call: Call) -> tuple[int, ...]:
     return (128, 144) if width <= 128 else (96, 112, 128) if width <= 192 else (64, 80, 128)
 
 
-def _reads_as_pages(call: Call) -> bool:
-    return not call.training and call.kv_len not in _key_tiles(call)
-
-
 def _guard_cache(call: Call, inner: Inner) -> Runner:
     """Read a padded cache as one page a sequence where that is safe, else from a clean copy."""
     if call.seqlens != "kv_lengths":
         return inner(call)
-    if not _reads_as_pages(call):
+    if call.training or call.kv_len in _key_tiles(call):
         clean = inner(call.but(aligned=False))
         return lambda x: clean(repairs.without_garbage(call, x))
     run = inner(call.but(seqlens="paged", page_size=call.kv_len))
@@ -278,15 +274,11 @@ def _lengths(call: Call, x: Inputs) -> dict[str, Tensor]:
     assert isinstance(seqlens, Paged)
     if seqlens.cu_q is None:
         return {"page_table": seqlens.block_table, "seqused_k": seqlens.lengths}
-    zero, queries = _ends(call.q_len, seqlens.cu_q)
     table = seqlens.block_table
+    ends = torch.arange(0, call.q_len + 1, call.q_len, dtype=table.dtype, device=table.device)
+    zero, queries = ends.chunk(2)  # made on the device
     return {
         "cu_seqlens_q": torch.cat([zero, seqlens.cu_q, queries]),
         "page_table": torch.cat([table[:1], table, table[:1]]),
         "seqused_k": torch.cat([zero, seqlens.lengths, zero]),
     }
-
-
-def _ends(total: int, like: Tensor) -> tuple[Tensor, ...]:
-    """[0] and [total], made on the device."""
-    return torch.arange(0, total + 1, total, dtype=like.dtype, device=like.device).chunk(2)

@@ -86,7 +86,7 @@ class TorchEfficient(TorchKernel):
             )  # fmt: skip
             output = output.transpose(1, 2)
         if isinstance(packed, Packed):
-            zero_idle_rows(packed, [output], [])
+            zero_idle_rows(packed.cu_q, packed.cu_k, output)
         if not wants_lse:
             return Outputs(output)
         lse = (

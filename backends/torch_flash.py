@@ -80,13 +80,9 @@ class TorchFlash(TorchKernel):
                 call.dropout_p, call.is_causal, False, **_keywords(call),
             )  # fmt: skip
             output = from_kernel(call, output)
-        if isinstance(inputs.seqlens, Packed):
-            zero_idle_rows(inputs.seqlens, [output], [])
-            lse = (
-                torch_kernel.mark_idle_rows(lse[None], inputs.seqlens)
-                if call.return_lse
-                else lse[None]
-            )
+        if isinstance(packed := inputs.seqlens, Packed):
+            zero_idle_rows(packed.cu_q, packed.cu_k, output)
+            lse = torch_kernel.mark_idle_rows(lse[None], packed) if call.return_lse else lse[None]
         if call.return_lse:
             lse = lse.masked_fill(lse == math.inf, -math.inf)
         return Outputs(output, lse, None, tuple(seeds))

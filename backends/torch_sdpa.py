@@ -28,9 +28,7 @@ def _has_cpu_kernel(call: Call) -> bool:
 
 
 def _is_native(call: Call) -> bool:
-    if call.seqlens or call.block or call.window or (call.is_causal and call.align != "top_left"):
-        return False
-    return not call.is_causal or _takes_causal(call)
+    return torch_kernel.fits_sdpa(call) and (not call.is_causal or _takes_causal(call))
 
 
 def _takes_causal(call: Call) -> bool:
@@ -189,28 +187,24 @@ class TorchSdpa(TorchKernel):
     )
 
     def bind(self, call: Call) -> Runner:
-        if call.mask_shape or call.bias_shape:
-            return super().bind(call)
+        is_masked, zeros = call.mask_shape or call.bias_shape, None
         # The kernel's path for masks keeps NaN, so few keys get a mask of zeros.
-        mask = None
-        if call.kv_len < VECTOR_WIDTH:
+        if call.kv_len < VECTOR_WIDTH and not is_masked:
             wide = torch.promote_types(call.dtype, torch.float32)
-            mask = torch.zeros(1, 1, 1, call.kv_len, dtype=wide, device="cpu")
-        causal, scale = call.is_causal, call.scale
-        return lambda x: Outputs(
-            *torch._scaled_dot_product_flash_attention_for_cpu(
+            zeros = torch.zeros(1, 1, 1, call.kv_len, dtype=wide, device="cpu")
+        causal, scale, marks = call.is_causal, call.scale, is_masked and call.return_lse
+
+        def run(x: Inputs) -> Outputs:
+            mask = additive_mask(call, x) if is_masked else zeros
+            output, lse = torch._scaled_dot_product_flash_attention_for_cpu(
                 x.query, x.key, x.value, 0.0, causal, attn_mask=mask, scale=scale
             )
-        )
+            return Outputs(output, torch_kernel.mark_empty_rows(lse, mask) if marks else lse)
+
+        return run
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
-        mask = additive_mask(call, inputs)
-        if mask is None:
-            return self.bind(call)(inputs)
-        output, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-            *inputs.qkv, 0.0, call.is_causal, attn_mask=mask, scale=call.scale
-        )
-        return Outputs(output, torch_kernel.mark_empty_rows(lse, mask) if call.return_lse else lse)
+        return self.bind(call)(inputs)
 
     def torch_differentiates(self, call: Call) -> bool:
         return True

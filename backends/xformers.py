@@ -58,13 +58,8 @@ def _family(call: Call) -> Any:
 
 
 def _is_native(call: Call) -> bool:
-    if _suits_flash(call):
-        return True
-    if call.seqlens or call.block or call.window:
-        return False
-    return not call.is_causal or not (
-        call.mask_shape or call.bias_shape or call.align == "bottom_right"
-    )
+    is_masked_twice = call.is_causal and (call.mask_shape or call.bias_shape)
+    return _suits_flash(call) or (torch_kernel.fits_sdpa(call) and not is_masked_twice)
 
 
 def _no_operator(call: Call, machine: Machine) -> str | None:
@@ -114,7 +109,7 @@ class Xformers(TorchKernel):
             output = fmha()._memory_efficient_attention_forward(given, operator)
         output = output.transpose(1, 2)
         if isinstance(packed, Packed):
-            zero_idle_rows(packed, [output], [])
+            zero_idle_rows(packed.cu_q, packed.cu_k, output)
         if context is None:
             return Outputs(output)
         lse = context.lse[..., : call.q_len]

@@ -162,8 +162,8 @@ def run(call: Call, x: Inputs, pieces: Sequence[Piece], attend: Attend) -> Outpu
         lse = x.query.new_full(x.query.shape[:3], -math.inf, dtype=wide)
     if call.training and torch.is_grad_enabled():
         outputs, lses = zip(*results, strict=True)
-        output = _paste(output, rows, *outputs)
-        lse = None if lse is None else _paste(lse, rows, *lses)
+        output = _Paste.apply(output, rows, *outputs)
+        lse = None if lse is None else _Paste.apply(lse, rows, *lses)
     else:
         for place, (part, part_lse) in zip(rows, results, strict=True):
             output[place] = part
@@ -239,7 +239,7 @@ def _score_parts(
 
 def _parts(x: Tensor, places: Sequence[Place]) -> Iterator[Tensor]:
     if x.requires_grad and torch.is_grad_enabled():
-        return iter(_cut(x, places))
+        return iter(_Cut.apply(x, places))
     return (_part(x, place) for place in places)
 
 
@@ -289,7 +289,3 @@ def _narrowed(x: Tensor, place: tuple[slice, ...]) -> Tensor:
         if part.start is not None:
             x = x.narrow(dim, part.start, part.stop - part.start)
     return x
-
-
-_cut: Callable[..., tuple[Tensor, ...]] = _Cut.apply
-_paste: Callable[..., Tensor] = _Paste.apply

@@ -41,23 +41,19 @@ def recomputed(call: Call, function: Callable[..., Result]) -> Callable[..., Res
     )
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def nothing_to_attend(call: Call, x: Inputs) -> Outputs:
     # Sums of empty slices are exact zeros that keep every input in the graph.
     parts = (part[None][:0] for part in x.operands().values())
     zero = sum(part.sum().to(call.dtype) for part in parts)
     rows = (call.batch, call.heads, call.q_len)
-    lse = x.query.new_full(rows, -math.inf, dtype=_wide(call.dtype))
+    lse = x.query.new_full(rows, -math.inf, dtype=torch.promote_types(call.dtype, torch.float32))
     if x.sinks is not None:
         lse = x.sinks.to(lse.dtype)[:, None].expand(rows)
     return Outputs(x.query.new_zeros(*rows, call.value_dim) + zero, lse + zero)
 
 
 def widened(call: Call, x: Inputs) -> Inputs:
-    wide = _wide(call.dtype)
+    wide = torch.promote_types(call.dtype, torch.float32)
     return x.with_qkv(x.query.to(wide), x.key.to(wide), x.value.to(wide))
 
 

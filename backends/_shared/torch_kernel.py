@@ -54,15 +54,16 @@ def operators(*paths: str) -> Rule:
     """Private operators, by their paths under `torch`. Any release may drop one."""
 
     def missing(*_: object) -> str:
-        absent = (path for path in paths if not _exists(path))
+        absent = (p for p in paths if not hasattr(aten if "." in p else torch, p.split(".")[-1]))
         return ", ".join(f"no torch.{path}" for path in absent)
 
     return Rule("unavailable", "a torch with its operators", missing)
 
 
-def _exists(path: str) -> bool:
-    name = path.removeprefix("ops.aten.")
-    return hasattr(torch if name == path else aten, name)
+def fits_sdpa(call: Call) -> bool:
+    """Whether SDPA's own arguments say all that the call hides."""
+    from_the_end = call.is_causal and call.align != "top_left"
+    return not (call.seqlens or call.block or call.window or from_the_end)
 
 
 def _inexact_in_float32(call: Call, _: Machine) -> str | None:
@@ -214,14 +215,11 @@ def mark_idle_rows(lse: Tensor, packed: Packed) -> Tensor:
     return lse.where(geometry.facing_rows(lse.shape[2], packed.cu_q, packed.cu_k), -math.inf)
 
 
-def zero_idle_rows(packed: Packed, queries: list[Tensor], keys: list[Tensor]) -> None:
+def zero_idle_rows(own: Tensor, other: Tensor, *tensors: Tensor) -> None:
     """Zero the rows that packed kernels never write: outside any sequence, or facing none."""
-    sides = ((queries, packed.cu_q, packed.cu_k), (keys, packed.cu_k, packed.cu_q))
-    for tensors, own, other in sides:
-        if tensors:
-            idle = ~geometry.facing_rows(tensors[0].shape[2], own, other)[:, None]
-            for tensor in tensors:
-                tensor.masked_fill_(idle, 0)
+    idle = ~geometry.facing_rows(tensors[0].shape[2], own, other)[:, None]
+    for tensor in tensors:
+        tensor.masked_fill_(idle, 0)
 
 
 class TorchKernel(KernelBackend):
@@ -251,6 +249,7 @@ class TorchKernel(KernelBackend):
             extra = self.kernel_backward(call, inputs._replace(value=ones), blank, column)
             bias = None if found.bias is None or extra.bias is None else found.bias + extra.bias
             found = Gradients(found.query + extra.query, found.key + extra.key, found.value, bias)
-        if isinstance(inputs.seqlens, Packed):
-            zero_idle_rows(inputs.seqlens, [found.query], [found.key, found.value])
+        if isinstance(packed := inputs.seqlens, Packed):
+            zero_idle_rows(packed.cu_q, packed.cu_k, found.query)
+            zero_idle_rows(packed.cu_k, packed.cu_q, found.key, found.value)
         return found

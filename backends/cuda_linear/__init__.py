@@ -6,7 +6,7 @@ import torch
 
 from attn_dispatch.contract import roofline
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
-from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.call import LINEAR_FEATURES, Call, Feature
 from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.contract.machine import Machine, machine_of
 from attn_dispatch.contract.registry import register
@@ -55,17 +55,7 @@ class CudaLinear(KernelBackend):
         Rule("feature", "causal, with as many queries as keys", _not_causal),
         Rule("seqlen", "at most 2^30 queries for each key head, and 2^30 blocks", _too_long),
     )
-    features = {
-        Feature.LINEAR,
-        Feature.LINEAR_STATE,
-        Feature.CAUSAL,
-        Feature.BOTTOM_RIGHT,
-        Feature.MASK,
-        Feature.GQA,
-        Feature.VALUE_DIM,
-        Feature.BACKWARD,
-        Feature.DETERMINISTIC,
-    }
+    features = LINEAR_FEATURES
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         return _passes(call, inputs.query.device).forward(inputs)

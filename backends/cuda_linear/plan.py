@@ -32,7 +32,6 @@ class Grid(NamedTuple):
     """The blocks that one launch gives to each segment of each head."""
 
     jobs: tuple[tuple[BlockJob, Tiling], ...]
-    residents: int = 1  # blocks on one multiprocessor at once
 
     @property
     def blocks(self) -> int:
@@ -91,12 +90,8 @@ def _plan(
     segments = min(
         machine.multiprocessors // (call.batch * heads * scan.blocks), rows // MIN_SEGMENT
     )
-    return ScanPlan(
-        scan,
-        sums,
-        split_for(rows, segments, call.batch * call.kv_heads * sums.blocks, machine),
-        heads,
-    )
+    split = split_for(rows, segments, call.batch * call.kv_heads * sums.blocks, machine)
+    return ScanPlan(scan, sums, split, heads)
 
 
 def split_for(rows: int, segments: int, blocks: int, machine: Machine) -> Split:

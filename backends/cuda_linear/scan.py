@@ -101,7 +101,6 @@ def kernel(call: Call, grid: Grid, vectors: Vectors, repairs: bool = False) -> K
         # The forward pass's sums belong to the keys' heads, and never look at a query.
         ("group", 1 if first.sums_only and first.which is Pass.FORWARD else call.group),
         ("launch_threads", threads),
-        ("residents", grid.residents),
         ("segment_blocks", grid.blocks),
         *zip(("first", "second"), (_of_pass(*x, vectors) for x in grid.jobs), strict=False),
     )
@@ -123,23 +122,12 @@ def _of_pass(job: BlockJob, tiling: Tiling, vectors: Vectors) -> Constants:
     )
 
 
-class Scan:
+class Scan(NamedTuple):
     """A plan's launches, for a body of `replay`."""
 
-    def __init__(self, call: Call, plan: ScanPlan, repairs: bool = False) -> None:
-        assert call.linear is not None
-        self.call, self.plan, self.repairs = call, plan, repairs
-        split, eps = plan.split, call.linear.eps
-        common = split.parts, split.parts_per_segment, eps
-        # Indexed by `sums_only`.
-        self._sizes = (
-            (plan.heads, call.q_len, split.segments, split.segment_length, *common),
-            (call.kv_heads, call.q_len, split.parts, split.part_length, *common),
-        )
-        self._blocks = (
-            call.batch * plan.heads * split.segments * plan.scan.blocks,
-            call.batch * call.kv_heads * split.parts * plan.sums.blocks,
-        )
+    call: Call
+    plan: ScanPlan
+    repairs: bool = False
 
     def run(
         self,
@@ -166,9 +154,15 @@ class Scan:
         return sums
 
     def _launch(self, sums_only: bool, x: Operands, states: Fields, sums: Tensor | None) -> None:
-        grid = self.plan.sums if sums_only else self.plan.scan
-        fields = [*x.fields, *states, _pointer(sums), SIZES.pack(*self._sizes[sums_only])]
-        _add(kernel(self.call, grid, x.vectors, self.repairs), self._blocks[sums_only], fields)
+        call, (grid, sums_grid, split, heads) = self.call, self.plan
+        assert call.linear is not None
+        count, length = split.segments, split.segment_length
+        if sums_only:
+            grid, heads, count, length = sums_grid, call.kv_heads, split.parts, split.part_length
+        sizes = heads, call.q_len, count, length, split.parts, split.parts_per_segment
+        fields = [*x.fields, *states, _pointer(sums), SIZES.pack(*sizes, call.linear.eps)]
+        blocks = call.batch * heads * count * grid.blocks
+        _add(kernel(call, grid, x.vectors, self.repairs), blocks, fields)
 
 
 def _add(kernel: Kernel, blocks: int, argument: Fields) -> None:

@@ -92,10 +92,9 @@ def _on_tensor_cores(job: BlockJob) -> Iterator[Shape]:
     squares = 8 if job.dtype == torch.float16 else 16
     outer_warps = 4 // inner_warps
     warp_tiles = min(squares // warp_slices, 4)
-    widths = [(outer_warps, n) for n in range(warp_tiles, 0, -1)]
-    for warps, each in widths:
-        needed = ceil_div(tiles, ceil_div(tiles, warps * each))
-        if each == 1 or needed > warps * (each - 1):
+    for each in range(warp_tiles, 0, -1):
+        needed = ceil_div(tiles, ceil_div(tiles, outer_warps * each))
+        if each == 1 or needed > outer_warps * (each - 1):
             yield inner_warps, ceil_div(needed, each), 16 * warp_slices, 16 * each
 
 
@@ -108,10 +107,6 @@ def _recurrent(job: BlockJob) -> Iterator[Shape]:
     yield *shape, 32
 
 
-def _leaves_registers(job: BlockJob, shape: Shape) -> bool:
-    return shape[2] * shape[3] <= (1024 if job.dtype == torch.float16 else 2048)
-
-
 def _deepest(job: BlockJob, shape: Shape, shared_memory: int) -> Tiling | None:
     if job.tensor_cores:
         depths = [(64, 4), (32, 6), (32, 5), (32, 4), (32, 3), (16, 4), (16, 3), (16, 2)]
@@ -119,6 +114,7 @@ def _deepest(job: BlockJob, shape: Shape, shared_memory: int) -> Tiling | None:
         depths = [] if job.is_step else [(16, 4), (16, 3), (8, 3), (8, 2)]
         depths.append((FEW_ROWS, 2))
     # Feature maps and gradients keep four movers too busy. Eight leave 168 registers a thread.
-    movers = 8 if job.tensor_cores and _leaves_registers(job, shape) else 4
+    leaves_registers = shape[2] * shape[3] <= (1024 if job.dtype == torch.float16 else 2048)
+    movers = 8 if job.tensor_cores and leaves_registers else 4
     candidates = (Tiling(*shape, *depth, movers) for depth in depths)
     return next((x for x in candidates if x.shared_bytes(job) <= shared_memory), None)

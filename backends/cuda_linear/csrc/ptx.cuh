@@ -31,11 +31,7 @@ DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
-#if __CUDA_ARCH__ >= 800
-constexpr bool kHasAsyncCopy = true;
-#else
-constexpr bool kHasAsyncCopy = false;
-#endif
+constexpr bool kHasAsyncCopy = __CUDA_ARCH__ >= 800;
 
 // Starts a copy from global to shared memory. An invalid source is not read, and gives zeros.
 template <int kBytes>

@@ -36,7 +36,7 @@ namespace second {
 }
 #endif
 
-KERNEL(kLaunchThreads, kResidents) void linear_scan(const __grid_constant__ Arguments args) {
+KERNEL(kLaunchThreads, 1) void linear_scan(const __grid_constant__ Arguments args) {
   const unsigned segment = blockIdx.x / kSegmentBlocks, block = blockIdx.x % kSegmentBlocks;
 #if PAIRED
   if (block >= first::kColumnBlocks) return second::run(args, segment, block - first::kColumnBlocks);
