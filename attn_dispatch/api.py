@@ -294,7 +294,7 @@ def _not_plain(x: Inputs, options: Options, backend: Names) -> Any:
             "nested tensors, torch.jit.trace, and DTensors that are not 4-D and sharded by "
             f"batch or heads go to torch's own SDPA, which cannot take {extra[0]}"
         )
-    return overrides.as_sdpa(x, options, torch_private.torch_sdpa())
+    return overrides.as_sdpa(x, options, torch_private.sdpa)
 
 
 def explain(*arguments: Any, gpu: str | int | Gpu | None = None, **keywords: Any) -> Decision:

@@ -61,13 +61,10 @@ def _parts(name: str, given: Sequence[Tensor] | Tensor) -> list[Tensor]:
         check_tensor(f"{name}[{index}]", part)
         if part.dtype not in FLOATS:
             raise TypeError(f"{name}[{index}] must be a float tensor, got {part.dtype}")
-        if (part.shape, part.dtype, part.device) != (
-            given[0].shape,
-            given[0].dtype,
-            given[0].device,
-        ):
+        first = given[0]
+        if (part.shape, part.dtype, part.device) != (first.shape, first.dtype, first.device):
             raise ValueError(
-                f"{name}[{index}] is {_summary(part)}, but {name}[0] is {_summary(given[0])}"
+                f"{name}[{index}] is {_summary(part)}, but {name}[0] is {_summary(first)}"
             )
     return list(given)
 

@@ -62,10 +62,15 @@ empty_on_current_gpu = _private(
 )
 dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
 outside_dynamo = _private("_compile._disable_dynamo", torch.compiler.disable)
-# Unlike the name in torch.nn.functional, this one cannot have been patched.
+# What subclasses and modes know as SDPA. Unlike its name in functional, it is never patched.
 sdpa = _private(
     "_C._nn.scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention
 )
+# Hides operators from dispatch modes: selective checkpointing, FLOP counters.
+unobserved = _private("utils._python_dispatch._disable_current_modes")
+# Given a Python function and an operator's name, makes TorchScript compile the one to the other.
+script_as = _private("jit._builtins._register_builtin")
+tree_leaves = _private("utils._pytree.tree_leaves")
 sdpa_choice = _private("_fused_sdp_choice", lambda *_, **__: -1)  # SDPBackend.ERROR
 _fp32_precision = _private(
     "_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision
@@ -106,11 +111,6 @@ def tracing(x: Tensor) -> bool:
 def version_of(x: Tensor) -> int:
     """A count of the changes made in place."""
     return 0 if x.is_inference() else int(x._version)
-
-
-def script_as(function: Callable[..., Any], operator: str) -> None:
-    """Make TorchScript compile calls of a Python function to an operator."""
-    torch.jit._builtins._register_builtin(function, operator)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -199,20 +199,6 @@ def autograd_restored() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide operators from dispatch modes: selective checkpointing, FLOP counters."""
-    from torch.utils._python_dispatch import _disable_current_modes
-
-    with _disable_current_modes():
-        yield
-
-
-def torch_sdpa() -> Any:
-    """The very function that subclasses and modes know as SDPA."""
-    return torch._C._nn.scaled_dot_product_attention
 
 
 def function_modes() -> list[Any]:

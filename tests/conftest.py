@@ -31,11 +31,9 @@ def clean_dispatcher(shared_cache):
             patch.delenv(variable)
         patch.setenv("ATTN_DISPATCH_CACHE_DIR", str(shared_cache))
         ad.configure()
-        known = set(registry.backends())
+        patch.setattr(registry, "_backends", registry.backends())  # which `register` replaces
         torch.manual_seed(0)
         yield
-        for name in registry.backends().keys() - known:
-            registry.unregister(name)
 
 
 @pytest.fixture

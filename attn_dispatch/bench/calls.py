@@ -85,7 +85,7 @@ def time_call(track: Track, job: BenchJob, ceilings: Ceilings) -> Result:
                 lanes.append(_checked_lane(entry, reference, timing))
         _excuse_missing_kernel(timing)
         if contender.name == ATTENTION and decisions:
-            result.ranking = _ranking(decisions[-1])
+            result.ranking = sorted(decisions[-1].eligible, key=lambda n: n != decisions[-1].chosen)
     del reference
     track.race(lanes, job.seconds)
     if track.device.type == "cuda" and not spec.host:
@@ -143,10 +143,6 @@ def _lane(entry: Entry, problem: Problem, timing: Timing) -> Lane:
 
 def _step(entry: Entry, inputs: tuple[Tensor, ...], upstream: Tensor) -> None:
     torch.autograd.grad(entry.call(), inputs, upstream)
-
-
-def _ranking(decision: Decision) -> list[str]:
-    return sorted(decision.eligible, key=lambda name: name != decision.chosen)
 
 
 def _estimated(problem: Problem) -> Decision:

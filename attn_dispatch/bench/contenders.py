@@ -13,7 +13,7 @@ from attn_dispatch.bench.results import ATTENTION, SDPA, Kind, Status
 from attn_dispatch.bench.workloads import UsageError, matching
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.machine import installed
-from attn_dispatch.contract.requirements import Installed
+from attn_dispatch.contract.requirements import packages
 from attn_dispatch.dispatch.decision import Decision
 
 SDPA_NO_CUDNN, EAGER = "sdpa_no_cudnn", "eager"
@@ -78,7 +78,7 @@ PEERS = (
 
 def _backend(name: str) -> Contender:
     build = partial(Problem.dispatched, backend=name)
-    needs = [n.distribution for n in registry.backends()[name].requires if isinstance(n, Installed)]
+    needs = packages(registry.backends()[name].requires)
     package = next((need for need in needs if need in OPTIONAL_PACKAGES), None)
     compiles = name != registry.REFERENCE
     return Contender(name, build, "backend", package, needs_cuda=False, compiles=compiles)

@@ -1,6 +1,5 @@
 """The hardware's floor: the least time in which any kernel could do a case's live work."""
 
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import torch
 from attn_dispatch.bench.pattern import Pattern
 from attn_dispatch.bench.results import Ceilings
 from attn_dispatch.contract import roofline
-from attn_dispatch.dispatch.measure import synchronize
+from attn_dispatch.dispatch.measure import sample
 
 MAX_FLOOR_SECONDS = 0.25
 
@@ -76,13 +75,5 @@ def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     return best
 
 
-def _least_seconds(step: Callable[[], object], device: torch.device, calls: int = 5) -> float:
-    samples = []
-    for _ in range(4):
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        synchronize(device)
-        samples.append((time.perf_counter() - start) / calls)
-    return min(samples)
+def _least_seconds(step: Callable[[], object], device: torch.device) -> float:
+    return min(sample(step, 5, device) for _ in range(4))

@@ -14,10 +14,11 @@ from attn_dispatch.bench.pattern import Pattern, random_lengths, seeded
 from attn_dispatch.bench.problem import QKV, Arguments, Entry, Problem
 from attn_dispatch.bench.workloads import UsageError
 from attn_dispatch.contract.call import Shape, operand
+from attn_dispatch.dispatch.problem import seqlens_of
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.grids import checked_shape
 from attn_dispatch.options.linear import Linear, LinearState
-from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
+from attn_dispatch.options.seqlens import SeqLens
 
 
 def problem_of(pattern: Pattern, training: bool) -> Problem:
@@ -127,24 +128,10 @@ class Recorded(Problem):
 
     @cached_property
     def _seqlens(self) -> SeqLens | None:
-        call, count = self.call, self.call.sequences
-        if call.seqlens is None:
+        if self.call.seqlens is None:
             return None
-
-        def offsets(total: int, longest: int) -> Tensor:
-            step = min(longest, -(-total // max(count, 1)))
-            return (step * self.pattern.indices(count + 1)).clamp_max(total).int()
-
-        cu_q = offsets(call.q_len, call.max_q)
-        if call.seqlens == "packed":
-            cu_k = cu_q if call.square else offsets(call.kv_len, call.max_k)
-            return Packed(cu_q, cu_k, call.max_q, call.max_k)
-        lengths = random_lengths(count, call.kv_len, self.device)
-        if call.seqlens == "kv_lengths":
-            return KVLengths(lengths, lengths // 4 if call.has_starts else None)
-        table = torch.randperm(len(self.qkv[1]), generator=seeded()).view(count, -1)
-        packing = (cu_q, call.max_q) if call.packed_queries else (None, None)
-        return Paged(table.to(self.device, torch.int32), lengths, *packing)
+        lengths = random_lengths(self.call.sequences, self.call.kv_len, self.device)
+        return seqlens_of(self.call, lengths, partial(torch.randperm, generator=seeded()))
 
 
 def output_of(*tensors: Any, **options: Any) -> Tensor:

@@ -4,11 +4,12 @@ import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import groupby
 from queue import SimpleQueue
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -46,7 +47,7 @@ class BenchPlan:
         return [c for c in self.cases if not isinstance(c.spec, CallSpec) and self.modes_of(c)]
 
 
-class Session:
+class Session(AbstractContextManager["Session"]):
     def __init__(self, plan: BenchPlan, workers: int) -> None:
         self.plan = plan
         for case in plan.models:  # they run last, which is too late to learn of a misspelling
@@ -58,9 +59,6 @@ class Session:
 
     def _new_worker(self) -> Worker:
         return Worker(self.plan.device, self.plan.patience)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._close_workers()

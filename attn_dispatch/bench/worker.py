@@ -7,13 +7,13 @@ import threading
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Concatenate, ParamSpec, TypeVar, cast
+from typing import TypeVar, TypeVarTuple, cast
 
 import torch
 
 from attn_dispatch.bench.timing import Track, describe
 
-Arguments = ParamSpec("Arguments")
+Arguments = TypeVarTuple("Arguments")
 Value = TypeVar("Value")
 
 
@@ -40,12 +40,7 @@ class Worker:
         self._process.start()
         far_end.close()
 
-    def run(
-        self,
-        task: Callable[Concatenate[Track, Arguments], Value],
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
-    ) -> Value:
+    def run(self, task: Callable[[Track, *Arguments], Value], *args: *Arguments) -> Value:
         if self._closed:
             raise TaskError("the run was stopped", None)
         if not self._process.is_alive():
@@ -53,7 +48,7 @@ class Worker:
         contender = None
         cause = f"no progress for {self._patience:g} s"
         try:
-            self._pipe.send((task, args, kwargs))
+            self._pipe.send((task, args))
             while self._pipe.poll(self._patience):
                 kind, content = self._pipe.recv()
                 if kind == "done":
@@ -95,11 +90,11 @@ def _serve(pipe: Connection, device: torch.device) -> None:
     track = Track(device, lambda name: pipe.send(("running", name)))
     while True:
         try:
-            task, args, kwargs = pipe.recv()
+            task, args = pipe.recv()
         except EOFError:
             return
         try:
-            value = task(track, *args, **kwargs)
+            value = task(track, *args)
             if device.type == "cuda":
                 torch.cuda.empty_cache()  # other workers share the card
             pipe.send(("done", value))

@@ -11,8 +11,9 @@ import typer
 
 from attn_dispatch.bench.workloads import UsageError
 from attn_dispatch.cli.output import say, say_json
+from attn_dispatch.dispatch.listeners import whole_process
 from attn_dispatch.integrations.sdpa import patch_sdpa
-from attn_dispatch.reporting.recording import report_on_process
+from attn_dispatch.reporting.report import Report
 
 # Whatever follows SCRIPT is the script's, even if it looks like one of our options.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -51,12 +52,11 @@ def run(
             raise UsageError(f"--save: there is no folder {save.parent}")
         if save == script.resolve():
             raise UsageError(f"--save: {save} is the script itself")
-    with (
-        patch_sdpa(),
-        report_on_process() as report,
-        contextlib.redirect_stdout(sys.stderr if json else sys.stdout),
-    ):
+    report = Report()  # of every thread's calls, in memory that does not grow with their count
+    whole_process.append(report)
+    with patch_sdpa(), contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
         status = _execute(script, arguments or [])
+    whole_process.remove(report)
     if json:
         say_json(report.to_dict())
     else:

@@ -246,14 +246,18 @@ class Call:
         """How far a query sees to the left and to the right, causality included."""
         return self.window or (None, 0 if self.is_causal else None)
 
-    def __str__(self) -> str:
+    def text(self, batch: object, q_len: object, kv_len: object) -> str:
+        """The call in one line, with these in place of its sizes."""
         shown = sorted(self.features - {Feature.GQA, Feature.VALUE_DIM})
         return (
             f"{self.device} {dtype_name(self.dtype)}"
-            f" q=({self.batch},{self.heads},{self.q_len},{self.head_dim})"
-            f" kv=({self.batch},{self.kv_heads},{self.kv_len},{self.value_dim})"
+            f" q=({batch},{self.heads},{q_len},{self.head_dim})"
+            f" kv=({batch},{self.kv_heads},{kv_len},{self.value_dim})"
             + "".join(f" {feature}" for feature in shown)
         )
+
+    def __str__(self) -> str:
+        return self.text(self.batch, self.q_len, self.kv_len)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -41,17 +41,12 @@ class KernelBackend(Backend):
         return self.prepare(call)(inputs)
 
     def prepare(self, call: Call) -> Runner:
-        return self._chain(self._differentiable)(call)
+        return _chain(self.repairs, self._differentiable, call)
 
     def has_backward(self, call: Call) -> bool:
         # `backward` undoes `forward` alone, so it serves calls that no repair has touched.
         bare = functools.partial(self.forward, call)
-        return super().has_backward(call) and self._chain(lambda _: bare)(call) is bare
-
-    def _chain(self, last: Callable[[Call], Runner]) -> Callable[[Call], Runner]:
-        for repair in reversed(self.repairs):
-            last = functools.partial(_link, repair, last)
-        return last
+        return super().has_backward(call) and _chain(self.repairs, lambda _: bare, call) is bare
 
     def _differentiable(self, call: Call) -> Runner:
         forward = self.bind(call)
@@ -61,5 +56,5 @@ class KernelBackend(Backend):
         return join(AutogradJob(self.name, call, forward, self.bind_backward(call)))
 
 
-def _link(repair: Repair, inner: Callable[[Call], Runner], call: Call) -> Runner:
-    return repair(call, inner)
+def _chain(repairs: Sequence[Repair], last: Callable[[Call], Runner], call: Call) -> Runner:
+    return repairs[0](call, functools.partial(_chain, repairs[1:], last)) if repairs else last(call)

@@ -136,13 +136,9 @@ class Machine:
         return "rocm" if self.device == "cuda" and self.sm is None else self.device
 
 
-def _cudnn_version() -> Version | None:
-    try:
-        number = torch.backends.cudnn.version()
-    except RuntimeError as error:  # a cuDNN on the library path that does not match this torch
-        reraise_interruption(error)
-        return None
-    if not number:
+def cudnn_version() -> Version | None:
+    """Raises if a cuDNN on the library path does not match this torch."""
+    if not (number := torch.backends.cudnn.version()):
         return None
     major, rest = divmod(number, 10000 if number >= 90000 else 1000)
     return (major, *divmod(rest, 100))
@@ -171,8 +167,13 @@ def machine_of(device: torch.device) -> Machine:
     card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Machine(device="cuda", name=card.name, half_flops=2e14, bandwidth=2e12)
+    try:
+        cudnn = cudnn_version()
+    except RuntimeError as error:
+        reraise_interruption(error)
+        cudnn = None
     return replace(
-        _nvidia(10 * card.major + card.minor, card.name, _cudnn_version()),
+        _nvidia(10 * card.major + card.minor, card.name, cudnn),
         torch_has_flash=torch.backends.cuda.is_flash_attention_available(),
         shared_memory=card.shared_memory_per_block_optin,
         multiprocessors=card.multi_processor_count,

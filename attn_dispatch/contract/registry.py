@@ -1,10 +1,11 @@
 """The backends that are known: ours, plugins, and those registered by hand."""
 
+import contextlib
 import importlib
 import importlib.metadata
 import pkgutil
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from attn_dispatch.contract.backend import Backend
@@ -47,24 +48,13 @@ def register(cls: BackendClass) -> BackendClass:
         if (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
             raise ValueError(f"the name {backend.name!r} is taken by {holder!r}")
         _backends = {**_backends, backend.name: backend}
-    _changed()
+    for listener in on_change:
+        listener()
     return cls
 
 
 def is_built_in(cls: type[Backend]) -> bool:
     return cls.__module__.startswith(f"{ENTRY_POINTS}.")
-
-
-def unregister(name: str) -> None:
-    global _backends
-    with _lock.current:
-        _backends = {known: backend for known, backend in _backends.items() if known != name}
-    _changed()
-
-
-def _changed() -> None:
-    for listener in on_change:
-        listener()
 
 
 def _validate(cls: type[Backend]) -> None:
@@ -101,27 +91,26 @@ def _discover() -> None:
         if module.name.startswith("_"):  # shared code, and no backend
             continue
         source = f"{ENTRY_POINTS}.{module.name}"
-        try:
+        with _loading(module.name, source):
             importlib.import_module(source)
-        except Exception as error:
-            reraise_interruption(error)
-            if module.name == REFERENCE:
-                raise
-            _note_unloaded(module.name, source, error)
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
-        try:
+        with _loading(normalise(entry.name), entry.value):
             loaded = entry.load()
             if isinstance(loaded, type):  # a module has registered its own classes
                 register(loaded)
-        except Exception as error:
-            reraise_interruption(error)
-            _note_unloaded(normalise(entry.name), entry.value, error)
 
 
-def _note_unloaded(name: str, source: str, error: Exception) -> None:
-    cause = f"{type(error).__name__}: {error}"
-    unloaded[name] = Rejection("unavailable", source, cause)
-    logger.warning("the backend %s (%s) did not load: %s", name, source, cause)
+@contextlib.contextmanager
+def _loading(name: str, source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reraise_interruption(error)
+        if source == f"{ENTRY_POINTS}.{REFERENCE}":
+            raise
+        cause = f"{type(error).__name__}: {error}"
+        unloaded[name] = Rejection("unavailable", source, cause)
+        logger.warning("the backend %s (%s) did not load: %s", name, source, cause)
 
 
 def reference() -> Backend:

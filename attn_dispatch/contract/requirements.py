@@ -1,7 +1,7 @@
 """Capability predicates: pure functions of a `Call` and a `Machine`."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -101,49 +101,47 @@ class HeadDim(_Range, Requirement):
         return f"head dim {self._span()}"
 
 
-class DTypes(Requirement):
+@dataclass(frozen=True)
+class Rule(Requirement):
+    """Any other limit. `offence` returns the offending value in words, or nothing."""
+
+    code: str
+    need: str
+    offence: Callable[[Call, Machine], object]
+    fix: str | None = None
+
+    def check(self, call: Call, machine: Machine) -> Rejection | None:
+        got = self.offence(call, machine)
+        return Rejection(self.code, self.need, str(got), self.fix) if got else None
+
+    def __str__(self) -> str:
+        return self.need
+
+
+class DTypes(Rule):
     """One of these dtypes."""
 
     def __init__(self, *dtypes: torch.dtype) -> None:
-        self.dtypes = dtypes
-
-    def check(self, call: Call, machine: Machine) -> Rejection | None:
-        if call.dtype in self.dtypes:
-            return None
-        return Rejection("dtype", str(self), dtype_name(call.dtype))
-
-    def __str__(self) -> str:
-        return " or ".join(map(dtype_name, self.dtypes))
+        need = " or ".join(map(dtype_name, dtypes))
+        super().__init__("dtype", need, lambda c, _: c.dtype not in dtypes and dtype_name(c.dtype))
 
 
-class Devices(Requirement):
+class Devices(Rule):
     """One of these kinds of device: "cuda" is NVIDIA's, and AMD's is "rocm"."""
 
     def __init__(self, *platforms: str) -> None:
-        self.platforms = platforms
-
-    def check(self, call: Call, machine: Machine) -> Rejection | None:
-        if machine.platform in self.platforms:
-            return None
-        return Rejection("device", str(self), machine.platform)
-
-    def __str__(self) -> str:
-        return " or ".join(self.platforms)
+        need = " or ".join(platforms)
+        super().__init__("device", need, lambda _, m: m.platform not in platforms and m.platform)
 
 
-@dataclass(frozen=True)
-class Needs(Requirement):
+class Needs(Rule):
     """The call must have this feature: the backend serves nothing else."""
 
-    feature: Feature
+    def __init__(self, feature: Feature) -> None:
+        def offence(call: Call, _: Machine) -> object:
+            return feature not in call.features and f"a {call.kind} call"
 
-    def check(self, call: Call, machine: Machine) -> Rejection | None:
-        if self.feature in call.features:
-            return None
-        return Rejection("feature", str(self), f"a {call.kind} call")
-
-    def __str__(self) -> str:
-        return f"a {self.feature} call"
+        super().__init__("feature", f"a {feature} call", offence)
 
 
 def pip_install(packages: str, upgrade: bool = False) -> str:
@@ -177,21 +175,9 @@ class Installed(Requirement):
         return self.distribution + (f" {self.min} or newer" if self.min else "")
 
 
-@dataclass(frozen=True)
-class Rule(Requirement):
-    """Any other limit. `offence` returns the offending value in words, or nothing."""
-
-    code: str
-    need: str
-    offence: Callable[[Call, Machine], object]
-    fix: str | None = None
-
-    def check(self, call: Call, machine: Machine) -> Rejection | None:
-        got = self.offence(call, machine)
-        return Rejection(self.code, self.need, str(got), self.fix) if got else None
-
-    def __str__(self) -> str:
-        return self.need
+def packages(requires: Sequence[Requirement]) -> dict[str, str | None]:
+    """The distributions that are required, each with its installed version."""
+    return {n.distribution: installed(n.distribution) for n in requires if isinstance(n, Installed)}
 
 
 BF16_NEEDS_SM80 = Rule(

@@ -104,7 +104,7 @@ class Choice:
                     return
                 self._note += f", but none of {', '.join(rule.prefer)} is eligible"
                 break
-        ranking = self._ranking = self._contest.ranking(self._candidates(), may_measure=True)
+        ranking = self._ranking = self._contest.ranking(self._candidates())
         best = next(iter(ranking.seconds), "")
         self._because = "measured" if best in ranking.measured else "estimated"
         self.backend = registry.backends().get(best)
@@ -150,7 +150,7 @@ class Choice:
     def _decide(self) -> Decision:
         known = registry.backends()
         eligible = tuple(filter(self._is_eligible, known.values()))
-        ranking = self._ranking or self._contest.ranking(eligible, may_measure=False)
+        ranking = self._ranking or self._contest.ranking(eligible)
         rejected = {
             name: (*backend.rejections(self._judged, self.machine), *self._bars(backend))
             or (_REPLANNING,)

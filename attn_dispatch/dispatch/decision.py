@@ -1,7 +1,8 @@
 """`Decision`: what was chosen for a call, and why nothing else was."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from attn_dispatch.contract.call import Call, dtype_name
@@ -26,20 +27,8 @@ class Decision:
 
     def to_dict(self) -> dict[str, Any]:
         """The same, ready for `json.dumps`."""
-        call = {field.name: _plain(getattr(self.call, field.name)) for field in fields(self.call)}
-        return {
-            "chosen": self.chosen,
-            "because": self.because,
-            "note": self.note,
-            "eligible": dict(self.eligible),
-            "measured": sorted(self.measured),
-            "rejected": {
-                name: [asdict(reason) for reason in reasons]
-                for name, reasons in self.rejected.items()
-            },
-            "call": call,
-            "machine": self.machine.name,
-        }
+        fields = asdict(self) | {"machine": self.machine.name}
+        return dict(json.loads(json.dumps(fields, default=_plain)))
 
     def __str__(self) -> str:
         note = f"; {self.note}" if self.note else ""
@@ -56,11 +45,5 @@ class Decision:
         return "\n".join(lines)
 
 
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, frozenset):
-        return sorted(map(str, value))
-    if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    return asdict(value) if hasattr(value, "__dataclass_fields__") else dtype_name(value)
+def _plain(value: Any) -> object:
+    return sorted(value) if isinstance(value, frozenset) else dtype_name(value)

@@ -1,6 +1,7 @@
 """A small, seeded problem of a call's kind."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -93,28 +94,27 @@ class Problem:
             rows[-1] = False
         return mask
 
-    def _indices(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
-
-    def _offsets(self, total: int, longest: int) -> Tensor:
-        step = min(longest, math.ceil(total / self.call.sequences))
-        return self._indices([min(i * step, total) for i in range(self.call.sequences + 1)])
-
     def _seqlens(self) -> SeqLens | None:
-        call = self.call
+        call, count = self.call, self.call.sequences
         if call.seqlens is None:
             return None
-        cu_q = self._offsets(call.q_len, call.max_q)
-        if call.seqlens == "packed":
-            cu_k = cu_q if call.square else self._offsets(call.kv_len, call.max_k)
-            return Packed(cu_q, cu_k, call.max_q, call.max_k)
-        lengths = self._indices([math.ceil(call.kv_len / (s + 1)) for s in range(call.sequences)])
-        if call.seqlens == "kv_lengths":
-            return KVLengths(lengths, lengths // 3 if call.has_starts else None)
-        pages = call.sequences * call.kv_len // call.page_size
-        table = self._indices(list(range(pages))[::-1]).view(call.sequences, -1)
-        return (
-            Paged(table, lengths, cu_q, call.max_q)
-            if call.packed_queries
-            else Paged(table, lengths)
-        )
+        lengths = -(-call.kv_len // torch.arange(1, count + 1, device=self.device))
+        return seqlens_of(call, lengths, lambda pages: torch.arange(pages, device="cpu").flip(0))
+
+
+def seqlens_of(call: Call, lengths: Tensor, shuffle: Callable[[int], Tensor]) -> SeqLens:
+    """Packed sequences are of like length, and cached ones of `lengths`. `shuffle` orders pages."""
+    count, lengths = call.sequences, lengths.int()
+
+    def offsets(total: int, longest: int) -> Tensor:
+        step = min(longest, math.ceil(total / max(count, 1)))
+        return (step * torch.arange(count + 1, device=lengths.device)).clamp_max(total).int()
+
+    cu_q = offsets(call.q_len, call.max_q)
+    if call.seqlens == "packed":
+        cu_k = cu_q if call.square else offsets(call.kv_len, call.max_k)
+        return Packed(cu_q, cu_k, call.max_q, call.max_k)
+    if call.seqlens == "kv_lengths":
+        return KVLengths(lengths, lengths // 3 if call.has_starts else None)
+    table = shuffle(count * call.kv_len // call.page_size).view(count, -1).to(lengths)
+    return Paged(table, lengths, cu_q, call.max_q) if call.packed_queries else Paged(table, lengths)

@@ -90,7 +90,7 @@ class Contest:
         verb = "check with dropout" if self.call.dropout_p else "check"
         return f"{verb} {identity(backend)}: {self.kind}"
 
-    def ranking(self, candidates: tuple[Backend, ...], may_measure: bool) -> Ranking:
+    def ranking(self, candidates: tuple[Backend, ...]) -> Ranking:
         known = self.ledger.rankings.get((self.bucket, candidates))
         if known is not None:
             return known
@@ -104,13 +104,9 @@ class Contest:
             plausible = [b for b in plausible if b.serves(self._timed_call(), self.machine)]
         timings = {} if tune == "off" else self._stored(rivals)
         wanting = tune == "auto" and len(plausible) > 1 and not timings.keys() >= set(plausible)
-        if wanting and not (may_measure and self.inputs is not None):
+        if self.inputs is None:
             return _ranked(estimates, timings)
-        if wanting:
-            timings = self._measured(plausible, rivals)
-        ranking = _ranked(estimates, timings)
-        if self.inputs is None or not may_measure:
-            return ranking
+        ranking = _ranked(estimates, self._measured(plausible, rivals) if wanting else timings)
         return self.ledger.rankings.setdefault((self.bucket, candidates), ranking)
 
     def _estimate(self, backend: Backend, call: Call) -> float:
@@ -153,23 +149,16 @@ class Contest:
     def _warm_step(self, backend: Backend) -> measure.Step | None:
         """None if the backend runs out of memory."""
         assert self.inputs is not None
-        call, inputs = self._timed_call(), self.inputs
-        step: measure.Step | None = None
-
-        def guarded() -> None:
-            nonlocal step
-            with _blaming(backend):
-                step = step or measure.step_of(backend, call, inputs)
-                step()
-
         try:
             self.verify(backend)
-            guarded()
+            with _blaming(backend):
+                step = measure.step_of(backend, self._timed_call(), self.inputs)
+                step()
         except BackendFailure as failure:
             if trial.is_out_of_memory(failure.error):
                 return None
             raise
-        return guarded
+        return _blaming(backend)(step)
 
 
 def _ranked(estimates: dict[Backend, float], timings: dict[Backend, float]) -> Ranking:

@@ -8,7 +8,7 @@ import torch
 
 from attn_dispatch.contract.backend import Backend
 from attn_dispatch.contract.machine import installed, version_text
-from attn_dispatch.contract.requirements import Installed, pip_install
+from attn_dispatch.contract.requirements import packages, pip_install
 
 
 class Remedy(NamedTuple):
@@ -107,9 +107,8 @@ def reinstall(package: str) -> str:
 
 def package_of(backend: Backend) -> str:
     """The distribution that holds a backend's kernels."""
-    for need in backend.requires:
-        if isinstance(need, Installed):
-            return need.distribution
+    if required := packages(backend.requires):
+        return next(iter(required))
     module = type(backend).__module__.partition(".")[0]
     if module == "attn_dispatch":
         return "torch"

@@ -12,7 +12,7 @@ import torch
 from attn_dispatch.contract.backend import Backend
 from attn_dispatch.contract.locks import ForkSafeLock
 from attn_dispatch.contract.machine import Machine, installed, version_text
-from attn_dispatch.contract.requirements import Installed
+from attn_dispatch.contract.requirements import packages
 from attn_dispatch.errors import logger, reraise_interruption
 
 FORMAT = 1
@@ -29,8 +29,8 @@ def identity(backend: Backend) -> str:
     """A backend's name with a digest that changes when its code or its packages do."""
     code = getattr(type(backend).run, "__code__", None)
     constants = [c for c in code.co_consts if isinstance(c, int | float | str)] if code else []
-    packages = [installed(n.distribution) for n in backend.requires if isinstance(n, Installed)]
-    return f"{backend.name}@{_digest(repr((code and code.co_code, constants, packages)))}"
+    versions = list(packages(backend.requires).values())
+    return f"{backend.name}@{_digest(repr((code and code.co_code, constants, versions)))}"
 
 
 def _digest(text: str) -> str:

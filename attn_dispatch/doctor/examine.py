@@ -10,11 +10,9 @@ import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from attn_dispatch.contract.registry import normalise
 from attn_dispatch.doctor.findings import Finding, failure
-from attn_dispatch.doctor.probe import ProbeJob
 from attn_dispatch.doctor.settings import INVALID
 from attn_dispatch.errors import ConfigError, choices
 
@@ -24,14 +22,8 @@ MOST_PROCESSES = 4  # each holds a CUDA context
 def examine(timeout: float, only: Collection[str] = ()) -> Iterator[Finding]:
     """The machine, the config, then each backend or those named, as their results come."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    rows, death = _work(environment, timeout)
-    items = [Finding(**row) if "status" in row else ProbeJob(**row) for row in rows]
-    findings = [item for item in items if isinstance(item, Finding)]
-    backends = {item.name: item for item in items if isinstance(item, ProbeJob)}
-    entries: dict[str, ProbeJob | Finding] = {
-        f.subject: f for f in findings if f.section == "backends"
-    }
-    entries |= backends
+    findings, death = _work(environment, timeout)
+    entries = {finding.subject: finding for finding in findings if finding.section == "backends"}
     names = sorted({normalise(name) for name in only} or entries)
     for name in names:
         if name not in entries and not death:
@@ -48,13 +40,11 @@ def examine(timeout: float, only: Collection[str] = ()) -> Iterator[Finding]:
         }
         environment["ATTN_DISPATCH_CONFIG"] = os.devnull
 
-    def settle(entry: ProbeJob | Finding) -> Finding:
-        if isinstance(entry, Finding):
+    def settle(entry: Finding) -> Finding:
+        if entry.status != "pending":
             return entry
-        rows, death = _work(environment, timeout, entry.name)
-        return (
-            failure("backends", entry.name, death, entry.package) if death else Finding(**rows[0])
-        )
+        found, death = _work(environment, timeout, entry.subject)
+        return failure("backends", entry.subject, death, entry.detail) if death else found[0]
 
     with ThreadPoolExecutor(min(MOST_PROCESSES, os.cpu_count() or 1)) as pool:
         yield from pool.map(settle, [entries[name] for name in names])
@@ -62,7 +52,7 @@ def examine(timeout: float, only: Collection[str] = ()) -> Iterator[Finding]:
 
 def _work(
     environment: Mapping[str, str], timeout: float, *name: str
-) -> tuple[list[dict[str, Any]], str | None]:
+) -> tuple[list[Finding], str | None]:
     """The worker's results, and how it died if it did."""
     with tempfile.TemporaryDirectory() as folder:
         results, log = Path(folder, "results"), Path(folder, "log")
@@ -77,7 +67,7 @@ def _work(
                 ).returncode  # fmt: skip
             except subprocess.TimeoutExpired:
                 status = None
-        rows = [json.loads(line) for line in results.read_text("utf-8").splitlines()]
+        rows = [Finding(*json.loads(line)) for line in results.read_text("utf-8").splitlines()]
         if status is None:
             return rows, f"no answer within {timeout:g} s"
         if status == 0 and rows:

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 from attn_dispatch.dispatch.remedies import remedy
 
 # "absent" is not installed, or not for this machine. Only "broken" fails the command.
-Status = Literal["ok", "absent", "warning", "broken"]
+# "pending" is a backend that awaits a process of its own. Its detail is then its package.
+Status = Literal["ok", "absent", "warning", "broken", "pending"]
 Section = Literal["machine", "config", "backends"]
 
 LONGEST_ERROR = 600  # characters

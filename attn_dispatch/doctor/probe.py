@@ -3,15 +3,14 @@
 import importlib.metadata
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.backend import Backend
 from attn_dispatch.contract.call import Call, LinearSpec
-from attn_dispatch.contract.machine import Machine, installed, machine_of
-from attn_dispatch.contract.requirements import Installed
+from attn_dispatch.contract.machine import Machine, machine_of
+from attn_dispatch.contract.requirements import packages
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.check import check
 from attn_dispatch.dispatch.remedies import package_of
@@ -20,27 +19,20 @@ from attn_dispatch.errors import ConfigError
 from attn_dispatch.settings import config
 
 
-class ProbeJob(NamedTuple):
-    """A backend that needs a process of its own."""
-
-    name: str
-    package: str
-
-
-def plan() -> Iterator[Finding | ProbeJob]:
-    """For each backend, a finding where that takes no running, else a job."""
+def plan() -> Iterator[Finding]:
+    """A finding for each backend, which is pending where it takes running."""
     try:
         disabled, source = config.settings().disable, config.settings().source("disable")
     except ConfigError:
         disabled, source = (), ""
     devices = _devices()
     for name, backend in sorted(registry.backends().items()):
-        has_package = all(installed(n.distribution) for n in _packages(backend))
+        has_package = all(packages(backend.requires).values())
         has_load = type(backend).load is not Backend.load
         if name in disabled:
             yield Finding("backends", name, "absent", f"disabled by {source}")
         elif (has_package and has_load) or _runs(backend, devices):
-            yield ProbeJob(name, package_of(backend))
+            yield Finding("backends", name, "pending", package_of(backend))
         else:
             yield _idle(backend, devices[0])
     plugins = importlib.metadata.entry_points(group=registry.ENTRY_POINTS)
@@ -63,12 +55,8 @@ def run(name: str) -> Finding:
         return _idle(backend, devices[0])
     passes = "forward and backward" if runs[0][1].training else "forward"
     places = ", ".join(str(device) for device, _ in runs)
-    versions = (f"; {n.distribution} {installed(n.distribution)}" for n in _packages(backend))
+    versions = (f"; {package} {version}" for package, version in packages(backend.requires).items())
     return Finding("backends", name, "ok", f"ran {passes} on {places}{''.join(versions)}")
-
-
-def _packages(backend: Backend) -> list[Installed]:
-    return [need for need in backend.requires if isinstance(need, Installed)]
 
 
 def _devices() -> list[torch.device]:

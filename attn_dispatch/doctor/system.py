@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from attn_dispatch.contract.machine import (
+    cudnn_version,
     installed,
     machine_of,
     parse_sm,
@@ -63,10 +64,6 @@ def _output(*command: str) -> tuple[int, str]:
         command, capture_output=True, text=True, errors="replace", timeout=TOOL_SECONDS
     )
     return done.returncode, (done.stdout + done.stderr).strip()
-
-
-def _has_nvidia_gpu() -> bool:
-    return bool(torch.version.cuda) and torch.cuda.is_available()
 
 
 def _architectures() -> list[str]:
@@ -145,12 +142,10 @@ def _gpus() -> Iterator[Finding]:
 
 
 def _cudnn() -> Iterator[Finding]:
-    number = torch.backends.cudnn.version() if torch.version.cuda else None
-    if not number:
+    if torch.version.cuda and (version := cudnn_version()):
+        yield _found("cuDNN", "ok", version_text(version))
+    else:
         yield _found("cuDNN", "absent", "this torch has none")
-        return
-    major, rest = divmod(number, 10000 if number >= 90000 else 1000)
-    yield _found("cuDNN", "ok", version_text((major, *divmod(rest, 100))))
 
 
 def _triton() -> Iterator[Finding]:
@@ -185,7 +180,7 @@ def _nvrtc() -> Iterator[Finding]:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except Exception:
-        if _has_nvidia_gpu():
+        if torch.version.cuda and torch.cuda.is_available():
             raise
         yield _found("NVRTC", "absent", "not found; it comes with CUDA builds of torch")
     else:

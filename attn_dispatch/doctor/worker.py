@@ -14,7 +14,7 @@ def main(path: str, name: str | None = None) -> None:
     survey = itertools.chain(system.findings(), settings.findings(), probe.plan())
     with open(path, "w", encoding="utf-8") as file:
         for result in survey if name is None else [probe.run(name)]:
-            print(json.dumps(result._asdict()), file=file, flush=True)
+            print(json.dumps(result), file=file, flush=True)
 
 
 if __name__ == "__main__":

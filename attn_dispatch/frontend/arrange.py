@@ -88,8 +88,6 @@ def _expanded(x: Tensor, leading: tuple[int, ...]) -> Tensor:
 
 
 def _key_batch(frame: Frame) -> tuple[int, ...]:
-    if not frame.shared:
-        return frame.batch
     return tuple(1 if i in frame.shared else size for i, size in enumerate(frame.batch))
 
 

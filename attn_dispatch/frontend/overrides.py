@@ -90,7 +90,7 @@ def mode_may_override() -> bool:
 def offer(*arguments: Any, **keywords: Any) -> Any:
     """Call torch's SDPA, so that subclasses and modes recognise it."""
     if stand_in is None:
-        return torch_private.torch_sdpa()(*arguments, **keywords)
+        return torch_private.sdpa(*arguments, **keywords)
     unpatched = torch_private.outside_dynamo(_unpatched) if is_compiling() else _unpatched
     return unpatched(*arguments, **keywords)
 
@@ -104,12 +104,12 @@ def _unpatched(*arguments: Any, **keywords: Any) -> Any:
     with lock.current:
         _borrowers += 1
         if functional.scaled_dot_product_attention is stand_in:
-            functional.scaled_dot_product_attention = torch_private.torch_sdpa()
+            functional.scaled_dot_product_attention = torch_private.sdpa
     try:
-        return torch_private.torch_sdpa()(*arguments, **keywords)
+        return torch_private.sdpa(*arguments, **keywords)
     finally:
         with lock.current:
             _borrowers -= 1
-            lifted = functional.scaled_dot_product_attention is torch_private.torch_sdpa()
+            lifted = functional.scaled_dot_product_attention is torch_private.sdpa
             if lifted and stand_in is not None and not _borrowers:
                 functional.scaled_dot_product_attention = stand_in

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def scaled_dot_product_attention(
     # A module may have imported this name, and keep it. An export has to run without us.
     idle = not _is_on or torch_private.exporting()
     if idle or (has_torch_function_unary(query) and overrides.mode_may_override()):
-        own: Tensor = (torch_private.torch_sdpa() if idle else overrides.offer)(
+        own: Tensor = (torch_private.sdpa if idle else overrides.offer)(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
         return own
@@ -52,7 +52,7 @@ def scaled_dot_product_attention(
     return output
 
 
-class patch_sdpa:
+class patch_sdpa(contextlib.AbstractContextManager["patch_sdpa"]):
     """Send every thread's `F.scaled_dot_product_attention` through `attention()`.
 
     The patch is on from this call until `undo()`, or until the end of a `with` block. Patches
@@ -71,9 +71,6 @@ class patch_sdpa:
             if not _holders:
                 _restore.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.undo()
 
@@ -83,11 +80,10 @@ def _take_the_name() -> None:
 
     bias: Any = CausalBias
     before, handler = functional.scaled_dot_product_attention, vars(bias)["__torch_function__"]
-    own = torch_private.torch_sdpa()
 
     def recognise(cls: type, func: Any, *rest: Any, **named: Any) -> Any:
         # CausalBias knows SDPA by the name that we take, and else passes for an empty tensor.
-        func = functional.scaled_dot_product_attention if func is own else func
+        func = functional.scaled_dot_product_attention if func is torch_private.sdpa else func
         return handler.__func__(cls, func, *rest, **named)
 
     def give_back() -> None:

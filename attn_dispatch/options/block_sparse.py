@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.options import grids, patterns
-from attn_dispatch.options.derived import Derived, lend
+from attn_dispatch.options.derived import Derived
 from attn_dispatch.options.grids import Grid
 
 Join = Callable[[Sequence[tuple[Grid, int]], tuple[int, ...]], Grid]
@@ -38,15 +38,12 @@ class BlockSparse:
         self._spare = spare  # trailing (rows, columns) that may lie past the sequence
         self._density: float | None = None
         self._derived = Derived()
-        self._streams: set[torch.cuda.Stream] = set()  # that have read a GPU's layout
         if torch.compiler.is_compiling():
             self._grid = build()
             return
         with torch.inference_mode(False):  # autograd refuses to save what that mode made
             self._grid = build()
         self._density = self._live_share()
-        if self._grid.data.is_cuda and self._density is not None:
-            self._streams.add(torch.cuda.current_stream(self._grid.data.device))
 
     @classmethod
     def _of(
@@ -157,8 +154,8 @@ class BlockSparse:
     @property
     def blocks(self) -> Grid:
         """The live blocks as they are held, for backends."""
-        if self._grid.data.is_cuda and grids.is_readable(self._grid.data):
-            lend([self._grid.data], self._streams)
+        if (data := self._grid.data).is_cuda and grids.is_readable(data):
+            data.record_stream(torch.cuda.current_stream(data.device))
         return self._grid
 
     @property
@@ -221,13 +218,9 @@ class BlockSparse:
         return build() if torch.compiler.is_compiling() else self._derived.get(key, build)
 
     def __and__(self, other: BlockSparse) -> BlockSparse:
-        if not isinstance(other, BlockSparse):
-            return NotImplemented
         return self._combine(other, grids.intersection)
 
     def __or__(self, other: BlockSparse) -> BlockSparse:
-        if not isinstance(other, BlockSparse):
-            return NotImplemented
         return self._combine(other, grids.union)
 
     def __repr__(self) -> str:
@@ -239,14 +232,12 @@ class BlockSparse:
             return repr(self)
         return f"{self!r}\n{patterns.picture(self._grid)}"
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in vars(self).items() if k not in ("_grid", "_derived", "_streams")}
-        return {**state, "_layout": self._grid.data, "_shape": tuple(self.shape)}
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._grid.data, tuple(self.shape), self._block, self._spare
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        data, shape = vars(self).pop("_layout"), vars(self).pop("_shape", None)
-        self._hold(lambda: grids.from_data(data, shape), self._block, self._spare)
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        data, shape, block, spare = state
+        self._hold(lambda: grids.from_data(data, shape), block, spare)
 
     def _live_share(self) -> float | None:
         """Reading it also waits for a GPU's layout, which every stream may then use."""
@@ -275,6 +266,8 @@ class BlockSparse:
 
     def _combine(self, other: BlockSparse, join: Join) -> BlockSparse:
         """Join on the coarsest grid that both share, for every length that both fit."""
+        if not isinstance(other, BlockSparse):
+            return NotImplemented
         block = math.gcd(self._block, other._block)
         sizes, spare = [], []
         for axis in (0, 1):

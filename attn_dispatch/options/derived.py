@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
+from attn_dispatch import torch_private
 from attn_dispatch.options.grids import is_capturing, is_readable
 
 MAX_DERIVED = 32
@@ -41,7 +42,7 @@ class Derived:
         return cast(T, entry.value)
 
     def _keep(self, key: Hashable, value: object) -> None:
-        tensors = _tensors_in(value)
+        tensors = [x for x in torch_private.tree_leaves(value) if isinstance(x, Tensor)]
         if is_capturing() or not all(x.is_meta or is_readable(x) for x in tensors):
             return  # captured or traced work has not run
         tensors = [x for x in tensors if x.is_cuda]
@@ -60,9 +61,3 @@ def lend(tensors: Sequence[Tensor], streams: set[torch.cuda.Stream]) -> None:
         for tensor in tensors:
             tensor.record_stream(stream)
         streams.add(stream)
-
-
-def _tensors_in(value: object) -> list[Tensor]:
-    if isinstance(value, (tuple, list)):
-        return [tensor for part in value for tensor in _tensors_in(part)]
-    return [value] if isinstance(value, Tensor) else []

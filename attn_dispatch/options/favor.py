@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from attn_dispatch.options.patterns import checked_int
+
 # Features are e^3 times the textbook's, and lie between e^-11 and e^11, which float16 can hold.
 # Each token has one of at least e^3, so any query and key have a product of at least e^-8:
 # hundreds of times the default `eps`.
@@ -24,9 +26,9 @@ class Favor(nn.Module):
 
     def __init__(self, dim: int, features: int | None = None) -> None:
         super().__init__()
-        self.dim = _count("dim", dim)
-        default = max(int(dim * math.log(dim)), 1)
-        self.features = default if features is None else _count("features", features)
+        self.dim = checked_int("Favor's dim", dim, minimum=1)
+        features = max(int(dim * math.log(dim)), 1) if features is None else features
+        self.features = checked_int("Favor's features", features, minimum=1)
         self.register_buffer("projection", torch.empty(self.features, dim))
         self.redraw()
 
@@ -58,11 +60,3 @@ class Favor(nn.Module):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, features={self.features}"
-
-
-def _count(name: str, value: object) -> int:
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"Favor's {name} must be an integer, got {value!r}")
-    if value < 1:
-        raise ValueError(f"Favor's {name} must be at least 1, got {value}")
-    return value

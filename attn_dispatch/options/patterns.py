@@ -3,8 +3,6 @@
 Grids are made on the CPU whatever the default device, so a model built on meta gets real ones.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple

@@ -1,8 +1,6 @@
 """`parallel.attention()` and `parallel.explain()`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 
@@ -14,13 +12,10 @@ from attn_dispatch.dispatch.listeners import listeners
 from attn_dispatch.frontend.arguments import checked_count
 from attn_dispatch.frontend.arrange import restore
 from attn_dispatch.parallel.agreement import agree, fact, length_of
-from attn_dispatch.parallel.peers import Peers
+from attn_dispatch.parallel.peers import Group, Peers
 from attn_dispatch.parallel.strategy import STRATEGIES, checked_strategy, decide, decide_to_run
 from attn_dispatch.parallel.whole import SHARDED, checked, checked_lengths, length_dim
 from attn_dispatch.parallel.zigzag import Zigzag, zigzag_of
-
-if TYPE_CHECKING:
-    from attn_dispatch.parallel.peers import Group
 
 Strategy = Literal["auto", "all_to_all", "ring"]
 

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
-    Group = dist.ProcessGroup | DeviceMesh | None
-
+Group: TypeAlias = "dist.ProcessGroup | dist.device_mesh.DeviceMesh | None"
 T = TypeVar("T")
 
 _connected: weakref.WeakSet[Any] = weakref.WeakSet()

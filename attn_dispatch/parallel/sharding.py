@@ -1,19 +1,14 @@
 """`shard()` and `unshard()`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_dispatch.frontend.arguments import check_tensor
 from attn_dispatch.parallel.agreement import agree, fact, length_of
-from attn_dispatch.parallel.peers import Peers
+from attn_dispatch.parallel.peers import Group, Peers
 from attn_dispatch.parallel.zigzag import Zigzag, zigzag_of
-
-if TYPE_CHECKING:
-    from attn_dispatch.parallel.peers import Group
 
 
 def shard(x: Tensor, *, group: Group = None, dim: int = -2) -> Tensor:

@@ -1,10 +1,9 @@
 """`record()`: the decisions of the calls made in a block."""
 
 import contextlib
-from collections.abc import Iterator
 
 from attn_dispatch.dispatch.decision import Decision
-from attn_dispatch.dispatch.listeners import listening, whole_process
+from attn_dispatch.dispatch.listeners import listening
 from attn_dispatch.reporting.report import Report
 
 
@@ -16,19 +15,6 @@ class Recording(list[Decision]):
         return Report(self)
 
 
-@contextlib.contextmanager
-def record() -> Iterator[Recording]:
+def record() -> contextlib.AbstractContextManager[Recording]:
     """Collect one `Decision` for each call that this thread or task makes inside the block."""
-    with listening(Recording()) as decisions:
-        yield decisions
-
-
-@contextlib.contextmanager
-def report_on_process() -> Iterator[Report]:
-    """Sum up every thread's calls as they come, in memory that does not grow with their count."""
-    report = Report()
-    whole_process.append(report)
-    try:
-        yield report
-    finally:
-        whole_process.remove(report)
+    return listening(Recording())

@@ -1,12 +1,13 @@
 """`Report`: a program's attention calls, what served them, and what could be faster."""
 
+import sys
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from attn_dispatch.contract.call import Call, Feature, dtype_name
+from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.locks import ForkSafeLock
 from attn_dispatch.contract.roofline import all_pairs
 from attn_dispatch.dispatch.buckets import bucket_of, kind_of
@@ -22,31 +23,18 @@ class Row:
     """Calls that one backend served, and that differ at most in sizes within a bucket."""
 
     first: Decision
-    smallest: Call  # each size is the least seen; likewise `largest`
-    largest: Call
-    costliest: Call  # one that was really made
+    costliest: Call
+    spans: list[tuple[int, int]]  # the least and the greatest batch, q_len and kv_len
     count: int = 0
 
     def widen(self, call: Call) -> None:
         self.costliest = max(self.costliest, call, key=all_pairs)
-        for bound, pick in (("smallest", min), ("largest", max)):
-            known = getattr(self, bound)
-            sizes = ("batch", "q_len", "kv_len")
-            picked = {size: pick(getattr(known, size), getattr(call, size)) for size in sizes}
-            setattr(self, bound, replace(known, **picked))
+        sizes = zip(self.spans, (call.batch, call.q_len, call.kv_len), strict=True)
+        self.spans = [(min(low, size), max(high, size)) for (low, high), size in sizes]
 
     def __str__(self) -> str:
-        def span(size: str) -> str:
-            low, high = getattr(self.smallest, size), getattr(self.largest, size)
-            return str(low) if low == high else f"{low}..{high}"
-
-        call, batch = self.largest, span("batch")
-        return (
-            f"{call.device} {dtype_name(call.dtype)}"
-            f" q=({batch},{call.heads},{span('q_len')},{call.head_dim})"
-            f" kv=({batch},{call.kv_heads},{span('kv_len')},{call.value_dim})"
-            + "".join(f" {f}" for f in sorted(call.features - {Feature.GQA, Feature.VALUE_DIM}))
-        )
+        spans = (low if low == high else f"{low}..{high}" for low, high in self.spans)
+        return self.first.call.text(*spans)
 
     def to_dict(self) -> dict[str, Any]:
         gained = seconds_gained(self.first)
@@ -79,7 +67,7 @@ class Report:
     def _place(self, decision: Decision) -> Row:
         call = decision.call
         key = (call.device, bucket_of(call, kind_of(call)), decision.chosen, decision.because)
-        row = self._rows.setdefault(key, Row(decision, call, call, call))
+        row = self._rows.setdefault(key, Row(decision, call, [(sys.maxsize, 0)] * 3))
         row.widen(call)
         if len(self._seen) >= REMEMBERED_DECISIONS:
             self._seen.clear()

@@ -64,11 +64,8 @@ class use_backend:
         _activate(block)
 
     def __exit__(self, *exception: object) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            thread_state.traced = thread_state.traced[1]
-            return
-        block = _active.get()
-        if block is None:  # entered in compiled code, before a graph break
+        block = None if torch.compiler.is_dynamo_compiling() else _active.get()
+        if block is None:  # entered in compiled code, perhaps before a graph break
             thread_state.traced = thread_state.traced[1]
             return
         block.end = torch_private.next_sequence_number()
@@ -85,15 +82,13 @@ def forced_names() -> tuple[str, ...] | None:
     block = _active.get()
     task = torch_private.graph_task() if _history else -1
     if task != -1 and (block is None or block.graph_task != task):
-        block = _block_of_running_node(thread_state.identity)
+        block = _block_of_running_node()
     return None if block is None else block.names
 
 
-def _block_of_running_node(thread: object) -> _Block | None:
-    number = torch_private.running_sequence_number()
+def _block_of_running_node() -> _Block | None:
+    number, thread = torch_private.running_sequence_number(), thread_state.identity
     if number is None:
         return None
-    for block in reversed(_history.copy()):
-        if block.start <= number < block.end and thread in (None, block.thread):
-            return block
-    return None
+    ours = (block for block in reversed(_history.copy()) if thread in (None, block.thread))
+    return next((block for block in ours if block.start <= number < block.end), None)

@@ -129,11 +129,8 @@ def test_the_support_table_follows_the_predicates(run):
         features = {ad.Feature.CAUSAL}
         run = None
 
-    try:
-        table = support_table()
-        assert run("backends --markdown").out == table + "\n"
-    finally:
-        registry.unregister("a_little")
+    table = support_table()
+    assert run("backends --markdown").out == table + "\n"
     assert "| `a_little` | sm80 to sm90; a\\|b |" in table
     assert "| `causal` | yes |" in table
     assert "| `window` |  |" in table
