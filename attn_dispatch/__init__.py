@@ -24,7 +24,7 @@ from attn_dispatch.integrations.sdpa import patch_sdpa
 from attn_dispatch.merge import merge
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.favor import Favor
-from attn_dispatch.options.linear import Linear, LinearState
+from attn_dispatch.options.linear import Gated, Linear, LinearState
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
 from attn_dispatch.reporting.recording import record
 from attn_dispatch.settings.config import configure
@@ -40,6 +40,7 @@ __all__ = [
     "Devices",
     "Favor",
     "Feature",
+    "Gated",
     "Gpu",
     "Gradients",
     "HeadDim",

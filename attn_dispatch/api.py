@@ -33,7 +33,7 @@ from attn_dispatch.frontend.arguments import (
 from attn_dispatch.frontend.arrange import arrange
 from attn_dispatch.frontend.describe import describe, wanted_gradients
 from attn_dispatch.frontend.frame import frame_of
-from attn_dispatch.options.linear import Linear
+from attn_dispatch.options.linear import Gated, Linear
 from attn_dispatch.options.seqlens import SeqLens
 from attn_dispatch.torch_private import PLAIN_TENSORS, dispatch_modes
 
@@ -75,7 +75,7 @@ def attention(
 @overload
 def attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Masks = None, dropout_p: float = 0.0,
-    is_causal: bool = False, *, linear: Linear | None = None, return_lse: bool = False,
+    is_causal: bool = False, *, linear: Linear | Gated | None = None, return_lse: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any: ...  # fmt: skip
 def attention(
@@ -95,7 +95,7 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Annotated[Tensor, "... heads"] | None = None,
     sinks: Annotated[Tensor, "heads"] | None = None,
-    linear: Linear | None = None,
+    linear: Linear | Gated | None = None,
     return_lse: bool = False,
     backend: str | Sequence[str] | None = None,
 ) -> Any:
@@ -112,7 +112,7 @@ def attention(
         softcap: Scores become `softcap * tanh(score / softcap)`.
         alibi_slopes: (heads,) or (..., heads). Subtracts `slope * distance` from each score.
         sinks: (heads,). A logit that joins the softmax's denominator and has no value.
-        linear: Linear attention in place of softmax.
+        linear: `Linear` or `Gated` linear attention in place of softmax.
         return_lse: Also return each row's log-sum-exp, (..., heads, Lq).
         backend: A name, or names in order of preference, to force.
 
@@ -190,7 +190,7 @@ def _extras_are_plain(x: Inputs) -> bool:
 
 
 def _sorted(
-    x: Inputs, options: Options, attn_mask: Masks, linear: Linear | None
+    x: Inputs, options: Options, attn_mask: Masks, linear: Linear | Gated | None
 ) -> tuple[Inputs, Options]:
     if attn_mask is not None:
         x, options = with_masks(x, options, attn_mask)

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from attn_dispatch.contract import geometry, roofline
 from attn_dispatch.contract.backend import Backend, Inputs, Outputs, Runner
-from attn_dispatch.contract.call import LINEAR_FEATURES, SOFTMAX_FEATURES, Call, Feature
+from attn_dispatch.contract.call import (
+    GATED_FEATURES,
+    LINEAR_FEATURES,
+    SOFTMAX_FEATURES,
+    Call,
+    Feature,
+)
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
 from attn_dispatch.options.linear import LinearState
@@ -23,7 +29,8 @@ from ._shared.plain import (
     softmax,
     widened,
 )
-from ._shared.repairs import gather_pages, without_garbage
+from ._shared.recurrence import recurrence
+from ._shared.repairs import gather_pages, skip_padding, without_garbage
 
 
 @register
@@ -31,11 +38,14 @@ class Naive(Backend):
     """Plain PyTorch: every option, dtype and device."""
 
     name = "naive"
-    features = SOFTMAX_FEATURES | LINEAR_FEATURES | {Feature.EMPTY, Feature.TRANSFORM}
+    features = SOFTMAX_FEATURES | LINEAR_FEATURES | GATED_FEATURES
+    features |= {Feature.EMPTY, Feature.TRANSFORM}
 
     def prepare(self, call: Call) -> Runner:
         if unlisted := sorted(call.features - self.features):  # checks and autograd do not ask
             raise NotImplementedError(f"naive cannot take {', '.join(unlisted)}")
+        if call.gated:
+            return skip_padding(call, lambda unmasked: functools.partial(recurrence, unmasked))
         if Feature.EMPTY in call.features and not call.linear and call.head_dim * call.value_dim:
             return functools.partial(nothing_to_attend, call)
         return gather_pages(call, lambda padded: functools.partial(_attend, padded))
@@ -44,6 +54,10 @@ class Naive(Backend):
         return self.prepare(call)(inputs)
 
     def estimate(self, call: Call, machine: Machine) -> float:
+        if call.gated:  # each token passes over the whole state several times
+            steps, states = call.max_q or call.q_len, call.sequences or call.batch
+            copied = 32.0 * steps * states * call.value_heads * call.head_dim * call.value_dim
+            return seconds(call, machine, 0, copied, launches=30 + 10 * steps)
         pairs, copied = roofline.all_pairs(call), 5 * roofline.least_bytes(call)
         if call.seqlens == "packed":
             tiled = tiles.tiled_call(call, tiles.size_of(call))

@@ -11,9 +11,10 @@ import torch
 from attn_dispatch.compiled import operators
 from attn_dispatch.compiled.signature import LENGTHS, Signature
 from attn_dispatch.contract import flat
-from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.backend import Inputs, Outputs
 from attn_dispatch.frontend.arguments import (
     SOFTMAX_ARGUMENTS,
+    GatedOptions,
     LinearOptions,
     Options,
     checked_options,
@@ -31,7 +32,7 @@ def attention(x: Inputs, options: Options, backend: str | Sequence[str] | None) 
     carried = (*SOFTMAX_ARGUMENTS, "sparse", "linear")  # and every operand
     refuse_unlisted(x.with_optional({}), options, carried, "a compiled graph")
     frame = frame_of(x, options)
-    x = arrange(frame, options, x)
+    given, x = x.extras.get("state"), arrange(frame, options, x)
     wanted, others = wanted_gradients(x), x.optional()
     first, second, third = flat.seqlens_tensors(x.seqlens)
     second = None if second is first else second
@@ -49,7 +50,11 @@ def attention(x: Inputs, options: Options, backend: str | Sequence[str] | None) 
     if backend is None and thread_state.traced is not None:
         backend = thread_state.traced[0]
     left, right = (None, None) if options.window is None else options.window
-    scale, linear = options.scale, options.linear or LinearOptions(None, False, 0.0, False)
+    scale, linear = options.scale, options.linear
+    gated = linear if isinstance(linear, GatedOptions) else None
+    if not isinstance(linear, LinearOptions):
+        linear = LinearOptions(None, False, 0.0, False)
+    written = others.pop("state") if gated is not None and gated.in_place else None
     arguments = Signature(
         *x.qkv, list(others.values()), " ".join(list(others)), " ".join(wanted),
         " ".join(options.returned()), 0 if x.sparse is None else x.sparse.block,
@@ -57,9 +62,14 @@ def attention(x: Inputs, options: Options, backend: str | Sequence[str] | None) 
         scale if scale is None or scale > 0 else -scale if scale < 0 else 1.0,
         options.align, left, right, options.softcap, options.return_lse,
         options.linear is not None, linear.feature_map, linear.normalize, linear.eps,
+        gated is not None, gated is not None and gated.l2norm,
         _joined(backend), _joined(thread_state.mirror),
     )  # fmt: skip
+    if written is not None:
+        output = operators.in_place(written, *arguments)
+        return restore(frame, options, Outputs(output, None, given))
     output, lse, kv, k_sum, _ = operator(*arguments)
+    k_sum = k_sum if gated is None else None
     return restore(frame, options, flat.outputs((output, lse, kv, k_sum)))
 
 

@@ -24,7 +24,7 @@ from attn_dispatch.contract.backend import Backend, Inputs
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.choose import Forced
 from attn_dispatch.dispatch.plans import MOST_PLANS, CallPlan, forced_by, keep, key_of, plans
-from attn_dispatch.frontend.arguments import LinearOptions, Options, compact_copy
+from attn_dispatch.frontend.arguments import GatedOptions, LinearOptions, Options, compact_copy
 from attn_dispatch.options.block_sparse import BlockSparse
 
 _RESULTS = 4
@@ -67,7 +67,9 @@ def _sparse_of(layout: Tensor, block: int) -> BlockSparse:
     return known
 
 
-def _plan(s: Signature, backend: Backend | None = None) -> tuple[CallPlan, Inputs]:
+def _plan(
+    s: Signature, backend: Backend | None = None, in_place: bool = False
+) -> tuple[CallPlan, Inputs]:
     others = dict(zip(s.names.split(), s.others, strict=True))
     first, second, third = [others.pop(name, None) for name in LENGTHS]
     second = first if second is None and s.seqlens == "packed" else second
@@ -75,9 +77,11 @@ def _plan(s: Signature, backend: Backend | None = None) -> tuple[CallPlan, Input
     sparse = _sparse_of(others.pop("layout"), s.block) if s.block else None
     others.pop("nonce", None)
     x = Inputs(s.query, s.key, s.value, sparse=sparse, seqlens=seqlens).with_optional(others)
-    linear = (
-        LinearOptions(s.feature_map, s.normalize, s.eps, bool(s.returned)) if s.linear else None
-    )
+    linear: LinearOptions | GatedOptions | None = None
+    if s.gated:
+        linear = GatedOptions(s.l2norm, bool(s.returned), in_place)
+    elif s.linear:
+        linear = LinearOptions(s.feature_map, s.normalize, s.eps, bool(s.returned))
     window = None if s.left is None and s.right is None else (s.left, s.right)
     options = Options(
         s.dropout_p, s.is_causal, s.scale, True, "bhsd", s.align, window, s.softcap, s.return_lse,
@@ -117,6 +121,27 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
     if s.wanted:
         _note(s, _Served(plan.backend, outputs.lse is not None))
     return *results, torch.empty(0, dtype=torch.uint8, device=s.query.device)
+
+
+def _with_state(state: Tensor, arguments: Sequence[Any]) -> Signature:
+    s = Signature(*arguments)
+    return s._replace(others=[*s.others, state], names=f"{s.names} state")
+
+
+def _run_in_place(state: Tensor, *arguments: Any) -> Tensor:
+    s = _with_state(state, arguments)
+    with torch_private.no_autocast(), torch.no_grad():
+        plan, x = _plan(s, in_place=True)
+        plan, outputs = plan.run(x)
+    return _laid_out([outputs.output], plan, _blank_output, s)[0]
+
+
+def _blank_output(s: Signature, device: torch.device | str) -> list[Tensor]:
+    return blank_results(s, device)[:1]
+
+
+def _fake_in_place(state: Tensor, *arguments: Any) -> Tensor:
+    return _blank_output(_with_state(state, arguments), state.device)[0]
 
 
 def _copied(s: Signature) -> Signature:
@@ -199,6 +224,9 @@ _FORWARD = (
 )
 inference = _define("attention", *_FORWARD)
 training = _define("attention_for_training", *_FORWARD)
+in_place = _define(
+    "attention_in_place", f"(Tensor(a!) state, {SCHEMA}) -> Tensor", _run_in_place, _fake_in_place
+)
 _BACKWARD = (
     f"(Tensor?[] grads, Tensor[] results, Tensor ticket, {SCHEMA}) -> Tensor[]",
     _run_backward,

@@ -13,7 +13,7 @@ SCHEMA = (
     "int block, str? seqlens, SymInt? max_q, SymInt max_k, "
     "float dropout_p, bool is_causal, float? scale, str align, SymInt? left, SymInt? right, "
     "float? softcap, bool return_lse, bool linear, str? feature_map, bool normalize, float eps, "
-    "str? backend, str? enclosing"
+    "bool gated, bool l2norm, str? backend, str? enclosing"
 )
 LENGTHS = ("lengths0", "lengths1", "lengths2")
 
@@ -44,6 +44,8 @@ class Signature(NamedTuple):
     feature_map: Literal["elu", "relu"] | None
     normalize: bool
     eps: float
+    gated: bool
+    l2norm: bool
     backend: str | None
     enclosing: str | None  # only so that each `use_backend` block gets a graph of its own
 
@@ -60,7 +62,7 @@ def blank_results(s: Signature, device: torch.device | str) -> list[Tensor]:
     is_packed = s.seqlens == "packed"
     sizes["sequences"] = given["lengths0"].shape[0] - 1 if is_packed else sizes["batch"]
     state = [tuple(sizes[dim] for dim in operand(name).order()) for name in s.returned.split()]
-    rows = s.query.shape[:3]
+    rows = (s.value if s.gated else s.query).shape[:3]
     rest = (rows if s.return_lse or s.wanted else (0,), *state, (0,), (0,))[:3]
     wide = torch.promote_types(s.query.dtype, torch.float32)
     order = (0, 2, 1, 3) if s.query.stride(1) < s.query.stride(2) else (0, 1, 2, 3)

@@ -17,7 +17,6 @@ from attn_dispatch.contract.backend import Gradients, Inputs, Outputs, Runner
 from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.contract.strides import ALIGNMENT
 from attn_dispatch.contract.unbatch import is_readable
-from attn_dispatch.options.linear import LinearState
 
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
 _grad_enabled = torch.is_grad_enabled
@@ -100,7 +99,7 @@ class _Kernels(torch.autograd.Function):
         job, x, names, is_single = given
         output, lse, state, saved = job.forward(x)
         lengths = flat.seqlens_tensors(x.seqlens) if x.seqlens else ()
-        kv, k_sum = state or (None, None)
+        kv, k_sum = flat.state_parts(state)
         ctx.save_for_backward(output, lse, kv, k_sum, x.mask, *operands, *lengths, *saved)
         ctx.given = job, names, x.sparse
         if is_single:
@@ -122,8 +121,7 @@ class _Kernels(torch.autograd.Function):
         x = _new(Inputs, (query, key, value, mask, bias, sparse, seqlens, slopes, sinks, None, {}))
         if names:
             x = x.with_optional(x.optional() | dict(zip(names, rest, strict=False)))
-        state = None if kv is None else LinearState(kv, k_sum)
-        outputs = _new(Outputs, (output, lse, state, tuple(rest[count:])))
+        outputs = _new(Outputs, (output, lse, flat.state_from(kv, k_sum), tuple(rest[count:])))
         if len(grads) == 1 and not names and is_readable(grads[0]) and not _grad_enabled():
             return None, *job.backward(x, outputs, _new(Outputs, (grads[0], None, None, ())))[:6]
         differentiate = _differentiable_gradients if _grad_enabled() else _gradients

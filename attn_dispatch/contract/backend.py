@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
 
     query: Tensor  # (batch, heads, q_len, head_dim)
     key: Tensor  # (batch or pages, kv_heads, kv_len or page_size, head_dim)
-    value: Tensor  # (batch or pages, kv_heads, kv_len or page_size, value_dim)
+    value: Tensor  # (batch or pages, value_heads, kv_len or page_size, value_dim)
     mask: Tensor | None = None  # bool, (batch|1, heads|1, q_len|1, kv_len|1)
     bias: Tensor | None = None  # any float dtype, shaped as a mask
     sparse: BlockSparse | None = None
@@ -79,6 +79,11 @@ class Inputs(NamedTuple):
         def part(row: Operand, x: Tensor) -> Tensor:
             for dim, name in enumerate(row.order()):
                 rows = kept.get({"sequences": "batch", "kv_heads": "heads"}.get(name, name))
+                if name == "value_heads" and "heads" in kept:
+                    if (each := x.shape[dim] // max(self.key.shape[1], 1)) > 1:  # a gated call
+                        rows = range(heads.start * each, heads.stop * each)
+                    else:
+                        rows, name = heads, "kv_heads"
                 if rows is None or (row.broadcasts and x.shape[dim] == 1):
                     continue
                 if name == "kv_heads":
@@ -99,7 +104,7 @@ class Outputs(NamedTuple):
     # (batch, heads, q_len), float32 or float64. Needed when the call asks for it, and kept for
     # `backward` either way. A linear backend may put any statistic of that shape here.
     lse: Tensor | None = None
-    state: LinearState | None = None
+    state: LinearState | Tensor | None = None  # a gated call's is one float32 or float64 tensor
     # Whatever else `backward` would like back. Compiled graphs drop it, unless there is dropout.
     saved: tuple[Tensor | None, ...] = ()
 
@@ -134,7 +139,7 @@ class Backend(abc.ABC):
     requires: Sequence[Requirement] = ()
     features: Set[Feature] = frozenset()
     plans_per_shape = False  # whether each new exact shape costs tens of milliseconds
-    asserts_lengths = False  # whether its kernels check the values in `seqlens` themselves
+    asserts_lengths = False  # whether its kernels check the values of `seqlens` and gates
     sdpa_kernel: str | None = None  # the `SDPBackend` that it runs, or "any" for torch's own choice
 
     @abc.abstractmethod

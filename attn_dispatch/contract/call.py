@@ -35,6 +35,13 @@ class Feature(enum.StrEnum):
     VALUE_DIM = "value_dim"  # values are wider or narrower than keys
     LINEAR = "linear"
     LINEAR_STATE = "linear_state"  # a state goes in or comes out
+    GATED = "gated"
+    HEAD_DECAY = "head_decay"
+    FEATURE_DECAY = "feature_decay"
+    BETA = "beta"
+    L2NORM = "l2norm"
+    VALUE_HEADS = "value_heads"  # more value heads than query and key heads
+    IN_PLACE = "in_place"  # the final state is written over the first
     BACKWARD = "backward"
     BIAS_GRAD = "bias_grad"
     SINKS_GRAD = "sinks_grad"
@@ -45,7 +52,7 @@ class Feature(enum.StrEnum):
     TRANSFORM = "transform"  # under torch.func or forward-mode AD
 
 
-# These two lists are closed. A new feature joins neither: whatever serves it lists it by itself.
+# These lists are closed. A new feature joins none: whatever serves it lists it by itself.
 SOFTMAX_FEATURES = frozenset(
     {Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW, Feature.MASK, Feature.BIAS}
     | {Feature.BLOCK_SPARSE, Feature.PACKED, Feature.KV_LENGTHS, Feature.PAGED}
@@ -56,6 +63,11 @@ SOFTMAX_FEATURES = frozenset(
 LINEAR_FEATURES = frozenset(
     {Feature.LINEAR, Feature.LINEAR_STATE, Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.MASK}
     | {Feature.GQA, Feature.VALUE_DIM, Feature.DETERMINISTIC, Feature.BACKWARD}
+)
+GATED_FEATURES = frozenset(
+    {Feature.GATED, Feature.HEAD_DECAY, Feature.FEATURE_DECAY, Feature.BETA, Feature.L2NORM}
+    | {Feature.VALUE_HEADS, Feature.LINEAR_STATE, Feature.IN_PLACE, Feature.CAUSAL, Feature.MASK}
+    | {Feature.PACKED, Feature.VALUE_DIM, Feature.DETERMINISTIC, Feature.BACKWARD}
 )
 
 
@@ -69,7 +81,8 @@ class Operand(NamedTuple):
     grad: Feature | None = None  # and by wanting its gradient. With None, it takes none
     broadcasts: bool = False  # any size may be 1, and the first ones may be left out
     follows_layout: bool = False  # in "bshd", the length comes before the heads
-    dtype: Literal["bool", "float", "wide"] = "wide"  # "wide" arrives as float32 or float64
+    # "float" follows autocast, "wide" arrives as float32 or float64, and "own" as it was passed.
+    dtype: Literal["bool", "float", "wide", "own"] = "wide"
     contiguous: bool = False  # it arrives so, and with all its heads
     argument: str | None = None  # its name in errors, if that is not its own
     sample: Callable[[torch.Tensor], torch.Tensor] = torch.clone  # normal draws as likely values
@@ -83,10 +96,11 @@ _ROWS = Operand("", grad=Feature.BACKWARD, follows_layout=True, dtype="float")
 _SCORES = Operand("batch heads q_len kv_len", broadcasts=True)
 _PER_HEAD = Operand("heads", broadcasts=True, contiguous=True)
 _STATE = Operand("", Feature.LINEAR_STATE, Feature.BACKWARD)
+_GATE = _ROWS._replace(dtype="own")
 OPERANDS = {
     "query": _ROWS._replace(dims="batch heads q_len head_dim"),
     "key": _ROWS._replace(dims="batch kv_heads kv_len head_dim"),
-    "value": _ROWS._replace(dims="batch kv_heads kv_len value_dim"),
+    "value": _ROWS._replace(dims="batch value_heads kv_len value_dim"),
     "mask": _SCORES._replace(feature=Feature.MASK, dtype="bool", argument="attn_mask"),
     "bias": _SCORES._replace(
         feature=Feature.BIAS, grad=Feature.BIAS_GRAD, dtype="float", argument="a float attn_mask"
@@ -101,6 +115,17 @@ OPERANDS = {
     "kv": _STATE._replace(dims="sequences kv_heads head_dim value_dim", argument="linear.state.kv"),
     "k_sum": _STATE._replace(
         dims="sequences kv_heads head_dim", argument="linear.state.k_sum", sample=abs
+    ),
+    "decay": _GATE._replace(
+        dims="batch value_heads kv_len decay_dim",
+        argument="linear.decay",
+        sample=lambda x: -(x**4) / 32,  # most remember for long, and a few forget
+    ),
+    "beta": _GATE._replace(
+        dims="batch value_heads kv_len beta_dim", argument="linear.beta", sample=torch.sigmoid
+    ),
+    "state": _STATE._replace(
+        dims="sequences value_heads head_dim value_dim", dtype="own", argument="linear.state"
     ),
 }
 BATCH_DIMS = ("batch", "sequences")
@@ -120,6 +145,41 @@ class LinearSpec:
     eps: float
     has_state: bool
     return_state: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedSpec:
+    """`Gated` without its tensors. The dtype of one that is absent is None."""
+
+    decay: Literal["head", "feature"] | None = None
+    decay_dtype: torch.dtype | None = None
+    beta_dtype: torch.dtype | None = None
+    state_dtype: torch.dtype | None = None
+    group: int = 1  # value heads for each query and key head
+    l2norm: bool = False
+    return_state: bool = False  # set with `in_place` too
+    in_place: bool = False
+
+    @property
+    def has_beta(self) -> bool:
+        return self.beta_dtype is not None
+
+    @property
+    def has_state(self) -> bool:
+        return self.state_dtype is not None
+
+    def features(self) -> list[Feature]:
+        asked = {
+            Feature.GATED: True,
+            Feature.HEAD_DECAY: self.decay == "head",
+            Feature.FEATURE_DECAY: self.decay == "feature",
+            Feature.BETA: self.has_beta,
+            Feature.L2NORM: self.l2norm,
+            Feature.VALUE_HEADS: self.group != 1,
+            Feature.LINEAR_STATE: self.has_state or self.return_state,
+            Feature.IN_PLACE: self.in_place,
+        }
+        return [feature for feature, is_asked in asked.items() if is_asked]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,6 +221,7 @@ class Call:
     # The other operands' names and shapes. A size that follows the call's is given by its name.
     operands: tuple[tuple[str, tuple[str | int, ...]], ...] = ()
     linear: LinearSpec | None = None
+    gated: GatedSpec | None = None
     return_lse: bool = False
     training: bool = False  # a backward pass may follow
     gradients: frozenset[Feature] = frozenset()  # the `grad` of each operand that wants one
@@ -195,6 +256,7 @@ class Call:
             self.deterministic and Feature.DETERMINISTIC,
             (0 in sizes or (self.seqlens and not self.max_q * self.max_k)) and Feature.EMPTY,
             self.transformed and Feature.TRANSFORM,
+            *(self.gated.features() if self.gated else ()),
             *(operand(name).feature for name, _ in self.operands),
         )
         object.__setattr__(self, "features", self.gradients.union(filter(None, asked)))
@@ -233,7 +295,9 @@ class Call:
         return Feature.SINKS_GRAD in self.features
 
     @property
-    def kind(self) -> Literal["softmax", "sparse", "linear"]:
+    def kind(self) -> Literal["softmax", "sparse", "linear", "gated"]:
+        if self.gated:
+            return "gated"
         return "linear" if self.linear else "sparse" if self.block else "softmax"
 
     @property
@@ -242,16 +306,26 @@ class Call:
         return self.heads // max(self.kv_heads, 1)
 
     @property
+    def value_heads(self) -> int:
+        """As many as `kv_heads`, but in a gated call, whose output has these heads too."""
+        return self.kv_heads * self.gated.group if self.gated else self.kv_heads
+
+    @property
+    def returns_state(self) -> bool:
+        spec = self.linear or self.gated
+        return spec is not None and spec.return_state
+
+    @property
     def band(self) -> Window:
         """How far a query sees to the left and to the right, causality included."""
         return self.window or (None, 0 if self.is_causal else None)
 
     def __str__(self) -> str:
-        shown = sorted(self.features - {Feature.GQA, Feature.VALUE_DIM})
+        shown = sorted(self.features - {Feature.GQA, Feature.VALUE_DIM, Feature.VALUE_HEADS})
         return (
             f"{self.device} {dtype_name(self.dtype)}"
             f" q=({self.batch},{self.heads},{self.q_len},{self.head_dim})"
-            f" kv=({self.batch},{self.kv_heads},{self.kv_len},{self.value_dim})"
+            f" kv=({self.batch},{self.value_heads},{self.kv_len},{self.value_dim})"
             + "".join(f" {feature}" for feature in shown)
         )
 

@@ -66,21 +66,28 @@ def map_seqlens(seqlens: SeqLens | None, function: Callable[[Tensor], Tensor]) -
 
 def results(x: Outputs) -> Tensors:
     """The output, the LSE and the two parts of the state."""
-    kv, k_sum = x.state or (None, None)
-    return x.output, x.lse, kv, k_sum
+    return x.output, x.lse, *state_parts(x.state)
+
+
+def state_parts(state: LinearState | Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    return state if isinstance(state, tuple) else (state, None)
+
+
+def state_from(kv: Any, k_sum: Tensor | None) -> LinearState | Tensor | None:
+    return kv if k_sum is None else LinearState(kv, k_sum)
 
 
 def outputs(tensors: Sequence[Any]) -> Outputs:
     """Undo `results`. Any further tensors become `saved`."""
     output, lse, kv, k_sum, *saved = tensors
-    return Outputs(output, lse, None if kv is None else LinearState(kv, k_sum), tuple(saved))
+    return Outputs(output, lse, state_from(kv, k_sum), tuple(saved))
 
 
 def output_grads(given: Outputs, grads: Sequence[Tensor | None]) -> Outputs:
     """Gradients as `backward` takes them: the output's always, the state's whole or not at all."""
     output, lse, kv, k_sum = grads
-    state = None
-    if given.state is not None and (kv is not None or k_sum is not None):
+    state: LinearState | Tensor | None = kv if isinstance(given.state, Tensor) else None
+    if isinstance(given.state, LinearState) and (kv is not None or k_sum is not None):
         state = LinearState(_or_zeros(kv, given.state.kv), _or_zeros(k_sum, given.state.k_sum))
     return Outputs(_or_zeros(output, given.output), lse, state)
 

@@ -1,8 +1,9 @@
-"""Checks the values in `seqlens`: an error on the CPU, and an assertion on any other device."""
+"""Checks the values of `seqlens` and gates: an error on the CPU, and an assertion elsewhere."""
 
 import torch
 from torch import Tensor
 
+from attn_dispatch.contract import geometry
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.call import Call
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
@@ -25,6 +26,24 @@ def check_lengths(call: Call, x: Inputs) -> None:
             _check_offsets("q", seqlens.cu_q, call.q_len, seqlens.max_q or 0)
         in_use = pages_in_use(call, seqlens)
         _check_range("block_table's entries in use", seqlens.block_table, len(x.key) - 1, in_use)
+    if call.gated:
+        _check_gated(call, x)
+
+
+def _check_gated(call: Call, x: Inputs) -> None:
+    if isinstance(x.seqlens, Packed) and not call.square:
+        cu_k = x.seqlens.cu_k
+        _refuse(cu_k, cu_k != x.seqlens.cu_q, "in gated attention, seqlens.cu_k must equal cu_q")
+    strays = []  # NaN is no fault: it shows in the output
+    if (decay := x.extras.get("decay")) is not None:
+        strays.append((decay, decay > 0, "linear.decay is a logarithm, and must be at most 0"))
+    if (beta := x.extras.get("beta")) is not None:
+        strays.append((beta, (beta < 0) | (beta > 2), "linear.beta must be from 0 to 2"))
+    for gate, stray, rule in strays:
+        if not gate.is_cpu or stray.any():
+            exists = geometry.existing_keys(call, x)
+            stray = stray if exists is None else stray & exists
+            _refuse(gate, stray if x.mask is None else stray & x.mask.mT, rule)
 
 
 def pages_in_use(call: Call, paged: Paged) -> Tensor:
@@ -45,7 +64,10 @@ def pages_in_use(call: Call, paged: Paged) -> Tensor:
 def _check_range(name: str, values: Tensor, most: int, counted: Tensor | None = None) -> None:
     stray = values.clamp(0, most) != values if most >= 0 else torch.ones_like(values).bool()
     stray = stray if counted is None else stray & counted
-    rule = f"seqlens.{name} must be from 0 to {most}"
+    _refuse(values, stray, f"seqlens.{name} must be from 0 to {most}")
+
+
+def _refuse(values: Tensor, stray: Tensor, rule: str) -> None:
     if not values.is_cpu:
         torch._assert_async(~stray.any(), rule)
     elif stray.any():

@@ -1,6 +1,6 @@
 """A roofline model: the seconds that a call's launches, operations and bytes take."""
 
-from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.call import Call, GatedSpec
 from attn_dispatch.contract.machine import Machine
 
 TRAINING_COST = 4.0  # of a forward and a backward pass, in forward passes
@@ -38,6 +38,9 @@ def tiled_pairs(call: Call, tile: int, pairs: float | None = None) -> float:
 
 def operations(call: Call, pairs: float | None = None) -> float:
     """Floating-point operations of the forward pass."""
+    if call.gated:  # the delta rule reads the state once more, and solves a triangle
+        rate = 8.0 if call.gated.has_beta else 4.0
+        return rate * call.batch * call.value_heads * call.q_len * call.head_dim * call.value_dim
     if call.linear:
         return 4.0 * call.batch * call.heads * call.q_len * call.head_dim * call.value_dim
     return 2.0 * (live_pairs(call) if pairs is None else pairs) * (call.head_dim + call.value_dim)
@@ -52,8 +55,18 @@ def key_bytes(call: Call) -> float:
 
 def least_bytes(call: Call) -> float:
     """Bytes of the forward pass, with each input read once and the output written once."""
+    if call.gated:
+        return _gated_bytes(call, call.gated)
     width = (call.head_dim + call.value_dim) * call.dtype.itemsize
     return call.batch * call.heads * call.q_len * width + key_bytes(call)
+
+
+def _gated_bytes(call: Call, gated: GatedSpec) -> float:
+    token = 2 * (call.heads * call.head_dim + call.value_heads * call.value_dim)
+    gates = gated.has_beta + {None: 0, "head": 1, "feature": call.head_dim}[gated.decay]
+    token = token * call.dtype.itemsize + 4 * call.value_heads * gates
+    state = 4 * (call.sequences or call.batch) * call.value_heads * call.head_dim * call.value_dim
+    return call.batch * call.q_len * token + state * (gated.has_state + gated.return_state)
 
 
 def seconds(

@@ -31,6 +31,10 @@ def kind_of(call: Call) -> str:
         words.append(f"seqlens={call.packed_queries:d}{call.has_starts:d}{call.square:d}")
     if call.linear:
         words.append(f"linear={call.linear.feature_map},{call.linear.normalize:d}")
+    if gated := call.gated:
+        dtypes = (gated.decay_dtype, gated.beta_dtype, gated.state_dtype)
+        words.append(f"gated={','.join(dtype_name(x) if x else '' for x in dtypes)}")
+        words.append(f"returns={gated.return_state:d}")
     if call.allow_tf32:
         words.append("tf32")
     if flash := current_flash_attention_impl():  # other kernels stand behind torch's operators
@@ -41,7 +45,7 @@ def kind_of(call: Call) -> str:
 def bucket_of(call: Call, kind: str) -> str:
     """Calls in one bucket rank the backends alike."""
     sizes = (call.batch, call.q_len, call.kv_len)
-    words = [kind, f"h{call.heads}/{call.kv_heads}", "x".join(str(_rounded(n)) for n in sizes)]
+    words = [kind, f"h{call.heads}/{call.value_heads}", "x".join(str(_rounded(n)) for n in sizes)]
     if call.window:
         words.append(f"window={_rounded(call.window[0])},{_rounded(call.window[1])}")
     if call.seqlens:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn_dispatch.contract import flat, registry
 from attn_dispatch.contract.backend import Backend, Inputs
-from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.dispatch import draws, trial
 from attn_dispatch.dispatch.problem import Problem, shrunk
@@ -47,6 +47,9 @@ def _widened(call: Call, inputs: Inputs) -> tuple[Call, Inputs]:
 
 
 def _tolerance(call: Call) -> float:
+    if call.gated and call.gated.in_place:  # the state is rounded to its own dtype
+        dtypes = (call.dtype, call.gated.state_dtype or call.dtype)
+        return max(_tolerance(call.but(gated=None, dtype=dtype)) for dtype in dtypes)
     return max(4 * torch.finfo(call.dtype).eps, 1e-2 if call.allow_tf32 else 1e-4)
 
 
@@ -114,7 +117,10 @@ def _compare(name: str, got: Tensor | None, want: Tensor, tolerance: float) -> N
 
 def _evaluate(backend: Backend, call: Call, inputs: Inputs) -> flat.Named:
     leaves = trial.as_leaves(call, inputs)
-    ends = trial.results_of(call, flat.results(backend.prepare(call)(leaves)))
+    outputs = backend.prepare(call)(leaves)
+    if Feature.IN_PLACE in call.features:
+        outputs = outputs._replace(state=leaves.extras["state"])
+    ends = trial.results_of(call, flat.results(outputs))
     names = ("output", "LSE", "state", "state's k_sum")
     found = {name: end for name, end in zip(names, ends, strict=True) if end is not None}
     if not call.training:

@@ -1,7 +1,7 @@
 """Plans: all that is worked out for one exact call, kept so that its repeats cost a look-up."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn.attention import current_flash_attention_impl
 from attn_dispatch import torch_private
 from attn_dispatch.contract import flat, registry
 from attn_dispatch.contract.backend import Backend, Inputs, Outputs, Runner
+from attn_dispatch.contract.call import Feature
 from attn_dispatch.contract.lengths import check_lengths
 from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.dispatch.choose import Choice, Forced
@@ -33,6 +34,7 @@ config.on_change.append(plans.clear)
 registry.on_change.append(plans.clear)
 
 _grad_enabled = torch.is_grad_enabled
+_increment_version = torch.autograd.graph.increment_version
 
 
 def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
@@ -104,7 +106,7 @@ class CallPlan:
         call = describe(
             inputs, options, wanted_gradients(x) if wanted is None else wanted, device.type
         )
-        has_lengths = bool(call.seqlens) and not call.transformed
+        has_lengths = bool(call.seqlens or call.gated) and not call.transformed
         if has_lengths:  # before any backend is timed on them
             check_lengths(call, inputs)
         trials = can_run_trials(device) and not call.transformed
@@ -123,6 +125,7 @@ class CallPlan:
             raise NoBackendError(choice.refusal())
         self.backend = choice.backend
         self._checks_lengths = has_lengths and not self.backend.asserts_lengths
+        self._in_place = Feature.IN_PLACE in call.features
         self._has_backward: bool | None = None
         self._runner: Runner | None = None
         self._direct: Runner | None = None  # the same, where a call needs nothing else
@@ -155,6 +158,8 @@ class CallPlan:
 
     def run(self, x: Inputs) -> tuple["CallPlan", Outputs]:
         """`outputs`, falling back if the backend fails. Returns the plan that served."""
+        if self._in_place:
+            return self._run_in_place(x)
         try:
             plan, outputs = self, self.outputs(x)
         except Exception as error:
@@ -162,6 +167,25 @@ class CallPlan:
         for decisions in listeners.get():
             decisions.append(plan.choice.decision)
         return plan, outputs
+
+    def _run_in_place(self, x: Inputs) -> tuple["CallPlan", Outputs]:
+        """A backend that fails may have written half a state, so falling back needs a copy.
+
+        Only a plan's first run pays for one. A later failure is raised.
+        """
+        state = x.extras["state"]
+        spare = state.clone() if self._runner is None and can_run_trials(state.device) else None
+        try:
+            plan, outputs = self, self.outputs(x)
+        except Exception as error:
+            if spare is None:
+                raise
+            self._runner = None
+            plan, outputs = self._fall_back(x, error, {}, lambda: state.copy_(spare))
+        _increment_version(state)  # a kernel writes behind autograd's back
+        for decisions in listeners.get():
+            decisions.append(plan.choice.decision)
+        return plan, Outputs(outputs.output, None, state)
 
     def result(self, x: Inputs) -> Any:
         """What `attention()` returns."""
@@ -174,8 +198,13 @@ class CallPlan:
         return outputs[0] if self._bare else restore(self._frame, self.options, outputs)
 
     def _fall_back(
-        self, x: Inputs, error: Exception, failed: dict[Backend, Exception]
+        self,
+        x: Inputs,
+        error: Exception,
+        failed: dict[Backend, Exception],
+        undo: Callable[[], object] = lambda: None,
     ) -> tuple["CallPlan", Outputs]:
+        undo()
         reraise_interruption(error)
         last_resort = self.backend.name == registry.REFERENCE
         if last_resort or torch_private.is_checkpoint_signal(error):
@@ -187,7 +216,7 @@ class CallPlan:
         try:
             outputs = plan.outputs(x)
         except Exception as another:
-            return plan._fall_back(x, another, failed)
+            return plan._fall_back(x, another, failed, undo)
         # Only now is it clear that the fault lay with the backend, not with the inputs.
         for backend, cause in failed.items():
             plan.choice.ledger.set_aside(backend, plan.choice.kind, cause)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import Call, Shape, operand
+from attn_dispatch.contract.call import Call, Feature, Shape, operand
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
 
@@ -55,7 +55,10 @@ class Problem:
         if call.page_size:
             pool = (call.sequences * call.kv_len // call.page_size, call.kv_heads, call.page_size)
         query = self.normal(call.batch, call.heads, call.q_len, call.head_dim)
-        key, value = self.normal(*pool, call.head_dim), self.normal(*pool, call.value_dim)
+        key = self.normal(*pool, call.head_dim)
+        value = self.normal(pool[0], call.value_heads, pool[2], call.value_dim)
+        if call.gated and not call.gated.l2norm:  # longer keys make the delta rule diverge
+            key = torch.nn.functional.normalize(key, dim=-1)
         bias = sparse = None
         if call.linear is None:
             query = query * min(1.0, call.head_dim**-0.5 / call.scale)
@@ -74,7 +77,11 @@ class Problem:
     def _operand(self, name: str, shape: tuple[str | int, ...]) -> Tensor:
         call, row = self.call, operand(name)
         sizes = vars(call) | {"sequences": call.sequences or call.batch}
+        width = call.head_dim if Feature.FEATURE_DECAY in call.features else 1
+        sizes |= {"value_heads": call.value_heads, "decay_dim": width, "beta_dim": 1}
         x = row.sample(self.normal(*(n if isinstance(n, int) else sizes[n] for n in shape)))
+        if row.dtype == "own":
+            return x.to(getattr(call.gated, f"{name}_dtype"))
         return x.to(torch.promote_types(call.dtype, torch.float32)) if row.dtype == "wide" else x
 
     def probes(self, shape: Shape) -> Tensor:
@@ -89,7 +96,7 @@ class Problem:
         mask = self.normal(*shape) > -0.5
         rows = mask.view(-1, shape[-1])
         rows[0, 0] = True
-        if len(rows) > 1 and not self.call.linear:
+        if len(rows) > 1 and not (self.call.linear or self.call.gated):
             rows[-1] = False
         return mask
 
@@ -106,7 +113,7 @@ class Problem:
             return None
         cu_q = self._offsets(call.q_len, call.max_q)
         if call.seqlens == "packed":
-            cu_k = cu_q if call.square else self._offsets(call.kv_len, call.max_k)
+            cu_k = cu_q if call.square or call.gated else self._offsets(call.kv_len, call.max_k)
             return Packed(cu_q, cu_k, call.max_q, call.max_k)
         lengths = self._indices([math.ceil(call.kv_len / (s + 1)) for s in range(call.sequences)])
         if call.seqlens == "kv_lengths":

@@ -10,7 +10,7 @@ from torch import Tensor
 from attn_dispatch import torch_private
 from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.call import Call, Feature
 
 
 @contextlib.contextmanager
@@ -38,14 +38,19 @@ def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 def as_leaves(call: Call, inputs: Inputs) -> Inputs:
-    """The same data outside the caller's graph, asking for the gradients that `call` names."""
+    """The same data outside the caller's graph, asking for the gradients that `call` names.
+
+    A state that the call would write into is copied.
+    """
+    if Feature.IN_PLACE in call.features:
+        inputs = inputs._replace(extras={**inputs.extras, "state": inputs.extras["state"].clone()})
     return inputs.map(lambda row, x: x.detach().requires_grad_(row.grad in call.features))
 
 
 def results_of(call: Call, outputs: flat.Tensors) -> flat.Tensors:
     """`flat.results`, less what the call did not ask for."""
     output, lse, *state = outputs
-    kept = state if call.linear and call.linear.return_state else (None, None)
+    kept = state if call.returns_state else (None, None)
     return output, lse if call.return_lse else None, *kept
 
 

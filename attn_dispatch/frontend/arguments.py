@@ -16,7 +16,7 @@ from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.call import Window, operand
 from attn_dispatch.options.block_sparse import BlockSparse
-from attn_dispatch.options.linear import Linear, LinearState
+from attn_dispatch.options.linear import Gated, Linear, LinearState
 
 Mask = Tensor | BlockSparse
 Masks = Mask | tuple[Mask | None, ...] | None
@@ -28,6 +28,12 @@ class LinearOptions(NamedTuple):
     normalize: bool
     eps: float
     return_state: bool
+
+
+class GatedOptions(NamedTuple):
+    l2norm: bool
+    return_state: bool  # once checked, it is set with `in_place` too
+    in_place: bool
 
 
 class Options(NamedTuple):
@@ -42,11 +48,13 @@ class Options(NamedTuple):
     window: Window | None = None
     softcap: float | None = None
     return_lse: bool = False
-    linear: LinearOptions | None = None  # stays last
+    linear: LinearOptions | GatedOptions | None = None  # stays last
 
     def returned(self) -> tuple[str, ...]:
         """The operands whose new values come out beside the output."""
-        return ("kv", "k_sum") if self.linear is not None and self.linear.return_state else ()
+        if self.linear is None or not self.linear.return_state:
+            return ()
+        return ("state",) if isinstance(self.linear, GatedOptions) else ("kv", "k_sum")
 
 
 # Names for `unlisted`. Both lists are closed: a route that takes a new argument lists it by itself.
@@ -60,6 +68,10 @@ SOFTMAX_ARGUMENTS: tuple[str, ...] = (
     "return_lse",
 )
 SOFTMAX_ARGUMENTS += ("alibi_slopes", "sinks")
+_GATED_ARGUMENTS = (
+    *("linear", "decay", "beta", "state", "mask", "seqlens"),
+    *("is_causal", "scale", "align", "enable_gqa", "layout"),
+)
 _DEFAULTS = tuple(Options._field_defaults.items())
 
 
@@ -138,10 +150,12 @@ def _from_causal_bias(x: Inputs, options: Options, bias: Any) -> tuple[Options, 
     return options, dense.tril(lengths[1] - lengths[0] if align == "bottom_right" else 0)
 
 
-def with_linear(x: Inputs, options: Options, linear: Linear) -> tuple[Inputs, Options]:
+def with_linear(x: Inputs, options: Options, linear: Linear | Gated) -> tuple[Inputs, Options]:
     """Split `linear` into its state and its options, and apply a callable feature map."""
+    if isinstance(linear, Gated):
+        return _with_gates(x, options, linear)
     if not isinstance(linear, Linear):
-        raise TypeError(f"linear must be a Linear or None, got {linear!r}")
+        raise TypeError(f"linear must be a Linear, a Gated or None, got {linear!r}")
     query, key, name, state = x.query, x.key, linear.feature_map, linear.state
     if callable(name):
         check_tensor("query", query)
@@ -154,6 +168,21 @@ def with_linear(x: Inputs, options: Options, linear: Linear) -> tuple[Inputs, Op
     settings = LinearOptions(name, linear.normalize, linear.eps, linear.return_state)
     # This runs on every linear call, and `_replace` takes twice as long.
     return Inputs(query, key, *x[2:9], state, x.extras), Options(*options[:-1], settings)
+
+
+def _with_gates(x: Inputs, options: Options, gated: Gated) -> tuple[Inputs, Options]:
+    """A gate for each head gains a last dimension of 1."""
+    check_tensor("value", x.value)
+    extras = dict(x.extras)
+    for name, gate in (("decay", gated.decay), ("beta", gated.beta)):
+        if gate is not None:
+            check_tensor(f"linear.{name}", gate)
+            extras[name] = gate.unsqueeze(-1) if gate.ndim < x.value.ndim else gate
+    if gated.state is not None:
+        check_tensor("linear.state", gated.state)
+        extras["state"] = gated.state
+    settings = GatedOptions(gated.l2norm, gated.return_state, gated.in_place)
+    return Inputs(*x[:10], extras), Options(*options[:-1], settings)
 
 
 def compact_copy(x: Tensor) -> Tensor:
@@ -240,7 +269,11 @@ def checked_options(x: Inputs, given: Options) -> Options:
         return_lse=_flag("return_lse", given.return_lse),
         linear=None if given.linear is None else _linear(given.linear),
     )
-    if options.linear is not None:
+    if isinstance(options.linear, GatedOptions):
+        refuse_unlisted(x, options, _GATED_ARGUMENTS, "gated attention")
+        if not options.is_causal:
+            raise ValueError("gated attention is a recurrence: pass is_causal=True")
+    elif options.linear is not None:
         listed = ("linear", "kv", "k_sum", "mask", "is_causal", "align", "enable_gqa", "layout")
         refuse_unlisted(x, options, listed, "linear attention")
     if not 0 <= options.dropout_p <= 1:
@@ -250,7 +283,11 @@ def checked_options(x: Inputs, given: Options) -> Options:
     return options
 
 
-def _linear(linear: LinearOptions) -> LinearOptions:
+def _linear(linear: LinearOptions | GatedOptions) -> LinearOptions | GatedOptions:
+    if isinstance(linear, GatedOptions):
+        in_place = _flag("linear.in_place", linear.in_place)
+        return_state = _flag("linear.return_state", linear.return_state) or in_place
+        return GatedOptions(_flag("linear.l2norm", linear.l2norm), return_state, in_place)
     eps = _number("linear.eps", linear.eps)
     if eps < 0:
         raise ValueError(f"linear.eps must not be negative, got {eps}")

@@ -27,7 +27,8 @@ def arrange(frame: Frame, options: Options, x: Inputs) -> Inputs:
         query = query * (-1 if options.scale else 0)
     query = _flattened(frame, _expanded(query, (*frame.batch, frame.heads)))
     paged = isinstance(x.seqlens, Paged)
-    key, value = _keys(frame, key, paged), _keys(frame, value, paged)
+    key = _keys(frame, key, frame.kv_heads, paged)
+    value = _keys(frame, value, frame.value_heads, paged)
     sparse = None if x.sparse is None else _layout(frame, x.sparse)
     seqlens = None if x.seqlens is None else _seqlens(frame, x.seqlens)
     arranged, optional = Inputs(query, key, value, None, None, sparse, seqlens), x.optional()
@@ -47,7 +48,9 @@ def restore(frame: Frame, options: Options, outputs: Outputs) -> Any:
     if options.returned():
         assert outputs.state is not None
         state = outputs.state
-        if len(frame.batch) > 1:
+        if len(frame.batch) > 1 and isinstance(state, Tensor):
+            state = state.unflatten(0, frame.sequences)
+        elif len(frame.batch) > 1:
             state = LinearState(*[part.unflatten(0, frame.sequences) for part in state])
         return output, state
     return output
@@ -68,7 +71,7 @@ def _operand(frame: Frame, row: Operand, x: Tensor) -> Tensor:
     dims = row.dims.split()
     if not dims:
         return x
-    if row.dtype != "bool":
+    if row.dtype in ("float", "wide"):
         wide = torch.float64 if frame.dtype == torch.float64 else torch.float32
         x = x.to(wide) if row.dtype == "wide" else _cast(frame, x)
     batched = dims[0] in BATCH_DIMS
@@ -93,11 +96,11 @@ def _key_batch(frame: Frame) -> tuple[int, ...]:
     return tuple(1 if i in frame.shared else size for i, size in enumerate(frame.batch))
 
 
-def _keys(frame: Frame, x: Tensor, paged: bool) -> Tensor:
-    if x.shape[-3] != 1 and x.shape[-3] != frame.kv_heads:
-        x = x.repeat_interleave(frame.kv_heads // x.shape[-3], -3)
+def _keys(frame: Frame, x: Tensor, heads: int, paged: bool) -> Tensor:
+    if x.shape[-3] != 1 and x.shape[-3] != heads:
+        x = x.repeat_interleave(heads // x.shape[-3], -3)
     batch = (x.shape[0],) if paged else _key_batch(frame)
-    x = _expanded(x, (*batch, frame.kv_heads))
+    x = _expanded(x, (*batch, heads))
     return x if len(batch) == 1 else x.flatten(0, -4)
 
 

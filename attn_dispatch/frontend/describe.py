@@ -7,9 +7,9 @@ import torch
 
 from attn_dispatch import torch_private
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import Call, Feature, LinearSpec, operand
+from attn_dispatch.contract.call import Call, Feature, GatedSpec, LinearSpec, operand
 from attn_dispatch.contract.strides import is_aligned
-from attn_dispatch.frontend.arguments import Options
+from attn_dispatch.frontend.arguments import GatedOptions, LinearOptions, Options
 from attn_dispatch.options.seqlens import KVLengths, Packed
 
 Wanted = tuple[str, ...]  # the operands whose gradients may be asked for
@@ -24,7 +24,7 @@ def wanted_gradients(x: Inputs) -> Wanted:
 def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
     batch, heads, q_len, head_dim = x.query.shape
     lengths = _lengths(x)
-    linear = options.linear
+    linear = options.linear if isinstance(options.linear, LinearOptions) else None
     scale = max(head_dim, 1) ** -0.5 if options.scale is None else abs(options.scale) or 1.0
     return Call(
         device=device,
@@ -45,6 +45,7 @@ def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
         density=1.0 if x.sparse is None else x.sparse.density,
         operands=tuple(_specs(x)),
         linear=linear and LinearSpec(*linear[:3], x.state is not None, linear.return_state),
+        gated=_gated(x, options.linear) if isinstance(options.linear, GatedOptions) else None,
         return_lse=options.return_lse,
         training=bool(wanted),
         gradients=frozenset(filter(None, (operand(name).grad for name in wanted)))
@@ -56,6 +57,18 @@ def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
         strides=(x.query.stride(), x.key.stride(), x.value.stride()),
         **lengths,
         **_band(x, options, lengths),
+    )
+
+
+def _gated(x: Inputs, options: GatedOptions) -> GatedSpec:
+    decay, dtypes = x.extras.get("decay"), {name: t.dtype for name, t in x.extras.items()}
+    return GatedSpec(
+        decay=None if decay is None else "head" if decay.shape[3] == 1 else "feature",
+        decay_dtype=dtypes.get("decay"),
+        beta_dtype=dtypes.get("beta"),
+        state_dtype=dtypes.get("state"),
+        group=x.value.shape[1] // x.key.shape[1] if x.key.shape[1] else 1,
+        **options._asdict(),
     )
 
 
@@ -95,7 +108,7 @@ def _band(x: Inputs, options: Options, lengths: dict[str, Any]) -> dict[str, Any
     """Causality, window and alignment, less whatever hides no key."""
     left, right = options.window or (None, None)
     right = 0 if options.is_causal else right
-    from_the_end = options.align == "bottom_right"
+    from_the_end = options.align == "bottom_right" and not isinstance(options.linear, GatedOptions)
     if options.linear is None:
         queries = lengths.get("max_q", x.query.shape[2])
         keys = lengths.get("max_k", lengths["kv_len"])

@@ -14,6 +14,7 @@ from attn_dispatch.contract.call import BATCH_DIMS, DECODE_QUERIES, Shape, opera
 from attn_dispatch.frontend.arguments import (
     FLOATS,
     SOFTMAX_ARGUMENTS,
+    GatedOptions,
     Options,
     check_tensor,
     checked_count,
@@ -33,6 +34,7 @@ class Frame(NamedTuple):
     kv_len: int
     head_dim: int
     value_dim: int
+    value_heads: int  # `kv_heads`, but in a gated call
     rank: int  # of the output
     dtype: torch.dtype  # after autocast
     autocast: bool
@@ -56,7 +58,15 @@ def frame_of(x: Inputs, options: Options) -> Frame:
         raise ValueError(f"query and key must have one head dim, got {q[-1]} and {k[-1]}")
     if k[-2] != v[-2]:
         raise ValueError(f"key and value must have one length, got {k[-2]} and {v[-2]}")
-    heads, kv_heads = _heads(q[-3], k[-3], v[-3], options.enable_gqa)
+    if isinstance(options.linear, GatedOptions):
+        heads = kv_heads = _gated_heads(q[-3], k[-3], v[-3], options.enable_gqa)
+        value_heads = v[-3]
+        _check_gated(x, options.linear, q[-2], k[-2])
+    else:
+        heads, kv_heads = _heads(q[-3], k[-3], v[-3], options.enable_gqa)
+        value_heads = kv_heads
+    if options.linear is not None and isinstance(x.seqlens, (KVLengths, Paged)):
+        raise ValueError(f"linear attention cannot take seqlens={type(x.seqlens).__name__}")
     key_batch = _broadcast(x, k[:-3], v[:-3])
     batch, kv_len = q[:-3], k[-2]
     if isinstance(x.seqlens, Paged):
@@ -73,7 +83,7 @@ def frame_of(x: Inputs, options: Options) -> Frame:
     sequences = batch
     if isinstance(x.seqlens, Packed):
         sequences = (*batch[:-1], x.seqlens.cu_q.shape[0] - 1)
-    sizes = (batch, sequences, heads, kv_heads, q[-2], kv_len, q[-1], v[-1])
+    sizes = (batch, sequences, heads, kv_heads, q[-2], kv_len, q[-1], v[-1], value_heads)
     frame = Frame(*sizes, rank, *_dtype(x), bshd, shared, as_rows, lengths_shape)
     for name, tensor in x.optional().items():
         _check_operand(x, frame, name, tensor)
@@ -82,7 +92,7 @@ def frame_of(x: Inputs, options: Options) -> Frame:
         blocks = (*batch, heads, *shape[-2:])
         _check_broadcasts("attn_mask's layout", shape, blocks, "..., heads, rows, columns")
     if options.linear is not None and x.mask is not None:
-        padding = (*batch, heads if heads == kv_heads else 1, 1, kv_len)
+        padding = (*batch, heads if heads == kv_heads == value_heads else 1, 1, kv_len)
         name = "linear attention takes a key-padding mask only: attn_mask"
         _check_broadcasts(name, x.mask.shape, padding, "..., heads, 1, kv_len")
     return frame
@@ -130,6 +140,38 @@ def _heads(query: int, key: int, value: int, enable_gqa: bool) -> tuple[int, int
     return query, math.lcm(key, value) if kv_heads is None else kv_heads
 
 
+def _gated_heads(query: int, key: int, value: int, enable_gqa: bool) -> int:
+    counts = f"query has {query} heads, key {key} and value {value}"
+    if query != key or (value != key and (key == 0 or value == 0 or value % key)):
+        raise ValueError(f"{counts}: gated attention needs the first two equal, dividing the third")
+    if key not in (1, value) and not enable_gqa:
+        raise ValueError(f"{counts}: pass enable_gqa=True to share them in groups")
+    return key
+
+
+def _check_gated(x: Inputs, gated: GatedOptions, q_len: int, kv_len: int) -> None:
+    if q_len != kv_len:
+        raise ValueError(
+            f"in gated attention query and key must have one length, got {q_len} and {kv_len}: "
+            "earlier tokens come in through linear.state"
+        )
+    if not gated.in_place:
+        return
+    state = x.extras.get("state")
+    if state is None:
+        raise ValueError("linear.in_place needs a linear.state to write into")
+    if torch.is_grad_enabled() and any(t.requires_grad for t in x.operands().values()):
+        raise ValueError("linear.in_place takes no gradients: use torch.no_grad(), or return_state")
+    steps = zip(state.shape, state.stride(), strict=True)
+    if max([t.ndim for t in (*x.qkv, state)]) > 4 or any(
+        size > 1 and stride == 0 for size, stride in steps
+    ):
+        raise ValueError(
+            "linear.in_place needs a linear.state that has one batch dimension and is not "
+            f"expanded, got shape {tuple(state.shape)} and strides {state.stride()}"
+        )
+
+
 def _broadcast(x: Inputs, first: Shape, second: Shape) -> Shape:
     if any(a != b and a != 1 and b != 1 for a, b in zip(first, second, strict=True)):
         raise ValueError(
@@ -154,12 +196,23 @@ def _check_operand(x: Inputs, frame: Frame, name: str, tensor: Tensor) -> None:
     if row.grad is None and tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} takes no gradient: detach it")
     shape: Shape = ()
-    for dim in dims:
+    is_gate = dims[-1:] in (["decay_dim"], ["beta_dim"])
+    for dim in dims[:-1] if is_gate else dims:
         shape += getattr(frame, dim) if dim in BATCH_DIMS else (getattr(frame, dim),)
-    if row.broadcasts:
+    if is_gate:
+        _check_gate(name, tensor, shape, frame.head_dim if dims[-1] == "decay_dim" else 1)
+    elif row.broadcasts:
         _check_broadcasts(name, tensor.shape, shape, ", ".join(dims))
     elif dims and (1,) * (len(shape) - tensor.ndim) + tuple(tensor.shape) != shape:
         raise ValueError(f"{name} must be {shape}, got {tuple(tensor.shape)}")
+
+
+def _check_gate(name: str, gate: Tensor, rows: Shape, width: int) -> None:
+    given = (1,) * (len(rows) + 1 - gate.ndim) + tuple(gate.shape)
+    if given != (*rows, 1) and given != (*rows, width):
+        wanted = f"{rows}" if width == 1 else f"{rows} or {(*rows, width)}"
+        got = tuple(gate.shape[:-1] if given[-1] == 1 else gate.shape)
+        raise ValueError(f"{name} must be {wanted}, got {got}")
 
 
 def _check_indices(x: Inputs, name: str, tensor: Tensor, rank: int | None = 1) -> None:

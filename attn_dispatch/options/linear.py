@@ -1,7 +1,7 @@
 """The values that `attention()` takes for `linear`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -32,3 +32,24 @@ class Linear:
     eps: float = 1e-6
     state: LinearState | None = None
     return_state: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Gated:
+    """Gated linear attention: Gated DeltaNet, KDA and Mamba-2. For each value head and token:
+
+        S = exp(decay) * S
+        S = S + outer(k, v if beta is None else beta * (v - k @ S))
+        out = scale * q @ S
+
+    `decay` and `beta` are shaped as `value` without its last dimension; `decay` may have the key
+    dim in its place. With `in_place`, the final state is written into `state`, and returned.
+    """
+
+    decay: Tensor | None  # a natural log, at most 0
+    beta: Tensor | None = None  # from 0 to 2
+    _: KW_ONLY
+    l2norm: bool = False  # queries and keys become x * rsqrt(sum(x * x) + 1e-6)
+    state: Tensor | None = None  # (sequences, value heads, key dim, value dim)
+    return_state: bool = False
+    in_place: bool = False

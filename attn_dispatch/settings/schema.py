@@ -141,7 +141,7 @@ class When(_Table):
     head_dim: Size = ()
     causal: Flag | None = None
     training: Flag | None = None
-    kind: Annotated[tuple[str, ...], _each(_word("softmax", "sparse", "linear"))] = ()
+    kind: Annotated[tuple[str, ...], _each(_word("softmax", "sparse", "linear", "gated"))] = ()
 
     def holds(self, call: Call, machine: Machine, causal: bool) -> bool:
         return (

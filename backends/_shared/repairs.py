@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from attn_dispatch.contract import geometry
 from attn_dispatch.contract.backend import Inputs, Outputs, Runner
-from attn_dispatch.contract.call import Call, Shape
+from attn_dispatch.contract.call import Call, Feature, Shape
 from attn_dispatch.contract.kernel_backend import Repair
 from attn_dispatch.contract.lengths import pages_in_use
 from attn_dispatch.contract.strides import is_aligned
@@ -50,7 +50,8 @@ def pad_head_dim(multiple: int = 8, *, equal: bool = False) -> Repair:
             head_dim = value_dim = max(head_dim, value_dim)
         if (head_dim, value_dim) == (call.head_dim, call.value_dim):
             return inner(call)
-        refuse_unlisted(call, "pad_head_dim", "head_dim", "value_dim")
+        if not call.gated:
+            refuse_unlisted(call, "pad_head_dim", "head_dim", "value_dim")
         run = inner(call.but(head_dim=head_dim, value_dim=value_dim, aligned=False))
 
         def widen(x: Tensor, width: int) -> Tensor:
@@ -58,12 +59,45 @@ def pad_head_dim(multiple: int = 8, *, equal: bool = False) -> Repair:
 
         def padded(x: Inputs) -> Outputs:
             query, key = widen(x.query, head_dim), widen(x.key, head_dim)
-            outputs = run(x.with_qkv(query, key, widen(x.value, value_dim)))
-            return Outputs(outputs.output[..., : call.value_dim].contiguous(), outputs.lse)
+            x = x.with_qkv(query, key, widen(x.value, value_dim))
+            outputs = _with_padded_state(call, run, x) if call.gated else run(x)
+            return Outputs(outputs.output[..., : call.value_dim].contiguous(), *outputs[1:3])
 
         return padded
 
     return repair
+
+
+def _with_padded_state(call: Call, run: Runner, x: Inputs) -> Outputs:
+    """Run a gated call whose query, key and value have been padded."""
+    rows, columns = x.key.shape[3] - call.head_dim, x.value.shape[3] - call.value_dim
+    extras = dict(x.extras)
+    if Feature.FEATURE_DECAY in call.features and rows:
+        extras["decay"] = pad(extras["decay"], (0, rows))
+    if "state" in extras:
+        extras["state"] = pad(extras["state"], (0, columns, 0, rows))
+    output, lse, state, _ = run(x._replace(extras=extras))
+    own = ..., slice(call.head_dim), slice(call.value_dim)
+    if Feature.IN_PLACE in call.features:
+        return Outputs(output, lse, x.extras["state"].copy_(extras["state"][own]))
+    return Outputs(output, lse, state[own].contiguous() if isinstance(state, Tensor) else None)
+
+
+def skip_padding(call: Call, inner: Inner) -> Runner:
+    """Turn a gated call's mask into tokens that neither decay the state nor write to it."""
+    if not (call.gated and call.mask_shape):
+        return inner(call)
+    # `where` takes its strides from the mask too, so `realign` belongs after this repair.
+    run = inner(call.but(mask_shape=None, aligned=False))
+
+    def skipping(x: Inputs) -> Outputs:
+        assert x.mask is not None
+        kept = x.mask.mT
+        extras = {name: t if name == "state" else t.where(kept, 0) for name, t in x.extras.items()}
+        key, value = x.key.where(kept, 0), x.value.where(kept, 0)
+        return run(x._replace(key=key, value=value, mask=None, extras=extras))
+
+    return skipping
 
 
 def fold_query_heads(call: Call, inner: Inner) -> Runner:
