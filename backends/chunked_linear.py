@@ -21,6 +21,8 @@ from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import Needs
 from attn_dispatch.options.linear import LinearState
 
+from ._shared.unpacking import unpack_sequences
+
 CHUNK = 64  # tokens that attend to each other directly, not through the state
 # The size of one temporary: a CPU wants it in cache, and a GPU wants few launches.
 SPAN_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}
@@ -42,7 +44,8 @@ class ChunkedLinear(KernelBackend):
 
     name = "chunked_linear"
     requires = (Needs(Feature.LINEAR),)
-    features = LINEAR_FEATURES
+    features = LINEAR_FEATURES | {Feature.PACKED}
+    repairs = (unpack_sequences,)
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         assert call.linear is not None
@@ -59,6 +62,7 @@ class ChunkedLinear(KernelBackend):
     def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
         assert call.linear is not None
         query, key, value = gradients = [torch.empty_like(x) for x in inputs.qkv]
+        assert not isinstance(grads.state, Tensor)
         grad_state = _joined(call, grads.state, query)
         with torch_private.no_autocast():
             for span, state in reversed(list(_with_states(call, inputs))):

@@ -1,6 +1,7 @@
 """Plain PyTorch: the definition of right, and the last resort."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ from ._shared.plain import (
 )
 from ._shared.recurrence import recurrence
 from ._shared.repairs import gather_pages, skip_padding, without_garbage
+from ._shared.unpacking import unpack_sequences
 
 
 @register
@@ -45,8 +47,10 @@ class Naive(Backend):
         if unlisted := sorted(call.features - self.features):  # checks and autograd do not ask
             raise NotImplementedError(f"naive cannot take {', '.join(unlisted)}")
         if call.gated:
-            return skip_padding(call, lambda unmasked: functools.partial(recurrence, unmasked))
-        if Feature.EMPTY in call.features and not call.linear and call.head_dim * call.value_dim:
+            return skip_padding(call, functools.partial(_unpacked, recurrence))
+        if call.linear:
+            return _unpacked(_attend, call)
+        if Feature.EMPTY in call.features and call.head_dim * call.value_dim:
             return functools.partial(nothing_to_attend, call)
         return gather_pages(call, lambda padded: functools.partial(_attend, padded))
 
@@ -55,8 +59,10 @@ class Naive(Backend):
 
     def estimate(self, call: Call, machine: Machine) -> float:
         if call.gated:  # each token passes over the whole state several times
-            steps, states = call.max_q or call.q_len, call.sequences or call.batch
-            copied = 32.0 * steps * states * call.value_heads * call.head_dim * call.value_dim
+            steps = call.max_q or call.q_len
+            copied = (
+                32.0 * call.batch * call.q_len * call.value_heads * call.head_dim * call.value_dim
+            )
             return seconds(call, machine, 0, copied, launches=30 + 10 * steps)
         pairs, copied = roofline.all_pairs(call), 5 * roofline.least_bytes(call)
         if call.seqlens == "packed":
@@ -65,9 +71,13 @@ class Naive(Backend):
         return seconds(call, machine, pairs, copied, launches=100 if call.seqlens else 30)
 
 
+def _unpacked(attend: Callable[[Call, Inputs], Outputs], call: Call) -> Runner:
+    return unpack_sequences(call, lambda dense: functools.partial(attend, dense))
+
+
 def _attend(call: Call, inputs: Inputs) -> Outputs:
     if call.linear:
-        found = _linear(call, widened(call, without_garbage(call, inputs)))
+        found = _linear(call, widened(call, inputs))
     elif call.seqlens == "packed" and Feature.EMPTY not in call.features:
         found = _packed(call, widened(call, inputs))
     else:
@@ -118,7 +128,9 @@ def _linear(call: Call, x: Inputs) -> Outputs:
         if x.state is not None:
             output = output + grouped(query, x.state.kv)
             total = total + grouped(query, x.state.k_sum[..., None])
-        return output / (total + linear.eps) if linear.normalize else output, total[..., 0]
+        if linear.normalize:
+            output = output / (total + linear.eps).where(total != -linear.eps, torch.inf)
+        return output, total[..., 0]
 
     output = by_slices(call, attend, query, geometry.rows_of(call, x).end).output
     if not linear.return_state:

@@ -1,12 +1,13 @@
 """The formula, one sequence at a time, and the tolerance. It shares no code with `naive`."""
 
 import dataclasses
+import itertools
 import math
 
 import torch
 
 from attn_dispatch.options.block_sparse import BlockSparse
-from attn_dispatch.options.linear import LinearState
+from attn_dispatch.options.linear import Gated, LinearState
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
 
 
@@ -36,7 +37,14 @@ def formula(
             added = added + part
     allowed, added = allowed.expand(shape), added.expand(shape)
 
-    if linear is not None:
+    if isinstance(linear, Gated):
+        kept = allowed[:, :, :1].any(2)
+        out, extra = _gated(query, key, value, kept, linear, scale, layout, seqlens)
+        wants_extra = linear.return_state or linear.in_place
+    elif linear is not None and seqlens is not None:
+        out, extra = _packed_linear(query, key, value, allowed, is_causal, align, linear, seqlens)
+        wants_extra = linear.return_state
+    elif linear is not None:
         out, extra = _linear(query, key, value, allowed, is_causal, align, linear)
         wants_extra = linear.return_state
     else:
@@ -122,7 +130,7 @@ def _linear(query, key, value, allowed, is_causal, align, linear):
     maps = {"elu": lambda x: torch.nn.functional.elu(x) + 1, "relu": torch.relu, None: lambda x: x}
     phi = maps.get(linear.feature_map, linear.feature_map)
     group = query.shape[1] // key.shape[1]
-    kept = allowed[:, ::group, 0, :, None]
+    kept = allowed[:, ::group, :1].any(2)[..., None]
     q, k, v = phi(query), phi(key.where(kept, 0)).where(kept, 0), value.where(kept, 0)
     kv, k_sum = k.mT @ v, k.sum(2)
     weights = q @ k.repeat_interleave(group, 1).mT
@@ -135,6 +143,51 @@ def _linear(query, key, value, allowed, is_causal, align, linear):
         bottom = bottom + q @ old_sum.repeat_interleave(group, 1)[..., None]
         kv, k_sum = kv + old_kv, k_sum + old_sum
     return top / (bottom + linear.eps) if linear.normalize else top, LinearState(kv, k_sum)
+
+
+def _packed_linear(query, key, value, allowed, is_causal, align, linear, seqlens):
+    out, states = query.new_zeros(*query.shape[:3], value.shape[3]), []
+    for s, (_, rows, keys, k, v, _, _) in enumerate(_sequences(query, key, value, seqlens)):
+        state = linear.state and LinearState(*(x[s : s + 1] for x in linear.state))
+        own = dataclasses.replace(linear, state=state)
+        tensors = query[:, :, rows], k[None], v[None], allowed[..., keys]
+        out[:, :, rows], state = _linear(*tensors, is_causal, align, own)
+        states.append(state)
+    return out, LinearState(*map(torch.cat, zip(*states, strict=True)))
+
+
+def _gated(query, key, value, kept, gated, scale, layout, seqlens):
+    """The recurrence, for one sequence at a time. `kept` is (batch, heads, length)."""
+    decay, beta = (
+        x if x is None else (x.transpose(1, 2) if layout == "bshd" else x).to(query.dtype)
+        for x in (gated.decay, gated.beta)
+    )
+    batch, heads, length, _ = value.shape
+    reads = torch.arange(heads) // (heads // key.shape[1])
+    query, key, kept = query[:, reads], key[:, reads], kept[:, reads].cpu()
+    spans = [(b, 0, length) for b in range(batch)]
+    if seqlens is not None:
+        spans = [(0, *ends) for ends in itertools.pairwise(seqlens.cu_q.tolist())]
+
+    def unit(x):
+        return x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() if gated.l2norm else x
+
+    out, finals = torch.zeros_like(value), []
+    for s, (b, first, end) in enumerate(spans):
+        state = query.new_zeros(heads, key.shape[3], value.shape[3])
+        state = state if gated.state is None else gated.state[s].to(query.dtype)
+        for t in range(first, end):
+            assert (kept[b, :, t] == kept[b, 0, t]).all()
+            if kept[b, 0, t]:
+                k, v = unit(key[b, :, t]), value[b, :, t]
+                if decay is not None:
+                    state = decay[b, :, t].exp().reshape(heads, -1, 1) * state
+                if beta is not None:
+                    v = beta[b, :, t, None] * (v - (k[:, :, None] * state).sum(1))
+                state = state + k[:, :, None] * v[:, None, :]
+            out[b, :, t] = (unit(query[b, :, t])[:, :, None] * state).sum(1)
+        finals.append(state)
+    return out * (key.shape[3] ** -0.5 if scale is None else scale), torch.stack(finals)
 
 
 def assert_close(got, exact, plain, dtype, what="output"):
@@ -170,14 +223,21 @@ def _evaluate(function, tensors, options, convert, backward):
         options["attn_mask"] = tuple(
             leaf(f"mask {i}", x) for i, x in enumerate(options["attn_mask"])
         )
-    if (linear := options.get("linear")) and linear.state is not None:
+    if isinstance(linear := options.get("linear"), Gated):
+        own = {name: leaf(name, getattr(linear, name), True) for name in ("decay", "beta", "state")}
+        if linear.in_place:
+            own["state"] = own["state"].clone()
+        options["linear"] = dataclasses.replace(linear, **own)
+    elif linear and linear.state is not None:
         state = LinearState(*(leaf(name, x, True) for name, x in linear.state._asdict().items()))
         options["linear"] = dataclasses.replace(linear, state=state)
     result = function(*qkv, **options)
     out, extra = result if isinstance(result, tuple) else (result, None)
     found = {"output": out}
     if extra is not None:
-        found |= extra._asdict() if isinstance(extra, tuple) else {"lse": extra}
+        found |= (
+            extra._asdict() if isinstance(extra, tuple) else {"state" if linear else "lse": extra}
+        )
     if backward:
         generator = torch.Generator().manual_seed(1)
         ends = [x for x in found.values() if x.requires_grad]
@@ -186,6 +246,41 @@ def _evaluate(function, tensors, options, convert, backward):
         grads = torch.autograd.grad(ends, list(leaves.values()), seeds, materialize_grads=True)
         found |= dict(zip(leaves, grads, strict=True))
     return found
+
+
+def relative_error(got, exact):
+    """In the L2 norm. It is NaN or infinite if `got` is anywhere."""
+    got, exact = got.detach().double().cpu(), exact.detach().cpu()
+    return float((got - exact).norm() / exact.norm().clamp_min(1e-30))
+
+
+def gated_bound(dtype):
+    """The relative L2 error allowed to gated attention on tensors of this dtype.
+
+    A chunked kernel rounds the operands of its products to a 16-bit dtype. No path from an input
+    to a gradient has more than 16 such roundings, each of at most eps / 2. They are independent,
+    so they add in squares, to 2 eps. In wider dtypes the sums round too, over up to 256 terms and
+    as many tokens, for 16 times that.
+    """
+    return (2 if dtype.itemsize == 2 else 32) * torch.finfo(dtype).eps
+
+
+def assert_gated_matches(function, query, key, value, *, backward=True, **options):
+    """`assert_matches` for `linear=Gated(...)`. The formula runs on the CPU."""
+    tensors = (query, key, value)
+    got = _evaluate(function, tensors, options, lambda x: x, backward)
+    if options.get("attn_mask") is not None:
+        options["attn_mask"] = options["attn_mask"].cpu()
+    exact = _evaluate(formula, tensors, options, lambda x: x.double().cpu(), backward)
+    assert got.keys() == exact.keys()
+    assert got["output"].dtype == query.dtype
+    if "state" in got and not options["linear"].in_place:
+        assert got["state"].dtype == torch.promote_types(query.dtype, torch.float32)
+    for what, x in got.items():
+        assert x.shape == exact[what].shape, what
+        limit = max(gated_bound(query.dtype), torch.finfo(x.dtype).eps)
+        error = relative_error(x, exact[what])
+        assert error <= limit, f"{what}: error {error:.3g} over the limit of {limit:.3g}"
 
 
 def assert_matches(function, query, key, value, *, backward=True, **options):

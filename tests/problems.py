@@ -10,6 +10,7 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch.contract import registry
+from attn_dispatch.contract.requirements import Needs
 from tests.oracle import assert_matches
 from tests.refusals import has_gradients
 
@@ -23,13 +24,26 @@ def qkv(shape=(1, 2, 16, 8), kv_len=None, kv_heads=None, value_dim=None, **optio
 
 
 def targets(*leaving_out):
-    """Parametrize a test over each backend, on each kind of device that can run it here."""
+    """Parametrize a test over each backend but the gated ones, on each device that can run it."""
+    gated = {
+        name for name, x in registry.backends().items() if Needs(ad.Feature.GATED) in x.requires
+    }
+    return _on_devices(registry.backends().keys() - gated - set(leaving_out), ("cpu", "cuda"))
+
+
+def gated_targets(*devices):
+    names = {name for name, x in registry.backends().items() if ad.Feature.GATED in x.features}
+    return _on_devices(names, devices or ("cpu", "cuda"))
+
+
+def _on_devices(names, devices):
     pairs = []
-    for device, marks in (("cpu", ()), ("cuda", pytest.mark.gpu)):
+    for device in devices:
+        marks = () if device == "cpu" else pytest.mark.gpu
         real = device == "cpu" or torch.cuda.is_available()
         tensors = qkv(device=device if real else "meta")
         rejected = ad.explain(*tensors, gpu=None if real else "sm90").rejected
-        for name in sorted(registry.backends().keys() - set(leaving_out)):
+        for name in sorted(names):
             if not any(
                 why.code in ("device", "sm", "unavailable") for why in rejected.get(name, ())
             ):

@@ -31,6 +31,7 @@ def _beyond_cudnn(call):
 
 
 EXPECTED = {
+    "chunked_gated": lambda call: call.kind != "gated",
     "chunked_linear": lambda call: call.kind != "linear",
     "chunked_softmax": lambda call: (
         not (has(call, "softcap sinks") and has(call, "causal window packed kv_lengths paged"))

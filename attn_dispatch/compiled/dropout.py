@@ -74,7 +74,7 @@ def by_kernel(plan: CallPlan, has_lse: bool, saved: flat.Tensors = ()) -> Backwa
     def differentiate(x: Inputs, results: Sequence[Tensor], grads: flat.Tensors) -> flat.Named:
         call = plan.choice.call
         output, lse, *state = results
-        kept = state if plan.options.returned() else (None, None)
+        kept = (*state[: len(plan.options.returned())], None, None)[:2]
         given = flat.outputs((output, lse if has_lse else None, *kept, *saved))
         return plan.backend.backward(call, x, given, flat.output_grads(given, grads)).by_name()
 

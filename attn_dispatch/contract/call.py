@@ -119,7 +119,7 @@ OPERANDS = {
     "decay": _GATE._replace(
         dims="batch value_heads kv_len decay_dim",
         argument="linear.decay",
-        sample=lambda x: -(x**4) / 32,  # most remember for long, and a few forget
+        sample=lambda x: -(x**4) / 128,  # most remember for long, and a few forget
     ),
     "beta": _GATE._replace(
         dims="batch value_heads kv_len beta_dim", argument="linear.beta", sample=torch.sigmoid

@@ -47,9 +47,6 @@ def _widened(call: Call, inputs: Inputs) -> tuple[Call, Inputs]:
 
 
 def _tolerance(call: Call) -> float:
-    if call.gated and call.gated.in_place:  # the state is rounded to its own dtype
-        dtypes = (call.dtype, call.gated.state_dtype or call.dtype)
-        return max(_tolerance(call.but(gated=None, dtype=dtype)) for dtype in dtypes)
     return max(4 * torch.finfo(call.dtype).eps, 1e-2 if call.allow_tf32 else 1e-4)
 
 
@@ -60,7 +57,11 @@ def _check_plain(backend: Backend, call: Call, device: torch.device) -> None:
     if "output" in found and found["output"].dtype != call.dtype:
         raise DisagreementError(f"its output is {found['output'].dtype}, not {call.dtype}")
     for name, want in expected.items():
-        _compare(name, found.get(name), want, _tolerance(call))
+        # A gate or a state may be narrower than the query, and what is written to it is rounded.
+        own = inputs.extras.get(name.removesuffix(" gradient")) if call.gated else None
+        is_rounded = own is not None and (name != "state" or Feature.IN_PLACE in call.features)
+        rounding = torch.finfo(own.dtype).eps if own is not None and is_rounded else 0
+        _compare(name, found.get(name), want, max(_tolerance(call), rounding))
 
 
 def _check_dropout(backend: Backend, call: Call, device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """A small, seeded problem of a call's kind."""
 
+import dataclasses
 import math
 
 import torch
@@ -26,6 +27,7 @@ def shrunk(call: Call, lengths: bool) -> Call:
         batch=min(call.batch, 2),
         heads=kv_heads * call.group,
         kv_heads=kv_heads,
+        gated=call.gated and dataclasses.replace(call.gated, group=min(call.gated.group, 2)),
         q_len=q_len,
         kv_len=kv_len,
         dropout_p=0.0,

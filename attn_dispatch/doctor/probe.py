@@ -9,7 +9,7 @@ import torch
 
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.backend import Backend
-from attn_dispatch.contract.call import Call, LinearSpec
+from attn_dispatch.contract.call import Call, GatedSpec, LinearSpec, operand
 from attn_dispatch.contract.machine import Machine, installed, machine_of
 from attn_dispatch.contract.requirements import Installed
 from attn_dispatch.dispatch import trial
@@ -18,6 +18,15 @@ from attn_dispatch.dispatch.remedies import package_of
 from attn_dispatch.doctor.findings import Finding, failure
 from attn_dispatch.errors import ConfigError
 from attn_dispatch.settings import config
+
+_GATED = GatedSpec(
+    decay="head",
+    decay_dtype=torch.float32,
+    beta_dtype=torch.float32,
+    l2norm=True,
+    return_state=True,
+)
+_GATES = tuple((name, tuple(operand(name).order())) for name in ("decay", "beta"))
 
 
 class ProbeJob(NamedTuple):
@@ -108,6 +117,7 @@ def _calls(device: torch.device) -> Iterator[Call]:
         yield dense
         yield dense.but(block=64, density=0.7)
         yield dense.but(linear=LinearSpec("elu", True, 1e-6, False, False), scale=1.0)
+        yield dense.but(gated=_GATED, operands=_GATES, is_causal=True)
         yield dense.but(q_len=1, square=False, is_causal=False)
 
 

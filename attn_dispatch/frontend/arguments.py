@@ -275,7 +275,7 @@ def checked_options(x: Inputs, given: Options) -> Options:
             raise ValueError("gated attention is a recurrence: pass is_causal=True")
     elif options.linear is not None:
         listed = ("linear", "kv", "k_sum", "mask", "is_causal", "align", "enable_gqa", "layout")
-        refuse_unlisted(x, options, listed, "linear attention")
+        refuse_unlisted(x, options, (*listed, "seqlens"), "linear attention")
     if not 0 <= options.dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, got {options.dropout_p}")
     if options.softcap is not None and options.softcap <= 0:

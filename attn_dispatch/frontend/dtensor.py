@@ -17,6 +17,7 @@ from attn_dispatch.contract.call import BATCH_DIMS, Operand
 from attn_dispatch.contract.parts import kv_heads_of, part_of, regrouped, sparse_part
 from attn_dispatch.frontend.arguments import (
     SOFTMAX_ARGUMENTS,
+    GatedOptions,
     Options,
     checked_options,
     refuse_unlisted,
@@ -43,6 +44,8 @@ def splits_cleanly(x: Inputs, options: Options) -> bool:
 def attention(x: Inputs, options: Options, attend: Callable[[Inputs, Options], Any]) -> Any:
     """The results are sharded as the query is. Any other plain tensor is the same on all ranks."""
     options = checked_options(x, options)
+    if isinstance(options.linear, GatedOptions):
+        raise ValueError("DTensors cannot take linear=Gated: pass each one's to_local()")
     refuse_unlisted(x, options, ARGUMENTS, "DTensors")
     frame = frame_of(x, options)
     heads_dim = 2 if frame.bshd else 1
@@ -55,6 +58,7 @@ def attention(x: Inputs, options: Options, attend: Callable[[Inputs, Options], A
 
     def local(row: Operand, tensor: Tensor) -> Tensor:
         dims = row.order(frame.bshd)
+        dims = ["kv_heads" if dim == "value_heads" else dim for dim in dims]
         if "kv_heads" in dims:
             batch_dim = None if isinstance(x.seqlens, Paged) else 0
             return split.keys(tensor, batch_dim, dims.index("kv_heads"))

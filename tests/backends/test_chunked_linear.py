@@ -52,6 +52,23 @@ def test_unequal_lengths(short_spans, q_len, kv_len, how):
     assert_matches(attention, *tensors, **options)
 
 
+@pytest.mark.parametrize("backend", ["chunked_linear", "naive"])
+@pytest.mark.parametrize("how", ["self", "top_left", "bottom_right", "not causal"])
+def test_packed(backend, how, device):
+    case = Case(torch.float32, 100, 8, 12, heads=2, group=2, padded=how != "self")
+    (query, key, value), options = case.arguments(device)
+    cu_q = torch.tensor([2, 9, 9, 80, 81, 97], device=device)
+    cu_k = cu_q if how == "self" else torch.tensor([2, 40, 45, 90, 90, 97], device=device)
+    for x in (query, key, value):
+        x[:, :, :2] = x[:, :, 97:] = torch.nan
+    state = torch.randn(5, 2, 8, 12, device=device), 1 + torch.rand(5, 2, 8, device=device)
+    options["linear"] = ad.Linear(state=ad.LinearState(*state), return_state=True)
+    options["seqlens"] = ad.Packed(cu_q, cu_k, 71, 71)
+    options["is_causal"] = how != "not causal"
+    options["align"] = "bottom_right" if how == "bottom_right" else "top_left"
+    assert_matches(functools.partial(ad.attention, backend=backend), query, key, value, **options)
+
+
 @pytest.mark.parametrize("cuts", [[4], [1, 2, 3], [64, 65, 199]])
 def test_pieces_equal_one_call(cuts):
     case = Case(torch.float32, 200, 8, 8, batch=2, heads=2, state=True, padded=True)
