@@ -63,4 +63,6 @@ def _plain(value: Any) -> Any:
         return sorted(map(str, value))
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
-    return asdict(value) if hasattr(value, "__dataclass_fields__") else dtype_name(value)
+    if hasattr(value, "__dataclass_fields__"):
+        return {name: _plain(item) for name, item in vars(value).items()}
+    return dtype_name(value)

@@ -109,7 +109,9 @@ def test_second_derivatives(decay):
     def attend(query, key, value, decay, beta, state):
         return attention(query, key, value, **changed(options, decay=decay, beta=beta, state=state))
 
-    leaves = [x.requires_grad_() for x in (*tensors, linear.decay, linear.beta, linear.state)]
+    leaves = [
+        x.double().requires_grad_() for x in (*tensors, linear.decay, linear.beta, linear.state)
+    ]
     assert torch.autograd.gradgradcheck(attend, leaves, fast_mode=True)
 
 

@@ -138,6 +138,13 @@ def test_checkpointing():
     assert_gated_matches(checkpointed, *tensors, **options)
 
 
+def test_in_place_under_inference_mode():
+    with torch.inference_mode():
+        tensors, options = arguments()
+        options = changed(options, in_place=True)
+        assert_gated_matches(ad.attention, *tensors, backward=False, **options)
+
+
 def test_checks_and_timings_do_not_advance_the_state(empty_cache):
     calls = plugin("one"), plugin("other")
     tensors, options = arguments()
