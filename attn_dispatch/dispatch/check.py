@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn_dispatch.contract import flat, registry
 from attn_dispatch.contract.backend import Backend, Inputs
-from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.dispatch import draws, trial
 from attn_dispatch.dispatch.problem import Problem, shrunk
@@ -57,7 +57,11 @@ def _check_plain(backend: Backend, call: Call, device: torch.device) -> None:
     if "output" in found and found["output"].dtype != call.dtype:
         raise DisagreementError(f"its output is {found['output'].dtype}, not {call.dtype}")
     for name, want in expected.items():
-        _compare(name, found.get(name), want, _tolerance(call))
+        # A gate or a state may be narrower than the query, and what is written to it is rounded.
+        own = inputs.extras.get(name.removesuffix(" gradient")) if call.gated else None
+        is_rounded = own is not None and (name != "state" or Feature.IN_PLACE in call.features)
+        rounding = torch.finfo(own.dtype).eps if own is not None and is_rounded else 0
+        _compare(name, found.get(name), want, max(_tolerance(call), rounding))
 
 
 def _check_dropout(backend: Backend, call: Call, device: torch.device) -> None:
@@ -114,7 +118,10 @@ def _compare(name: str, got: Tensor | None, want: Tensor, tolerance: float) -> N
 
 def _evaluate(backend: Backend, call: Call, inputs: Inputs) -> flat.Named:
     leaves = trial.as_leaves(call, inputs)
-    ends = trial.results_of(call, flat.results(backend.prepare(call)(leaves)))
+    outputs = backend.prepare(call)(leaves)
+    if Feature.IN_PLACE in call.features:
+        outputs = outputs._replace(state=leaves.extras["state"])
+    ends = trial.results_of(call, flat.results(outputs))
     names = ("output", "LSE", "state", "state's k_sum")
     found = {name: end for name, end in zip(names, ends, strict=True) if end is not None}
     if not call.training:
