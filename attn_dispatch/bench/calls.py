@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attn_dispatch.bench.contenders import Contender, Lineup
 from attn_dispatch.bench.floor import count_work, too_large
+from attn_dispatch.bench.gated_reference import GatedReference
 from attn_dispatch.bench.pattern import Pattern
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
 from attn_dispatch.bench.recorded import problem_of
@@ -21,6 +22,8 @@ from attn_dispatch.dispatch.listeners import listening
 from attn_dispatch.settings.config import configure
 
 NO_KERNEL = ("No available kernel", "No viable backend", "No operator found")
+
+AnyReference = Reference | GatedReference
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def compile_call(track: Track, job: BenchJob) -> list[Timing]:
     """Check whoever compiles, and rehearse its timed step. Returns who failed or was wrong."""
     assert isinstance(job.case.spec, CallSpec)
     problem = problem_of(Pattern(job.case.spec, track.device), job.mode == "backward")
-    reference = Reference(problem)
+    reference = reference_of(problem)
     timings = []
     for contender, timing in _starters(job, problem):
         if timing.status == "ok" and contender.compiles:
@@ -72,7 +75,7 @@ def time_call(track: Track, job: BenchJob, ceilings: Ceilings) -> Result:
     if result.note:
         return result
     problem = problem_of(pattern, training)
-    reference = Reference(problem)
+    reference = reference_of(problem)
     result.memory_bound = work.is_memory_bound(ceilings, spec.dtype)
     result.held_bytes = sum(tensor.nbytes for tensor in problem.qkv)
     lanes = []
@@ -91,6 +94,10 @@ def time_call(track: Track, job: BenchJob, ceilings: Ceilings) -> Result:
     if track.device.type == "cuda" and not spec.host:
         track.profile(lanes)
     return result
+
+
+def reference_of(problem: Problem) -> AnyReference:
+    return GatedReference(problem) if problem.spec.gated else Reference(problem)
 
 
 def _starters(job: BenchJob, problem: Problem) -> Iterator[tuple[Contender, Timing]]:
@@ -126,7 +133,7 @@ def _excuse_missing_kernel(timing: Timing) -> Timing:
     return timing
 
 
-def _checked_lane(entry: Entry, reference: Reference, timing: Timing) -> Lane:
+def _checked_lane(entry: Entry, reference: AnyReference, timing: Timing) -> Lane:
     with entry.context():
         reference.check(entry, zero_empty_rows=timing.kind != "peer").record(timing)
         return _lane(entry, reference.problem, timing)
@@ -137,7 +144,7 @@ def _lane(entry: Entry, problem: Problem, timing: Timing) -> Lane:
         return Lane(timing, entry.call, entry.context)
     upstream = torch.empty_like(entry.call())  # in the contender's own layout
     entry.restore(upstream).copy_(problem.grad_out)
-    inputs = (*entry.inputs, *list(problem.leaves.values())[3:])
+    inputs = (*entry.inputs, *list(problem.leaves.values())[len(entry.inputs) :])
     return Lane(timing, partial(_step, entry, inputs, upstream), entry.context)
 
 

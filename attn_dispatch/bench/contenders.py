@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch.nn.attention import SDPBackend
 
-from attn_dispatch.bench.peers import flash, flex, linear, sdpa
+from attn_dispatch.bench.peers import flash, flex, gated, linear, sdpa
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
 from attn_dispatch.bench.results import ATTENTION, SDPA, Kind, Status
 from attn_dispatch.bench.workloads import UsageError, matching
@@ -20,23 +20,30 @@ SDPA_NO_CUDNN, EAGER = "sdpa_no_cudnn", "eager"
 OPTIONAL_PACKAGES = ("flash-attn", "flash-attn-4", "xformers", "fla-core")
 HOPELESS_SECONDS, HOPELESS_RATIO = 0.02, 20
 
+Build = Callable[[Problem], Entry]
+
 
 @dataclass(frozen=True)
 class Contender:
     name: str
-    build: Callable[[Problem], Entry]
+    build: Build
     kind: Kind = "peer"
     package: str | None = None  # one of OPTIONAL_PACKAGES
     needs_cuda: bool = True
     compiles: bool = True  # whether its first call is worth making ahead, in parallel
     on_request: bool = False  # it takes part only when named in full
+    build_gated: Build | None = None  # a peer without it sits out the gated cases
 
     def enter(self, problem: Problem) -> Entry:
         if self.needs_cuda and problem.device.type != "cuda":
             raise UnsupportedError("runs on CUDA only")
         if self.package and not installed(self.package):
             raise UnsupportedError(f"{self.package} is not installed")
-        return self.build(problem)
+        if self.kind != "peer" or not problem.spec.gated:
+            return self.build(problem)
+        if self.build_gated is None:
+            raise UnsupportedError("has no gates")
+        return self.build_gated(problem)
 
 
 def _sdpa_kernel(name: str, backend: SDPBackend) -> Contender:
@@ -44,9 +51,13 @@ def _sdpa_kernel(name: str, backend: SDPBackend) -> Contender:
     return Contender(name, partial(sdpa.kernel, backend=backend), compiles=plans)
 
 
-def _fla(name: str) -> Contender:
-    build = partial(linear.fla, function=f"{name}_linear_attn")
-    return Contender(f"fla_{name}", build, package="fla-core")
+def _fla(name: str, build_gated: Build, function: str | None = None) -> Contender:
+    build = partial(linear.fla, function=function) if function else _gated_only
+    return Contender(f"fla_{name}", build, package="fla-core", build_gated=build_gated)
+
+
+def _gated_only(problem: Problem) -> Entry:
+    raise UnsupportedError("takes part in gated cases only")
 
 
 def _models_only(problem: Problem) -> Entry:
@@ -71,8 +82,11 @@ PEERS = (
     *(Contender(f"chunks_{n}", partial(linear.compiled_chunks, chunk=n)) for n in (64, 128, 256)),
     Contender("fa4", flash.flash_attn4, package="flash-attn-4"),
     Contender("xformers_mea", flash.xformers, package="xformers"),
-    _fla("chunk"),
-    _fla("fused_chunk"),
+    _fla("chunk", gated.chunks, "chunk_linear_attn"),
+    _fla("fused_chunk", partial(gated.chunks, fused=True), "fused_chunk_linear_attn"),
+    _fla("chunk_saving", partial(gated.chunks, saving=True)),
+    _fla("recurrent", gated.recurrent),
+    _fla("recurrent_v_first", partial(gated.recurrent, value_first=True)),
 )
 
 

@@ -9,6 +9,7 @@ import torch
 
 from attn_dispatch.bench.pattern import Pattern
 from attn_dispatch.bench.results import Ceilings
+from attn_dispatch.bench.workloads import CallSpec
 from attn_dispatch.contract import roofline
 from attn_dispatch.dispatch.measure import synchronize
 
@@ -32,6 +33,8 @@ def count_work(pattern: Pattern, training: bool) -> Work:
     if spec.beyond_keys:  # its masks are not counted
         call, passes = spec.call(pattern.device.type), 3 if training else 1
         return Work(passes * roofline.operations(call), passes * roofline.least_bytes(call))
+    if spec.gated:
+        return _gated_work(spec, training)
     batch, heads, kv_heads, q_len, kv_len, d = spec.shape
     dv, rows = spec.value_dim, batch * heads * spec.rows
     if spec.linear:
@@ -48,6 +51,19 @@ def count_work(pattern: Pattern, training: bool) -> Work:
         return Work(forward, elements * size)
     gradients = (rows + batch * kv_heads * kv_len) * (d + dv) + bias * (spec.mask != "bias")
     return Work(forward + backward, (2 * elements + gradients) * size)
+
+
+def _gated_work(spec: CallSpec, training: bool) -> Work:
+    """That of the recurrence, which chunks only add to."""
+    batch, heads, _, length, _, d = spec.shape
+    tokens, state = batch * length, spec.value_heads * d * spec.value_dim
+    # Each token writes to the state and reads it, and under the delta rule reads it once more.
+    operations = 2 * (2 + spec.delta) * tokens * state
+    rows = 2 * tokens * (heads * d + spec.value_heads * spec.value_dim)
+    gates = tokens * spec.value_heads * (spec.decays_a_head + spec.delta)
+    states = 2 * spec.state * (spec.docs or batch) * state
+    size, passes = spec.torch_dtype.itemsize, 3 if training else 1
+    return Work(passes * operations, passes * (rows * size + (gates + states) * max(size, 4)))
 
 
 def too_large(floor: float) -> str | None:

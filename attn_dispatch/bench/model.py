@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import inspect
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -74,8 +76,22 @@ class Subject:
     def using(self, contender: str) -> Iterator[None]:
         implementation = {ATTENTION: "attn_dispatch", EAGER: EAGER}.get(contender, "sdpa")
         self.model.set_attn_implementation(implementation)
-        with sdpa_kernel(WITHOUT_CUDNN) if contender == SDPA_NO_CUDNN else nullcontext():
+        with (
+            sdpa_kernel(WITHOUT_CUDNN) if contender == SDPA_NO_CUDNN else nullcontext(),
+            self._without_packages() if contender == EAGER else nullcontext(),
+        ):
             yield
+
+    def _without_packages(self) -> AbstractContextManager[object]:
+        """transformers wraps a gated layer's PyTorch functions, to run fla's kernels in their place
+        wherever those are installed. They are no truth: they round float32 to tf32."""
+        module = sys.modules[type(self.model).__module__]
+        plain = {
+            name: inspect.unwrap(function)
+            for name, function in vars(module).items()
+            if inspect.isfunction(function) and function.__module__ == module.__name__
+        }
+        return mock.patch.multiple(module, **plain) if plain else nullcontext()
 
     def batch(self, length: int) -> tuple[Tensor, Tensor]:
         """Random tokens, and a mask that left-pads them to lengths from all down to a quarter."""

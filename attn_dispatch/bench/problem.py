@@ -29,9 +29,10 @@ class Entry:
     """A contender, set up for one problem. Whatever it may build beforehand is built."""
 
     call: Callable[..., Tensor]
-    inputs: tuple[Tensor, ...]  # its own query, key and value: where the timed backward ends
+    inputs: tuple[Tensor, ...]  # its own forms of the first leaves: where the timed backward ends
     restore: Callable[[Tensor], Tensor] = lambda out: out  # a view of its output as (B, H, L, D)
     context: Callable[[], AbstractContextManager[object]] = nullcontext  # entered off the clock
+    with_state: Callable[[], tuple[Tensor, Tensor | None]] | None = None  # `call`, and its state
 
 
 class Problem:
@@ -68,13 +69,14 @@ class Problem:
     def group_size(self) -> int:
         return self.spec.shape.heads // self.spec.shape.kv_heads
 
-    def normal(self, *shape: int) -> Tensor:
-        dtype = self.spec.torch_dtype
+    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.spec.torch_dtype
         return torch.randn(shape, generator=self._generator, device=self.device, dtype=dtype)
 
     @cached_property
     def grad_out(self) -> Tensor:
-        return self.normal(*self.qkv[0].shape[:-1], self.spec.value_dim)
+        batch, heads, rows, _ = self.qkv[0].shape
+        return self.normal(batch, max(heads, self.qkv[2].shape[1]), rows, self.spec.value_dim)
 
     @cached_property
     def length_major(self) -> tuple[Tensor, ...]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.api import attention
+from attn_dispatch.bench.gated import GatedProblem
 from attn_dispatch.bench.pattern import Pattern, random_lengths, seeded
 from attn_dispatch.bench.problem import QKV, Arguments, Entry, Problem
 from attn_dispatch.bench.workloads import UsageError
@@ -21,7 +22,9 @@ from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
 
 
 def problem_of(pattern: Pattern, training: bool) -> Problem:
-    return (Recorded if pattern.spec.recorded else Problem)(pattern, training)
+    spec = pattern.spec
+    kind = Recorded if spec.recorded else GatedProblem if spec.gated else Problem
+    return kind(pattern, training)
 
 
 class Recorded(Problem):

@@ -5,7 +5,7 @@ every key and value, in every head, as cheap as the sampled output.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -30,12 +30,13 @@ class Verdict(NamedTuple):
     tensor: str
     error: float
     limit: float
+    errors: Mapping[str, float] = {}  # of every tensor
 
     def record(self, timing: Timing) -> None:
         if not math.isfinite(self.error):
             timing.status, timing.note = "wrong", f"{self.tensor} holds NaN or infinity"
             return
-        timing.error = self.error
+        timing.error, timing.errors = self.error, dict(self.errors)
         if self.error > self.limit:
             timing.status = "wrong"
             timing.note = f"{self.tensor} is off by {self.error:.2g}; the limit is {self.limit:.2g}"
@@ -125,5 +126,6 @@ class Reference:
         finite = torch.stack([tensor.isfinite().all() for tensor in whole.values()]).tolist()
         errors = relative_errors(compared, self.expected)
         errors = [error if ok else torch.inf for error, ok in zip(errors, finite, strict=True)]
-        verdicts = map(Verdict, whole, errors, self.limits)
+        by_name = dict(zip(whole, errors, strict=True))
+        verdicts = map(partial(Verdict, errors=by_name), whole, errors, self.limits)
         return max(verdicts, key=lambda verdict: verdict.error / verdict.limit)

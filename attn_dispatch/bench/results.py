@@ -40,7 +40,8 @@ class Timing(BaseModel):
     spread: float | None = None  # the wall samples' interquartile range, over their median
     kernel: float | None = None
     peak_bytes: int | None = None
-    error: float | None = None
+    error: float | None = None  # of the tensor that came nearest to its limit
+    errors: dict[str, float] = {}  # of each tensor that was checked
     estimate: float | None = None  # what a backend expected its wall time to be
 
     def on(self, clock: Clock) -> float | None:

@@ -113,6 +113,26 @@ def memory_over_inputs(result: Result) -> float | None:
     return ours.peak_bytes / result.held_bytes
 
 
+def error_over_peers(result: Result) -> tuple[float, str] | None:
+    """attention()'s error over the most exact peer's, in the tensor where that is largest."""
+    ours = result.timing(ATTENTION)
+    peers = [t.errors for t in result.timings if t.kind == "peer" and t.status == "ok"]
+    ratios = [
+        (error / least, name)
+        for name, error in (ours.errors if ours else {}).items()
+        if (least := min((errors[name] for errors in peers if name in errors), default=0))
+    ]
+    return max(ratios, default=None)
+
+
+def memory_over_peers(result: Result) -> float | None:
+    """attention()'s peak memory over the leanest peer's."""
+    ours = result.timing(ATTENTION)
+    peaks = [t.peak_bytes for t in result.timings if t.kind == "peer" and t.on("wall")]
+    least = min(filter(None, peaks), default=None)
+    return ours.peak_bytes / least if ours and ours.peak_bytes and least else None
+
+
 def model_memory(result: Result, contender: str) -> int | None:
     """A model's peak bytes, weights included."""
     timing = result.timing(contender)

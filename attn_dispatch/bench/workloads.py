@@ -86,6 +86,10 @@ class CallSpec(_Spec):
     density: Annotated[float, Field(gt=0, le=1)] | None = None
     pattern: Literal["bigbird", "longformer"] | None = None
     linear: bool = False
+    decay: Literal["head", "feature"] | None = None
+    delta: bool = False
+    v_heads: Count | None = None
+    state: bool = False
     sinks: bool = False
     page: Count | None = None
     beams: Count | None = None
@@ -100,6 +104,19 @@ class CallSpec(_Spec):
     @property
     def value_dim(self) -> int:
         return self.dv or self.shape.head_dim
+
+    @property
+    def gated(self) -> bool:
+        return bool(self.decay or self.delta)
+
+    @property
+    def value_heads(self) -> int:
+        return self.v_heads or self.shape.kv_heads
+
+    @property
+    def decays_a_head(self) -> int:
+        """For each token."""
+        return {None: 0, "head": 1, "feature": self.shape.head_dim}[self.decay]
 
     @property
     def rows(self) -> int:
@@ -133,7 +150,7 @@ class CallSpec(_Spec):
         batch, heads, kv_heads, q_len, kv_len, head_dim = self.shape
         if heads % kv_heads:
             raise ValueError(f"{heads} query heads are not a multiple of {kv_heads} kv heads")
-        square = self.uses("docs", "block", "linear")
+        square = self.uses("docs", "block", "linear", "decay", "delta")
         if self.mask == "causal_padded":
             square.append("causal_padded")
         if square and q_len != kv_len:
@@ -142,21 +159,37 @@ class CallSpec(_Spec):
             raise ValueError(f"docs={self.docs} needs a batch of 1 and as many tokens as docs")
         if self.beams and q_len != 1:
             raise ValueError(f"beams needs a query length of 1, got {q_len}")
-        if not (self.linear or "linear" in self.recorded) and q_len * kv_len > MAX_SCORES_A_HEAD:
+        is_linear = self.linear or self.gated or self.recorded.keys() & {"linear", "gated"}
+        if not is_linear and q_len * kv_len > MAX_SCORES_A_HEAD:
             raise ValueError(f"{q_len} by {kv_len} scores a head is over the limit of 2^38")
-        tokens = batch * max(heads * self.rows, kv_heads * kv_len)
-        if tokens * max(head_dim, self.value_dim) > MAX_ELEMENTS:
+        tokens = batch * max(heads * self.rows, self.value_heads * kv_len)
+        states = self.gated * (self.docs or batch) * self.value_heads * head_dim * self.value_dim
+        if max(tokens * max(head_dim, self.value_dim), states) > MAX_ELEMENTS:
             raise ValueError(
                 f"shape {list(self.shape)} is over the limit of 2^34 elements a tensor"
             )
         return self
 
     @model_validator(mode="after")
+    def _check_gates(self) -> Self:
+        _, heads, kv_heads, *_ = self.shape
+        if not self.gated and (alone := self.uses("v_heads", "state")):
+            raise ValueError(f"{alone[0]} needs decay or delta")
+        if self.gated and heads != kv_heads:
+            raise ValueError(f"gates need as many query as key heads, got {heads} and {kv_heads}")
+        if self.value_heads % kv_heads:
+            raise ValueError(f"v_heads={self.v_heads} is not a multiple of {kv_heads} key heads")
+        return self
+
+    @model_validator(mode="after")
     def _check_combination(self) -> Self:
         if len(self.uses("density", "pattern")) != (1 if self.block else 0):
             raise ValueError("a block-sparse case takes block, and one of density and pattern")
+        of_softmax = ("window", "softcap", "mask", "block", "sinks", "page", "beams")
         excluded = {
-            "linear": ("window", "softcap", "mask", "docs", "block", "sinks", "page", "beams"),
+            "linear": (*of_softmax, "docs", "decay", "delta"),
+            "decay": (*of_softmax, "recorded"),
+            "delta": (*of_softmax, "recorded"),
             "page": ("train", "mask", "docs", "block", "beams"),
             "beams": ("causal", "window", "mask", "docs", "block"),
             "docs": ("mask", "block"),

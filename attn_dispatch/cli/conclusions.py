@@ -30,6 +30,7 @@ def summary_text(results: Sequence[Result]) -> str:
     calls = [result for result in served if result.mode in CALL_MODES]
     parts = (
         _standings(calls),
+        _gated(calls),
         _models([result for result in served if result.mode not in CALL_MODES]),
         _means(results),
         _furthest(calls),
@@ -73,6 +74,16 @@ def _standing(result: Result) -> Row:
         cells.append(times(summary.speedup(result, summary.best_peer, clock)))
         cells.append(peer.contender if peer else "")
     return tuple(cells)
+
+
+def _gated(results: Sequence[Result]) -> str:
+    rows = [
+        (r.case, r.mode, times(summary.memory_over_peers(r)), times(worst[0]), worst[1])
+        for r in results
+        if r.spec.keys() & {"decay", "delta"} and (worst := summary.error_over_peers(r))
+    ]
+    title = "Gated cases: attention()'s peak memory and error, over the least of any peer"
+    return _table(title, ("case", "mode", "memory", "error", "worst in"), "<<>><", rows)
 
 
 def _models(results: Sequence[Result]) -> str:

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from attn_dispatch.bench.pattern import Pattern
-from attn_dispatch.bench.problem import Problem
+from attn_dispatch.bench.recorded import problem_of
 from attn_dispatch.bench.workloads import CallSpec, UsageError, validated
 from attn_dispatch.cli import options
 from attn_dispatch.cli.output import say, say_json
@@ -37,6 +37,10 @@ def explain(
     block: Annotated[int | None, Option(help="Block-sparse, with this block size.")] = None,
     density: Annotated[float | None, Option(help="Share of live blocks. Default: 0.1.")] = None,
     linear: Annotated[bool, Option("--linear", help="Causal linear attention.")] = False,
+    decay: Annotated[str | None, Option(help="Gated: a decay for each head or feature.")] = None,
+    delta: Annotated[bool, Option("--delta", help="Gated, with the delta rule.")] = False,
+    v_heads: Annotated[int | None, Option(help="Value heads of a gated call, if not H.")] = None,
+    state: Annotated[bool, Option("--state", help="A gated state goes in and out.")] = False,
     train: Annotated[bool, Option("--train", help="A backward pass follows.")] = False,
     backend: Annotated[str | None, Option(help="Force these backends: a,b.")] = None,
     gpu: options.Gpu = None,
@@ -67,7 +71,7 @@ def explain(
     if alibi:
         extra["alibi_slopes"] = torch.ones(heads, device=where)
     try:
-        decision = Problem(Pattern(spec, where), train).explain(gpu=gpu, **extra)
+        decision = problem_of(Pattern(spec, where), train).explain(gpu=gpu, **extra)
     except (ValueError, TypeError, torch.OutOfMemoryError) as error:
         raise UsageError(str(error)) from None
     if json:
