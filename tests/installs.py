@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from attn_dispatch.backends import flash_attn2, flash_attn4, xformers
+from attn_dispatch.backends import fla, flash_attn2, flash_attn4, xformers
 from attn_dispatch.contract import machine
 
 ROOT = Path(__file__).parent.parent
@@ -112,13 +112,15 @@ def on_the_path(site):
     def forget():
         for cached in (
             machine.installed,
+            fla._function,
             flash_attn2._interface,
             flash_attn4._interface,
             xformers.fmha,
         ):
             cached.cache_clear()
-        shadowed = ("flash_attn", "xformers", "acme")
-        return {name: sys.modules.pop(name) for name in [*sys.modules] if name.startswith(shadowed)}
+        shadowed = ("flash_attn", "xformers", "acme", "fla.")
+        names = [name for name in sys.modules if f"{name}.".startswith(shadowed)]
+        return {name: sys.modules.pop(name) for name in names}
 
     real = forget()
     with pytest.MonkeyPatch.context() as patch:

@@ -37,6 +37,14 @@ EXPECTED = {
     ),
     "cuda_linear": lambda call: call.kind != "linear",
     "cudnn": _beyond_cudnn,
+    "fla": lambda call: (
+        call.kind != "gated"
+        or has(call, "packed deterministic")
+        or (has(call, "feature_decay l2norm") and not has(call, "beta"))
+        or (call.dtype != torch.bfloat16 and (call.training or call.q_len > 16))
+        or (call.training and has(call, "head_decay") and not has(call, "beta"))
+        or min(call.head_dim, call.value_dim) < 16
+    ),
     "flash_attn2": lambda call: (
         _beyond_flash(call)
         or has(call, "sinks paged")

@@ -57,7 +57,9 @@ class GatedReference:
         spec, value = self.problem.spec, x["v"]
         query, key = (x[name][:, self.reads] for name in ("q", "k"))
         if spec.delta:
-            query, key = (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt() for t in (query, key))
+            query, key = (
+                t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt() for t in (query, key)
+            )
         decay = x.get("decay", value.new_zeros(value.shape[:3])).reshape(*value.shape[:3], -1)
         tokens = [query * spec.shape.head_dim**-0.5, key, value, decay]
         tokens += [x["beta"][..., None]] if spec.delta else []
@@ -99,7 +101,9 @@ class GatedReference:
             return math.inf
         want = self.expected[name]
         dims = [dim for dim in range(want.ndim) if dim != 1 or name in POOLED]
-        error, size = (x.square().sum(dims).sqrt() for x in (self._sampled(name, whole) - want, want))
+        error, size = (
+            x.square().sum(dims).sqrt() for x in (self._sampled(name, whole) - want, want)
+        )
         return float((error / size.where(size > 1e-9, 1)).max())
 
 

@@ -14,10 +14,10 @@ from attn_dispatch.bench.gated import GatedProblem
 from attn_dispatch.bench.pattern import Pattern, random_lengths, seeded
 from attn_dispatch.bench.problem import QKV, Arguments, Entry, Problem
 from attn_dispatch.bench.workloads import UsageError
-from attn_dispatch.contract.call import Shape, operand
+from attn_dispatch.contract.call import Feature, Shape, operand
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.grids import checked_shape
-from attn_dispatch.options.linear import Linear, LinearState
+from attn_dispatch.options.linear import Gated, Linear, LinearState
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
 
 
@@ -31,6 +31,8 @@ class Recorded(Problem):
     def __init__(self, pattern: Pattern, training: bool) -> None:
         self.call = call = pattern.spec.call(pattern.device.type)
         super().__init__(pattern, training)
+        is_in_place = Feature.IN_PLACE in call.features
+        self._first_state = self.tensors["state"].clone() if is_in_place else None
         try:
             with self.modes():
                 made = self.explain().call
@@ -48,14 +50,18 @@ class Recorded(Problem):
         if call.page_size:
             keys = (call.sequences * call.kv_len // call.page_size, call.kv_heads, call.page_size)
         queries = (call.batch, call.heads, call.q_len)
-        shapes = ((*queries, call.head_dim), (*keys, call.head_dim), (*keys, call.value_dim))
-        found = dict(zip(QKV, map(self._strided, shapes, call.strides), strict=True))
+        values = (keys[0], call.value_heads, keys[2], call.value_dim)
+        shapes = ((*queries, call.head_dim), (*keys, call.head_dim), values)
+        found = dict(zip(QKV, map(self._strided, QKV, shapes, call.strides), strict=True))
         if call.bias_shape:
             found["bias"] = self.normal(*call.bias_shape).to(call.bias_dtype)
         sizes = vars(call) | {"sequences": call.sequences or call.batch}
+        decay_dim = call.head_dim if Feature.FEATURE_DECAY in call.features else 1
+        sizes |= {"value_heads": call.value_heads, "decay_dim": decay_dim, "beta_dim": 1}
         for name, dims in call.operands:
             drawn = self.normal(*(n if isinstance(n, int) else sizes[n] for n in dims))
-            found[name] = operand(name).sample(drawn.to(wide))
+            dtype = getattr(call.gated, f"{name}_dtype", wide)
+            found[name] = operand(name).sample(drawn.to(wide)).to(dtype)
         return found
 
     def _learns(self, name: str) -> bool:
@@ -63,12 +69,14 @@ class Recorded(Problem):
             return bool(self.call.linear and self.call.linear.normalize)
         return name in QKV or operand(name).grad in self.call.features
 
-    def _strided(self, shape: Shape, strides: Shape) -> Tensor:
+    def _strided(self, name: str, shape: Shape, strides: Shape) -> Tensor:
         start = int(not self.call.aligned)
         last = start + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         storage = self.normal(last + 1)
         if self.call.linear:  # keeps the denominator away from 0
             storage.abs_().add_(0.1)
+        if self.call.gated and name == "k":  # longer keys make the delta rule diverge
+            storage.mul_(self.call.head_dim**-0.5)
         return storage.as_strided(shape, strides, start).detach()
 
     def arguments_from(self, tensors: dict[str, Tensor]) -> Arguments:
@@ -88,11 +96,23 @@ class Recorded(Problem):
             options["linear"] = Linear(
                 linear.feature_map, linear.normalize, linear.eps, state, linear.return_state
             )
+        if gated := call.gated:
+            options["enable_gqa"] = gated.group > 1 or None
+            options["linear"] = Gated(
+                tensors.get("decay"),
+                tensors.get("beta"),
+                l2norm=gated.l2norm,
+                state=tensors.get("state"),
+                return_state=gated.return_state,
+                in_place=gated.in_place,
+            )
         qkv, usual = super().arguments_from(tensors)
         return qkv, usual | {name: value for name, value in options.items() if value is not None}
 
     def dispatched(self, **extra: Any) -> Entry:
         qkv, options = self.arguments
+        if self._first_state is not None:  # the contender before has written over it
+            self.tensors["state"].copy_(self._first_state)
         return Entry(partial(output_of, *qkv, **options, **extra), qkv, context=self.modes)
 
     @contextmanager
@@ -141,6 +161,8 @@ class Recorded(Problem):
         cu_q = offsets(call.q_len, call.max_q)
         if call.seqlens == "packed":
             cu_k = cu_q if call.square else offsets(call.kv_len, call.max_k)
+            if call.gated and not call.square:
+                cu_k = cu_q.clone()
             return Packed(cu_q, cu_k, call.max_q, call.max_k)
         lengths = random_lengths(count, call.kv_len, self.device)
         if call.seqlens == "kv_lengths":

@@ -84,6 +84,7 @@ class Reference:
     def _compute(self, wide: bool) -> list[Tensor]:
         def leaf(name: str, tensor: Tensor) -> Tensor:
             part = (tensor[self.batches] if name in QKV else tensor).detach()
+            part = part.clone() if name == "state" else part  # a call may write into it
             return (part.double() if wide else part).requires_grad_(tensor.requires_grad)
 
         tensors = {name: leaf(name, tensor) for name, tensor in self.problem.tensors.items()}

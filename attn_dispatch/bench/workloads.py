@@ -137,9 +137,11 @@ class CallSpec(_Spec):
         fields = shape._asdict() | {field: getattr(self, key) for key, field in FIELDS.items()}
         fields |= {"device": device, "dtype": self.torch_dtype, "value_dim": self.value_dim}
         fields["window"] = self.window and [None if n >= reach else n for n in self.window]
-        fields |= {n: parse_dtype(v) if n.endswith("dtype") else v for n, v in recorded.items()}
+        fields |= _with_dtypes(recorded)
         if isinstance(fields.get("linear"), dict):  # TOML has no null
             fields["linear"] = {"feature_map": None} | fields["linear"]
+        if isinstance(fields.get("gated"), dict):
+            fields["gated"] = _with_dtypes(fields["gated"])
         return _CALL.validate_python((fields,))[0]
 
     def uses(self, *options: str) -> list[str]:
@@ -203,6 +205,10 @@ class CallSpec(_Spec):
             if [len(s) for s in call.strides if min(s, default=0) >= 0] != [4, 4, 4]:
                 raise ValueError("recorded.strides takes three lists of four strides")
         return self
+
+
+def _with_dtypes(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: parse_dtype(v) if name.endswith("dtype") else v for name, v in fields.items()}
 
 
 class ModelSpec(_Spec):

@@ -22,7 +22,7 @@ from torch import Tensor
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.parallel.peers import Peers
 
-MOST_LENGTHS = 3  # every kind of call sends as many, so that unlike calls still compare
+MOST_LENGTHS = 5  # every kind of call sends as many, so that unlike calls still compare
 
 
 class _Board:

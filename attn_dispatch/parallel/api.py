@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -13,10 +14,11 @@ from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.dispatch.listeners import listeners
 from attn_dispatch.frontend.arguments import checked_count
 from attn_dispatch.frontend.arrange import restore
+from attn_dispatch.options.linear import Gated
 from attn_dispatch.parallel.agreement import agree, fact, length_of
 from attn_dispatch.parallel.peers import Peers
-from attn_dispatch.parallel.strategy import STRATEGIES, checked_strategy, decide, decide_to_run
-from attn_dispatch.parallel.whole import SHARDED, checked, checked_lengths, length_dim
+from attn_dispatch.parallel.strategy import checked_strategy, decide, decide_to_run, module_of
+from attn_dispatch.parallel.whole import checked, checked_lengths, sharded
 from attn_dispatch.parallel.zigzag import Zigzag, zigzag_of
 
 if TYPE_CHECKING:
@@ -34,9 +36,10 @@ def attention(
 ) -> Any:
     """`attn_dispatch.attention()` on a sequence that `shard()` has cut across a group.
 
-    Every rank calls it, and later its backward pass. `query`, `key` and `value` are this rank's
-    shards, and so are the output and the LSE. All other arguments describe the whole sequence and
-    are the same on every rank; their gradients are this rank's share, to be summed.
+    Every rank calls it, and later its backward pass. `query`, `key`, `value` and the gates of
+    a `Gated` are this rank's shards, and so are the output and the LSE. All other arguments
+    describe the whole sequence and are the same on every rank; their gradients are this rank's
+    share, to be summed.
 
     Args:
         group: A process group or one dimension of a `DeviceMesh`. None is the default group.
@@ -81,19 +84,25 @@ def _run(
     for decisions in listeners.get():
         decisions.append(decision)
     assert decision.chosen is not None
-    return restore(frame, options, STRATEGIES[decision.chosen].attention(job, shards, peers))
+    outputs = module_of(decision.chosen, job.call).attention(job, shards, peers)
+    return restore(frame, options, outputs)
 
 
 def _agreed_lengths(given: Arguments, strategy: str, peers: Peers) -> list[int]:
     # Nothing is checked before the ranks have met. After that, any error arises on all alike.
-    home, dim = getattr(given["query"], "device", None), length_dim(given)
+    home, shards = getattr(given["query"], "device", None), sharded(given)
     facts = {"the function": "attention", "strategy": fact(strategy, home)}
     for name, value in given.items():
-        facts[name] = fact(value, home, dim if name in SHARDED else None)
+        if isinstance(value, Gated):
+            facts |= {"linear.decay": "None", "linear.beta": "None"}
+            value = dataclasses.replace(value, decay=None, beta=None)
+        if name not in shards:
+            facts[name] = fact(value, home)
+    facts |= {name: fact(shard, home, dim) for name, (shard, dim) in shards.items()}
     facts["autocast"] = _autocast(home)
-    sizes = agree(peers, facts, [length_of(given[name], dim) for name in SHARDED])
+    sizes = agree(peers, facts, [length_of(shard, dim) for shard, dim in shards.values()])
     checked_lengths(given)
-    return [zigzag_of(name, column).length for name, column in zip(SHARDED, sizes, strict=True)]
+    return [zigzag_of(name, column).length for name, column in zip(shards, sizes, strict=True)]
 
 
 def _autocast(device: torch.device | None) -> str:
@@ -104,10 +113,11 @@ def _autocast(device: torch.device | None) -> str:
 
 def _trusted_lengths(given: Arguments, length: int, peers: Peers) -> list[int]:
     rows = Zigzag(length, peers.size).sizes[peers.rank]
-    for name, held in zip(SHARDED, checked_lengths(given), strict=True):
+    shards = sharded(given)
+    for name, held in zip(shards, checked_lengths(given), strict=True):
         if held != rows:
             raise ValueError(
                 f"with unchecked_length={length}, rank {peers.rank} holds {rows} rows, "
                 f"but {name} has {held}"
             )
-    return [length] * len(SHARDED)
+    return [length] * len(shards)

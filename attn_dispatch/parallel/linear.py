@@ -15,11 +15,11 @@ from attn_dispatch.parallel.peers import Peers
 
 def attention(job: ShardedJob, x: Inputs, peers: Peers) -> Outputs:
     assert job.options.linear is not None
-    chunks = _chunks(job, x, peers.rank)
-    sums = _Gather.apply(torch.stack([_sums(job, chunk) for chunk in chunks]), peers)
+    chunks = chunks_of(job, x, peers.rank)
+    sums = Gather.apply(torch.stack([_sums(job, chunk) for chunk in chunks]), peers)
     start = None if x.state is None else x.state.joined()
     if job.call.is_causal:
-        in_order = torch.cat([sums[::2], sums[1::2].flip(0)])
+        in_order = by_position(sums)
         seen = [in_order[: peers.rank], in_order[: -1 - peers.rank]]
     else:
         seen = [torch.cat([sums[: peers.rank], sums[peers.rank + 1 :]])]
@@ -38,7 +38,7 @@ def bytes_sent(job: ShardedJob) -> int:
     return (job.ranks - 1) * (1 + call.is_causal) * elements * max(call.dtype.itemsize, 4)
 
 
-def _chunks(job: ShardedJob, x: Inputs, rank: int) -> list[Inputs]:
+def chunks_of(job: ShardedJob, x: Inputs, rank: int) -> list[Inputs]:
     """A shard's early and late chunk, or all of it when the order does not matter."""
     if x.mask is not None:
         x = x._replace(mask=job.keys.shard(x.mask.expand(-1, -1, -1, job.call.kv_len), 3, rank))
@@ -49,6 +49,11 @@ def _chunks(job: ShardedJob, x: Inputs, rank: int) -> list[Inputs]:
     return [
         x.slice(q_len=rows, kv_len=rows) for rows in (range(early), range(early, x.key.shape[2]))
     ]
+
+
+def by_position(rows: Tensor) -> Tensor:
+    """A row for each rank's early and late chunk, put in the order of the sequence."""
+    return torch.cat([rows[::2], rows[1::2].flip(0)])
 
 
 def _sums(job: ShardedJob, chunk: Inputs) -> Tensor:
@@ -69,7 +74,7 @@ def _state(sums: Tensor, start: Tensor | None) -> LinearState:
     return LinearState.parted(sums.sum(0) if start is None else sums.sum(0) + start)
 
 
-class _Gather(torch.autograd.Function):
+class Gather(torch.autograd.Function):
     """Every rank's rows, end to end. Each rank uses them differently, so gradients are summed."""
 
     @staticmethod

@@ -5,14 +5,21 @@ Every rank must choose alike, so the estimates are for a nominal machine and not
 
 import functools
 import logging
+from types import ModuleType
 
 from attn_dispatch.contract import roofline
-from attn_dispatch.contract.call import LINEAR_FEATURES, SOFTMAX_FEATURES, Call, Feature
+from attn_dispatch.contract.call import (
+    GATED_FEATURES,
+    LINEAR_FEATURES,
+    SOFTMAX_FEATURES,
+    Call,
+    Feature,
+)
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.requirements import Rejection
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.errors import ConfigError, NoBackendError, choices, logger
-from attn_dispatch.parallel import all_to_all, linear, ring
+from attn_dispatch.parallel import all_to_all, gated, linear, ring
 from attn_dispatch.parallel.job import ShardedJob
 
 STRATEGIES = {"all_to_all": all_to_all, "ring": ring, "state": linear}
@@ -28,8 +35,13 @@ _OF_THE_WHOLE = {Feature.BLOCK_SPARSE, Feature.PACKED, Feature.KV_LENGTHS, Featu
 FEATURES = {
     "all_to_all": SOFTMAX_FEATURES | _ANY,
     "ring": SOFTMAX_FEATURES - _OF_THE_WHOLE - {Feature.DROPOUT} | _ANY,
-    "state": LINEAR_FEATURES | _ANY,
+    "state": (LINEAR_FEATURES | GATED_FEATURES) - {Feature.PACKED} | _ANY,
 }
+
+
+def module_of(strategy: str, call: Call) -> ModuleType:
+    """It has the strategy's `attention` and `bytes_sent`."""
+    return gated if call.gated else STRATEGIES[strategy]
 
 
 def checked_strategy(given: object) -> str:
@@ -41,10 +53,11 @@ def checked_strategy(given: object) -> str:
 
 def decide(job: ShardedJob, strategy: str, machine: Machine) -> Decision:
     reasons = {name: tuple(_rejections(name, job.call, job.ranks)) for name in STRATEGIES}
-    sent = {name: STRATEGIES[name].bytes_sent(job) for name in STRATEGIES if not reasons[name]}
+    able = [name for name in STRATEGIES if not reasons[name]]
+    sent = {name: module_of(name, job.call).bytes_sent(job) for name in able}
     seconds = {name: _seconds(name, job, count) for name, count in sent.items()}
     eligible = dict(sorted(seconds.items(), key=lambda item: item[1]))
-    forced = strategy != "auto" and job.call.linear is None
+    forced = strategy != "auto" and not (job.call.linear or job.call.gated)
     chosen = strategy if forced else next(iter(eligible), None)
     traffic = ", ".join(f"{count:,} by {name}" for name, count in sent.items()) or "nothing"
     return Decision(
@@ -74,9 +87,12 @@ def decide_to_run(job: ShardedJob, strategy: str, machine: Machine) -> Decision:
 
 
 def _rejections(name: str, call: Call, ranks: int) -> list[Rejection]:
-    if (name == "state") != (call.linear is not None):
+    if (name == "state") != bool(call.linear or call.gated):
         kinds = ("linear attention", "softmax attention")
         return [Rejection("feature", *(kinds if name == "state" else kinds[::-1]))]
+    if call.gated and call.seqlens:
+        fix = "in place of seqlens, give each sequence's first token a decay of -inf"
+        return [Rejection("feature", "a call without packed", "packed", fix)]
     if refused := sorted(call.features - FEATURES[name]):
         return [Rejection("feature", f"a call without {item}", item.value) for item in refused]
     if name == "all_to_all" and call.heads < ranks:
@@ -96,4 +112,5 @@ def _seconds(name: str, job: ShardedJob, sent: int) -> float:
         return max(RING_OVERHEAD * whole / job.ranks, transfer)
     if name == "all_to_all":
         return whole * -(-call.heads // job.ranks) / call.heads + transfer
-    return 2 * whole / job.ranks + transfer
+    passes = 3 if Feature.BETA in call.features else 2
+    return passes * whole / job.ranks + transfer

@@ -1,7 +1,7 @@
 """A call on shards, checked and described as the one call on the whole sequence that it means."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,36 +18,49 @@ from attn_dispatch.frontend.arguments import (
 from attn_dispatch.frontend.arrange import arrange
 from attn_dispatch.frontend.describe import describe, wanted_gradients
 from attn_dispatch.frontend.frame import Frame, frame_of
+from attn_dispatch.options.linear import Gated
 from attn_dispatch.options.seqlens import Paged
 from attn_dispatch.parallel.job import ShardedJob
 
-SHARDED = ("query", "key", "value")
+GATES = ("decay", "beta")
 
 
 def length_dim(given: Arguments) -> int:
     return -3 if given["layout"] == "bshd" else -2
 
 
+def sharded(given: Arguments) -> dict[str, tuple[Any, int]]:
+    """Query, key, value and any gates, unchecked, each with the dimension of its length."""
+    dim, linear = length_dim(given), given["linear"]
+    found = {name: (given[name], dim) for name in ("query", "key", "value")}
+    for name in GATES if isinstance(linear, Gated) else ():
+        if (gate := getattr(linear, name)) is not None:
+            has_no_width = getattr(gate, "ndim", 0) < getattr(given["value"], "ndim", 0)
+            found[f"linear.{name}"] = gate, dim + has_no_width
+    return found
+
+
 def checked_lengths(given: Arguments) -> list[int]:
-    """Those of query, key and value."""
-    for name in SHARDED:
-        check_tensor(name, tensor := given[name])
+    """Those of the `sharded` arguments."""
+    shards = sharded(given)
+    for name, (tensor, dim) in shards.items():
+        check_tensor(name, tensor)
         if tensor.is_nested or hasattr(tensor, "device_mesh"):
             raise TypeError(f"{name} must be a plain tensor: neither nested nor a DTensor")
-        if tensor.ndim < -length_dim(given):
+        if tensor.ndim < -dim:
             raise ValueError(f"{name} has no length in layout {given['layout']!r}: {tensor.shape}")
-    return [given[name].shape[length_dim(given)] for name in SHARDED]
+    return [tensor.shape[dim] for tensor, dim in shards.values()]
 
 
 class Checked(NamedTuple):
     job: ShardedJob
-    shards: Inputs  # 4-D. All but query, key and value describe the whole sequence.
+    shards: Inputs  # 4-D. All but query, key, value and gates describe the whole sequence.
     frame: Frame  # this and `options` give a result back its caller's form
     options: Options
 
 
 def checked(given: Arguments, lengths: Sequence[int], ranks: int) -> Checked:
-    """`lengths` are those of the whole query, key and value. No error depends on a shard's own."""
+    """`lengths` are the whole ones of the `sharded` arguments. No error depends on a shard's own."""
     if isinstance(given["seqlens"], Paged):
         raise ValueError("seqlens cannot be Paged here: a pool of pages has no length to shard")
     x, options = parted(given)
@@ -58,7 +71,7 @@ def checked(given: Arguments, lengths: Sequence[int], ranks: int) -> Checked:
         whole, options = with_masks(whole, options, given["attn_mask"])
     options = checked_options(whole, options)
     frame = frame_of(whole, options)._replace(shared=(), as_rows=False)
-    shards = arrange(frame, options, whole.with_qkv(*x.qkv))
+    shards = arrange(frame, options, whole.with_qkv(*x.qkv)._replace(extras=x.extras))
     whole = at_full_length(shards, lengths, 2)
     call = describe(whole, options, wanted_gradients(shards), x.query.device.type)
     plain = options._replace(
@@ -70,11 +83,14 @@ def checked(given: Arguments, lengths: Sequence[int], ranks: int) -> Checked:
 
 
 def at_full_length(x: Inputs, lengths: Sequence[int], dim: int) -> Inputs:
-    """Query, key and value replaced by stand-ins that take no memory."""
+    """Query, key, value and gates replaced by stand-ins that take no memory."""
 
     def stand_in(shard: Tensor, length: int) -> Tensor:
         shape = list(shard.shape)
         shape[dim] = length
-        return shard.new_empty(()).expand(shape)
+        return shard.new_empty((), requires_grad=shard.requires_grad).expand(shape)
 
-    return x.with_qkv(*map(stand_in, x.qkv, lengths))
+    gates = {name: x.extras[name] for name in GATES if name in x.extras}
+    query, key, value, *rest = map(stand_in, (*x.qkv, *gates.values()), lengths)
+    extras = {**x.extras, **dict(zip(gates, rest, strict=True))}
+    return x._replace(query=query, key=key, value=value, extras=extras)

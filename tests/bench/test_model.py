@@ -1,3 +1,7 @@
+import functools
+import sys
+from unittest import mock
+
 import pytest
 import torch
 
@@ -94,6 +98,26 @@ def test_rounding_that_picks_another_expert_is_not_counted():
         router.weight.copy_(router.weight[0] + 0.01 * router.weight)
     verdict = subject.check("attention", "train", 200)
     assert verdict.error <= verdict.limit < 2 * torch.finfo(torch.bfloat16).eps
+
+
+def test_the_shipped_hybrid_is_checked_against_its_layers_own_pytorch(monkeypatch):
+    (shipped,) = (case.spec for case in load() if case.name == "qwen3-next")
+    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "head_dim": 16}
+    sizes |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "num_hidden_layers": 4}
+    sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    update = {"model": shipped.model, "config": SPEC.config | sizes, "dtype": "bfloat16"}
+    subject = model.Subject(SPEC.model_copy(update=update), CPU)
+    assert model.config_of(shipped).layer_types == subject.model.config.layer_types
+    for task in ("generate", "train"):
+        verdict = subject.check("attention", task, 40)
+        assert verdict.error <= verdict.limit, verdict
+    module = sys.modules[type(subject.model).__module__]
+    own = module.torch_chunk_gated_delta_rule
+    a_package = mock.Mock(wraps=own)
+    wrapper = functools.wraps(own)(lambda *tensors, **options: a_package(*tensors, **options))
+    monkeypatch.setattr(module, own.__name__, wrapper)
+    subject.check("sdpa", "train", 40)
+    assert a_package.call_count == 3  # once a gated layer, and never for the truth
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,11 @@ def test_explain_for_a_gpu_that_is_not_here(run):
         ("--page 16", {"paged"}),
         ("--block 32", {"block_sparse"}),
         ("--linear", {"linear", "causal"}),
+        ("--decay feature --docs 2", {"gated", "causal", "feature_decay", "packed"}),
+        (
+            "--delta --v-heads 8 --state",
+            {"gated", "causal", "beta", "l2norm", "value_heads", "linear_state"},
+        ),
     ],
 )
 def test_explain_passes_each_option_on(run, options, features):
@@ -171,6 +176,13 @@ def test_tune_leaves_measurements_for_later_programs(run, monkeypatch):
         run("explain --shape 1,2,32,16 --dtype fp32 --causal --device cpu --json").out
     )
     assert (later["because"], later["chosen"]) == ("measured", forward["decision"]["chosen"])
+
+
+def test_tune_makes_a_gated_call(run, tmp_path):
+    case = 'shape = [1, 2, 2, 8, 8, 16], decay = "head", delta = true, state = true, train = true'
+    (tmp_path / "g.toml").write_text(f'[g]\nc = {{ {case}, dtype = "fp32" }}')
+    rows = json.loads(run("tune g.toml --device cpu --json").out)["calls"]
+    assert ["gated" in row["decision"]["call"]["features"] for row in rows] == [True, True]
 
 
 def test_bench_prints_and_saves_and_reports_again(run):

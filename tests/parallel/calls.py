@@ -100,6 +100,46 @@ LINEAR = {
 }
 
 
+def gated(length=37, decay="head", beta=True, layout="bhsd", dtype=torch.float64, **keys):
+    """Two key heads and four value heads, of which one is wiped now and then."""
+    of_gated = {name: keys.pop(name) for name in ("state", "return_state") if name in keys}
+
+    def build(device="cpu"):
+        wide = {"dtype": torch.promote_types(dtype, torch.float32), "device": device}
+        query, key, _ = qkv((2, 2, length, 8), dtype=dtype, device=device)
+        value = torch.randn(2, 4, length, 6, **wide).to(dtype)
+        logs = -torch.rand(2, 4, length, *[8] * (decay == "feature"), **wide) / 8
+        logs[:, 0, 2::11] = -torch.inf
+        tokens = [query, key, value, logs, 2 * torch.rand(2, 4, length, **wide)]
+        *tensors, logs, rates = (x.transpose(1, 2) if layout == "bshd" else x for x in tokens)
+        state = torch.randn(2, 4, 8, 6, **wide) if of_gated.get("state") else None
+        gates = (x.requires_grad_() if used else None for x, used in [(logs, decay), (rates, beta)])
+        linear = ad.Gated(*gates, l2norm=beta, **of_gated | {"state": state})
+        options = {name: x() if callable(x) else x for name, x in keys.items()}
+        return tensors, {
+            "is_causal": True,
+            "enable_gqa": True,
+            "layout": layout,
+            "linear": linear,
+            **options,
+        }
+
+    return build
+
+
+STATES = {"state": True, "return_state": True}
+GATED = {
+    "gdn": gated(**STATES),
+    "kda": gated(decay="feature", layout="bshd", attn_mask=padding, **STATES),
+    "mamba2": gated(beta=False, layout="bshd", scale=1.0, attn_mask=padding, **STATES),
+    "gla": gated(decay="feature", beta=False, return_state=True),
+    "no decay": gated(decay=None, dtype=torch.float32),
+    "no gates": gated(decay=None, beta=False, state=True),
+    "bfloat16": gated(dtype=torch.bfloat16),
+    "fewer rows than chunks": gated(3, **STATES),
+}
+
+
 class _Replicated(torch.autograd.Function):
     """A tensor that every rank holds: its gradient is the sum of theirs."""
 
@@ -125,14 +165,27 @@ def on_shards(query, key, value, *, group=None, **options):
     dim = -3 if options.get("layout") == "bshd" else -2
     shards = [parallel.shard(replicated(x), group=group, dim=dim) for x in (query, key, value)]
     options = {name: replicated(x) for name, x in options.items()}
-    if (linear := options.get("linear")) and linear.state:
+    linear = options.get("linear")
+    if isinstance(linear, ad.Gated):
+        gates = {name: getattr(linear, name) for name in ("decay", "beta")}
+        gates = {
+            name: parallel.shard(replicated(x), group=group, dim=value.ndim + dim)
+            for name, x in gates.items()
+            if x is not None
+        }
+        options["linear"] = dataclasses.replace(linear, state=replicated(linear.state), **gates)
+    elif linear and linear.state:
         options["linear"] = dataclasses.replace(linear, state=tuple(map(replicated, linear.state)))
     result = parallel.attention(*shards, group=group, **options)
     if not isinstance(result, tuple):
         return parallel.unshard(result, group=group, dim=dim)
     output, extra = parallel.unshard(result[0], group=group, dim=dim), result[1]
-    if not isinstance(extra, tuple):
+    if not linear:
         return output, parallel.unshard(extra, group=group, dim=-1)
     # Every rank puts the same loss on the state, so each bears a share of its gradient.
     share = 1 / dist.get_world_size(processes)
-    return output, ad.LinearState(*(share * x + (1 - share) * x.detach() for x in extra))
+
+    def shared(x):
+        return share * x + (1 - share) * x.detach()
+
+    return output, shared(extra) if torch.is_tensor(extra) else ad.LinearState(*map(shared, extra))

@@ -68,6 +68,23 @@ def test_autocast_and_unshard_are_compared_but_not_spelling(worlds):
     worlds[3].run(other_departures)
 
 
+def gated(*gates, **options):
+    return {"linear": ad.Gated(*gates, **options), "is_causal": True}
+
+
+def gates_depart():
+    odd = dist.get_rank() == 1
+    with pytest.raises(ValueError, match=r"length of linear.decay: their shards have \[8, 5, 8\]"):
+        parallel.attention(**tensors() | gated(torch.zeros(1, 4, 5 if odd else 8)))
+    with pytest.raises(ValueError, match=r"linear.beta is None .* but .*\(1, 4, length\)"):
+        parallel.attention(**tensors() | gated(None, torch.zeros(1, 4, 8) if odd else None))
+
+
+def test_gates_are_compared_as_shards(worlds):
+    worlds[3].run(gates_depart)
+
+
+PACKED = ad.Packed(*[torch.tensor([0, 9, 24])] * 2, 15, 15)
 REFUSALS = [
     ({"strategy": "rnig"}, ad.ConfigError, "Did you mean 'ring'"),
     ({"backend": "niave"}, ad.ConfigError, "Did you mean 'naive'"),
@@ -79,6 +96,15 @@ REFUSALS = [
     ({"key": [1.0]}, TypeError, "key must be a tensor"),
     ({"seqlens": ad.Paged(torch.zeros(1, 1), torch.zeros(1))}, ValueError, "cannot be Paged"),
     (tensors(kv_len=4) | {"linear": ad.Linear(), "is_causal": True}, ad.NoBackendError, "as many"),
+    (gated(torch.zeros(1, 4, 24)), ValueError, "linear.decay must be (1, 4, 24) or"),
+    (gated(None, torch.zeros(())), ValueError, "linear.beta has no length"),
+    (gated(None, [1.0]), TypeError, "linear.beta must be a tensor"),
+    (gated(None) | {"seqlens": PACKED}, ad.NoBackendError, "first token a decay of -inf"),
+    (
+        gated(None, state=torch.zeros(1, 4, 8, 8), in_place=True) | tensors(requires_grad=True),
+        ValueError,
+        "linear.in_place takes no gradients",
+    ),
     ({"unchecked_length": 30}, ValueError, "holds 10 rows, but query has 8"),
     ({"group": "context"}, TypeError, "group must be a ProcessGroup"),
 ]

@@ -1,5 +1,6 @@
 """`parallel.attention` in real processes, against the float64 formula."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -41,6 +42,43 @@ def test_auto_serves_what_a_ring_cannot(world, name):
 @pytest.mark.parametrize("name", calls.LINEAR)
 def test_linear_matches_the_formula(world, name):
     world.run(matches, "LINEAR", name, "auto")
+
+
+@pytest.mark.parametrize("name", calls.GATED)
+def test_gated_matches_the_formula(worlds, name):
+    for size in (1, 2, 3, 4) if name == "gdn" else (4 if "rows" in name else 3,):
+        worlds[size].run(matches, "GATED", name, "auto")
+
+
+@torch.no_grad()
+def gated_in_place():
+    tensors, options = calls.gated(dtype=torch.float32, **calls.STATES)()
+    output, final = ad.attention(*tensors, **options)
+    options["linear"] = linear = dataclasses.replace(options["linear"], in_place=True)
+    found, _ = on_shards(*tensors, unchecked_length=37, **options)
+    torch.testing.assert_close((found, linear.state), (output, final))
+
+
+def test_a_gated_state_is_written_in_place(worlds):
+    worlds[2].run(gated_in_place)
+
+
+def gated_traffic(length, beta):
+    tensors, options = calls.gated(length, beta=beta)()
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as trades:
+        linear = options["linear"]
+        gates = [x if x is None else parallel.shard(x, dim=2) for x in (linear.decay, linear.beta)]
+        own = options | {"linear": ad.Gated(*gates), "unchecked_length": length}
+        parallel.attention(*map(parallel.shard, tensors), **own)
+    (trade,) = trades.call_args_list  # so no rank waits for the one before it
+    return trade.args[1].nbytes * 2 // 3, parallel.explain(*tensors, ranks=3, **options).note
+
+
+@pytest.mark.parametrize(("beta", "columns"), [(True, 6 + 8), (False, 6 + 1)])
+def test_gated_ranks_meet_once_and_send_as_much_for_any_length(worlds, beta, columns):
+    for length in (12, 50):
+        for sent, note in worlds[3].run(gated_traffic, length, beta):
+            assert sent == 2 * 2 * (2 * 4 * 8 * columns) * 8 and f" {sent:,} by state" in note
 
 
 def like_one_process(strategy):
