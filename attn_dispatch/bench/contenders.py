@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -91,7 +92,7 @@ PEERS = (
 
 
 def _backend(name: str) -> Contender:
-    build = partial(Problem.dispatched, backend=name)
+    build = methodcaller("dispatched", backend=name)
     needs = [n.distribution for n in registry.backends()[name].requires if isinstance(n, Installed)]
     package = next((need for need in needs if need in OPTIONAL_PACKAGES), None)
     compiles = name != registry.REFERENCE
@@ -100,7 +101,8 @@ def _backend(name: str) -> Contender:
 
 def everyone() -> dict[str, Contender]:
     # attention() measures at its first call, which must not happen beside other processes.
-    first = Contender(ATTENTION, Problem.dispatched, "attention", needs_cuda=False, compiles=False)
+    build = methodcaller("dispatched")
+    first = Contender(ATTENTION, build, "attention", needs_cuda=False, compiles=False)
     ours = map(_backend, registry.backends())
     return {contender.name: contender for contender in (first, *ours, *PEERS)}
 

@@ -60,7 +60,7 @@ class Checked(NamedTuple):
 
 
 def checked(given: Arguments, lengths: Sequence[int], ranks: int) -> Checked:
-    """`lengths` are the whole ones of the `sharded` arguments. No error depends on a shard's own."""
+    """`lengths` are those of the `sharded` arguments, whole. No error depends on a shard's."""
     if isinstance(given["seqlens"], Paged):
         raise ValueError("seqlens cannot be Paged here: a pool of pages has no length to shard")
     x, options = parted(given)

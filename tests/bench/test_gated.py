@@ -88,7 +88,7 @@ def test_fla_is_given_the_case(kind, tmp_path):
 def test_a_case_is_checked_and_timed(mode):
     job = BenchJob(Case("c", "g", spec_of("step", "bfloat16")), mode, choose_lineup([], []), 0)
     result = time_call(Track(CPU), job, Ceilings(copy_bandwidth=1e9, matmul={"bfloat16": 1e12}))
-    assert {timing.status for timing in result.timings} == {"ok", "unsupported"}
+    assert not [t for t in result.timings if t.status not in ("ok", "unsupported")]
     ours = result.timing("attention")
     assert ours.wall > 0 and 0 < ours.errors["the output"] < 2**-8 and result.memory_bound
     assert result.timing("sdpa").note == "has no gates"

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import attn_dispatch as ad
 from attn_dispatch import parallel
 from attn_dispatch.parallel.rehearse import Rehearsal
-from tests.oracle import assert_matches
+from tests.oracle import assert_gated_matches, assert_matches
 from tests.parallel import calls
 from tests.parallel.calls import on_shards
 from tests.problems import qkv
@@ -25,7 +25,8 @@ STRATEGIES = ["ring", "all_to_all"]
 
 def matches(table, name, strategy):
     tensors, options = getattr(calls, table)[name]()
-    assert_matches(functools.partial(on_shards, strategy=strategy), *tensors, **options)
+    check = assert_gated_matches if table == "GATED" else assert_matches
+    check(functools.partial(on_shards, strategy=strategy), *tensors, **options)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

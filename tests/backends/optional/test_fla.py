@@ -14,7 +14,7 @@ from attn_dispatch.contract.machine import installed
 from attn_dispatch.dispatch.rank import PLAUSIBLE_SLACK
 from tests.backends.optional import fla_stand_in as stand_in
 from tests.installs import install, on_the_path
-from tests.oracle import assert_matches
+from tests.oracle import assert_gated_matches
 from tests.problems import on
 from tests.refusals import takes
 
@@ -53,15 +53,15 @@ def stood_in(tmp_path):
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_chunks_and_steps(stood_in, name):
     tensors, options = call(20, **RECURRENCES[name])
-    assert_matches(on(NAME), *tensors, scale=0.7, **options)
+    assert_gated_matches(on(NAME), *tensors, scale=0.7, **options)
     tensors, options = call(3, dtype=torch.float32, **RECURRENCES[name])
     with torch.no_grad():
-        assert_matches(on(NAME), *tensors, backward=False, **options)
+        assert_gated_matches(on(NAME), *tensors, backward=False, **options)
 
 
 def test_padding_is_skipped(stood_in):
     tensors, options = call(20, **RECURRENCES["gdn"])
-    assert_matches(on(NAME), *tensors, attn_mask=torch.rand(2, 1, 1, 20) < 0.6, **options)
+    assert_gated_matches(on(NAME), *tensors, attn_mask=torch.rand(2, 1, 1, 20) < 0.6, **options)
 
 
 def test_a_state_is_written_in_place(stood_in):
@@ -137,7 +137,7 @@ def test_signatures_are_the_real_ones(family):
 def test_the_real_step(name):
     tensors, options = call(3, dim=64, device="cuda", **RECURRENCES[name])
     with torch.no_grad():
-        assert_matches(on("fla"), *tensors, backward=False, **options)
+        assert_gated_matches(on("fla"), *tensors, backward=False, **options)
 
 
 @pytest.mark.gpu
@@ -153,4 +153,4 @@ def test_the_real_chunks(name, monkeypatch):
     tensors, options = call(150, dim=64, device="cuda", **RECURRENCES[name])
     backward = takes("fla", *tensors, **options)
     with torch.set_grad_enabled(backward):
-        assert_matches(on("fla"), *tensors, backward=backward, **options)
+        assert_gated_matches(on("fla"), *tensors, backward=backward, **options)
