@@ -2,9 +2,7 @@
 
 import copy
 import functools
-import inspect
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -52,6 +50,14 @@ def config_of(spec: ModelSpec) -> Any:
     return AutoConfig.for_model(spec.model, **spec.config)
 
 
+def without_kernel_packages() -> AbstractContextManager[object]:
+    """transformers runs fla's kernels where they are installed, except in an export. They are no
+    truth for a check: they round float32 to tf32."""
+    return mock.patch(
+        "transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True
+    )
+
+
 class Subject:
     """The model, and the lengths that each contender has met in this process."""
 
@@ -78,20 +84,9 @@ class Subject:
         self.model.set_attn_implementation(implementation)
         with (
             sdpa_kernel(WITHOUT_CUDNN) if contender == SDPA_NO_CUDNN else nullcontext(),
-            self._without_packages() if contender == EAGER else nullcontext(),
+            without_kernel_packages() if contender == EAGER else nullcontext(),
         ):
             yield
-
-    def _without_packages(self) -> AbstractContextManager[object]:
-        """transformers wraps a gated layer's PyTorch functions, to run fla's kernels in their place
-        wherever those are installed. They are no truth: they round float32 to tf32."""
-        module = sys.modules[type(self.model).__module__]
-        plain = {
-            name: inspect.unwrap(function)
-            for name, function in vars(module).items()
-            if inspect.isfunction(function) and function.__module__ == module.__name__
-        }
-        return mock.patch.multiple(module, **plain) if plain else nullcontext()
 
     def batch(self, length: int) -> tuple[Tensor, Tensor]:
         """Random tokens, and a mask that left-pads them to lengths from all down to a quarter."""

@@ -1,6 +1,5 @@
-import functools
 import sys
-from unittest import mock
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -100,7 +99,7 @@ def test_rounding_that_picks_another_expert_is_not_counted():
     assert verdict.error <= verdict.limit < 2 * torch.finfo(torch.bfloat16).eps
 
 
-def test_the_shipped_hybrid_is_checked_against_its_layers_own_pytorch(monkeypatch):
+def test_the_shipped_hybrid_passes_its_checks_when_small():
     (shipped,) = (case.spec for case in load() if case.name == "qwen3-next")
     sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "head_dim": 16}
     sizes |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "num_hidden_layers": 4}
@@ -111,13 +110,17 @@ def test_the_shipped_hybrid_is_checked_against_its_layers_own_pytorch(monkeypatc
     for task in ("generate", "train"):
         verdict = subject.check("attention", task, 40)
         assert verdict.error <= verdict.limit, verdict
-    module = sys.modules[type(subject.model).__module__]
-    own = module.torch_chunk_gated_delta_rule
-    a_package = mock.Mock(wraps=own)
-    wrapper = functools.wraps(own)(lambda *tensors, **options: a_package(*tensors, **options))
-    monkeypatch.setattr(module, own.__name__, wrapper)
-    subject.check("sdpa", "train", 40)
-    assert a_package.call_count == 3  # once a gated layer, and never for the truth
+
+
+def test_eager_runs_no_package_of_kernels(monkeypatch):
+    from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
+
+    monkeypatch.setitem(sys.modules, "acme", SimpleNamespace(scan=lambda: "the package"))
+    scan = use_kernel_func_from_hub_with_fallback("scan", "acme")(lambda: "PyTorch")
+    subject = model.Subject(SPEC, CPU)
+    for contender, expected in [("eager", "PyTorch"), ("sdpa", "the package")]:
+        with subject.using(contender):
+            assert scan() == expected
 
 
 @pytest.mark.parametrize(

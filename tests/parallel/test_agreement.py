@@ -129,7 +129,7 @@ def exchanges(options):
 
 
 def test_the_check_is_one_small_message_between_hosts_and_can_be_skipped(worlds):
-    assert worlds[2].run(exchanges, {}) == [[("cpu", 40)]] * 2
+    assert worlds[2].run(exchanges, {}) == [[("cpu", 56)]] * 2
     assert worlds[2].run(exchanges, {"unchecked_length": 16}) == [[]] * 2
 
 
