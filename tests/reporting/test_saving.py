@@ -17,6 +17,8 @@ from attn_dispatch.bench.results import Ceilings
 from attn_dispatch.bench.timing import Track
 from attn_dispatch.cli import main
 from attn_dispatch.reporting.report import Report
+from tests.backends.gated_cases import changed
+from tests.backends.test_chunked_gated import random_case
 from tests.plugins import plugin
 from tests.problems import qkv, random_problem
 
@@ -50,6 +52,13 @@ def test_every_call_comes_back_whole(path, device):
             (case,) = saved(path, decision)
             assert made_again(case, torch.device(device))[1] == decision.call, seed
             seen |= decision.call.features
+    for seed in range(30):
+        tensors, options = random_case(seed)
+        in_place = seed % 2 == 0 and options["linear"].state is not None
+        with torch.set_grad_enabled(not in_place):
+            decision = ad.explain(*tensors, **changed(options, in_place=in_place))
+        assert made_again(*saved(path, decision))[1] == decision.call, seed
+        seen |= decision.call.features
     assert set(ad.Feature) - seen <= {"empty", "transform", "deterministic", "alibi_grad"}
 
 
