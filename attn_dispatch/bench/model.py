@@ -5,7 +5,7 @@ import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -50,6 +50,14 @@ def config_of(spec: ModelSpec) -> Any:
     return AutoConfig.for_model(spec.model, **spec.config)
 
 
+def without_kernel_packages() -> AbstractContextManager[object]:
+    """transformers runs fla's kernels where they are installed, except in an export. They are no
+    truth for a check: they round float32 to tf32."""
+    return mock.patch(
+        "transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True
+    )
+
+
 class Subject:
     """The model, and the lengths that each contender has met in this process."""
 
@@ -74,7 +82,10 @@ class Subject:
     def using(self, contender: str) -> Iterator[None]:
         implementation = {ATTENTION: "attn_dispatch", EAGER: EAGER}.get(contender, "sdpa")
         self.model.set_attn_implementation(implementation)
-        with sdpa_kernel(WITHOUT_CUDNN) if contender == SDPA_NO_CUDNN else nullcontext():
+        with (
+            sdpa_kernel(WITHOUT_CUDNN) if contender == SDPA_NO_CUDNN else nullcontext(),
+            without_kernel_packages() if contender == EAGER else nullcontext(),
+        ):
             yield
 
     def batch(self, length: int) -> tuple[Tensor, Tensor]:

@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -94,6 +97,30 @@ def test_rounding_that_picks_another_expert_is_not_counted():
         router.weight.copy_(router.weight[0] + 0.01 * router.weight)
     verdict = subject.check("attention", "train", 200)
     assert verdict.error <= verdict.limit < 2 * torch.finfo(torch.bfloat16).eps
+
+
+def test_the_shipped_hybrid_passes_its_checks_when_small():
+    (shipped,) = (case.spec for case in load() if case.name == "qwen3-next")
+    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "head_dim": 16}
+    sizes |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "num_hidden_layers": 4}
+    sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    update = {"model": shipped.model, "config": SPEC.config | sizes, "dtype": "bfloat16"}
+    subject = model.Subject(SPEC.model_copy(update=update), CPU)
+    assert model.config_of(shipped).layer_types == subject.model.config.layer_types
+    for task in ("generate", "train"):
+        verdict = subject.check("attention", task, 40)
+        assert verdict.error <= verdict.limit, verdict
+
+
+def test_eager_runs_no_package_of_kernels(monkeypatch):
+    from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
+
+    monkeypatch.setitem(sys.modules, "acme", SimpleNamespace(scan=lambda: "the package"))
+    scan = use_kernel_func_from_hub_with_fallback("scan", "acme")(lambda: "PyTorch")
+    subject = model.Subject(SPEC, CPU)
+    for contender, expected in [("eager", "PyTorch"), ("sdpa", "the package")]:
+        with subject.using(contender):
+            assert scan() == expected
 
 
 @pytest.mark.parametrize(
