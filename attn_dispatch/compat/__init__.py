@@ -1,4 +1,5 @@
-"""The functions of flash-attn 2 and xformers, with their signatures, run by the dispatcher."""
+"""Functions of flash-attn 2, xformers, flash-linear-attention and mamba-ssm, with their
+signatures, run by the dispatcher."""
 
 from attn_dispatch.compat.biases import (
     BlockDiagonalCausalMask,
@@ -6,8 +7,15 @@ from attn_dispatch.compat.biases import (
     LowerTriangularFromBottomRightMask,
     LowerTriangularMask,
 )
+from attn_dispatch.compat.delta_rule import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
 from attn_dispatch.compat.flash import flash_attn_func, flash_attn_varlen_func
 from attn_dispatch.compat.kv_cache import flash_attn_with_kvcache
+from attn_dispatch.compat.mamba import mamba_chunk_scan_combined, selective_state_update
 from attn_dispatch.compat.memory_efficient import memory_efficient_attention
 
 __all__ = [
@@ -15,8 +23,14 @@ __all__ = [
     "BlockDiagonalMask",
     "LowerTriangularFromBottomRightMask",
     "LowerTriangularMask",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+    "mamba_chunk_scan_combined",
     "memory_efficient_attention",
+    "selective_state_update",
 ]

@@ -8,24 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.utils.import_utils import is_tracing
+from transformers.utils.import_utils import is_cuda_stream_capturing, is_jit_tracing, is_tracing
 
 from attn_dispatch.options.seqlens import Packed
 
 
 class Documents:
-    """What one call of a model says about them: by its positions, or by a collator's offsets."""
+    """What one call of a model says about them: by a collator's offsets or numbers, or else by
+    its positions."""
 
     def __init__(self, positions: Tensor | None, keywords: dict[str, Any]) -> None:
         self.positions = positions
         self.offsets: Tensor | None = keywords.get("cu_seq_lens_q")
+        self.numbers: Tensor | None = keywords.get("seq_idx")
         self.longest = keywords.get("max_length_q")
         self.splits_at_gaps = False  # as transformers does when it has neither mask nor cache
 
     def fit(self, batch: int, length: int) -> bool:
-        if self.positions is None:
+        marks = self.positions if self.numbers is None else self.numbers
+        if marks is None:
             return True
-        rows, columns = self.positions.shape
+        rows, columns = marks.shape
         return columns == length and (rows == 1 or rows == batch)
 
     def restarts(self, real: Tensor) -> Tensor:
@@ -36,6 +39,9 @@ class Documents:
             torch._assert_async(inside.all(), "cu_seq_lens_q must be from 0 to the token count")
             marks = real.new_zeros(real.numel() + 1).index_fill(0, offsets, True)
             return pad(marks[:-1].view(real.shape)[:, 1:], (1, 0))
+        if self.numbers is not None:
+            changes = pad(self.numbers.to(real.device).diff() != 0, (1, 0))
+            return real & changes & (real.cumsum(1) > 1)
         assert self.positions is not None
         positions = self.positions.to(real.device).expand_as(real)
         if self.splits_at_gaps:
@@ -49,6 +55,11 @@ class Documents:
             return None
         offsets, longest = self.offsets.to(real.device), int(self.longest or real.numel())
         return Packed(offsets, offsets, longest, longest)
+
+
+def is_recorded() -> bool:
+    """A recording cannot wait to learn how many documents there are."""
+    return not torch.compiler.is_compiling() and (is_cuda_stream_capturing() or is_jit_tracing())
 
 
 def packed(restarts: Tensor) -> Packed:

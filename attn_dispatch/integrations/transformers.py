@@ -17,6 +17,7 @@ from attn_dispatch.api import attention
 from attn_dispatch.contract.registry import REFERENCE
 from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
 from attn_dispatch.integrations.transformers_calls import NAME, watch_calls
+from attn_dispatch.integrations.transformers_gated import KEYWORD
 from attn_dispatch.integrations.transformers_masks import build_mask
 from attn_dispatch.merge import merge
 from attn_dispatch.options.seqlens import Packed
@@ -25,6 +26,7 @@ __all__ = ["register"]
 
 # Models hand their attention function every keyword that they were given. These leave it alone.
 _harmless = {
+    KEYWORD,
     "cache_position",
     "deterministic",
     "encoder_attention_mask",

@@ -1,9 +1,10 @@
-"""Notes the documents of a padding-free batch as it enters a model, for the masks built inside.
+"""Notes the documents of a padding-free batch as it enters a model, for its masks and layers.
 
 Only the model's own call is sure to have the position ids: many models show them neither to
 their masks nor to their attention. Dynamo traces this module, so it keeps to plain Python.
 """
 
+import functools
 import inspect
 import sys
 import threading
@@ -16,7 +17,8 @@ from torch.compiler import assume_constant_result
 from transformers import PreTrainedModel, masking_utils
 
 from attn_dispatch.integrations.documents import Documents
-from attn_dispatch.integrations.transformers_indexers import call_in_one_row
+from attn_dispatch.integrations.transformers_gated import call_with_cuts, hook_gated_layers
+from attn_dispatch.integrations.transformers_indexers import cache_of, call_in_one_row
 
 NAME = "attn_dispatch"
 _CROSS_INPUTS = ("encoder_hidden_states", "encoder_outputs", "cross_attention_states")
@@ -60,10 +62,16 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         names = _parameters(type(self)) if arguments else ()
         named = {**dict(zip(names, arguments, strict=False)), **keywords}
         call = _noted(config, named)
-        if call is not None and _has_indexer(type(self)) and hasattr(self, "layers"):
-            use_cache = named.get("use_cache")
-            use_cache = getattr(config, "use_cache", False) if use_cache is None else use_cache
-            return call_in_one_row(run, named, call.documents, use_cache)
+        is_stack = hasattr(self, "layers")
+        is_gated = is_stack and hook_gated_layers(type(self))
+        if call is not None and is_stack and _has_indexer(type(self)):
+            run = functools.partial(_call_rearranged, run) if is_gated else run
+            return call_in_one_row(run, named, call.documents, _uses_cache(config, named))
+        if is_gated:
+            documents = None if call is None else call.documents
+            if documents is not None:  # the cuts are made before the masks, and must agree
+                documents.splits_at_gaps = _has_no_mask_or_cache(self, named)
+            run = functools.partial(call_with_cuts, run, named, documents)
     if call is None and outer is None:
         return run(*arguments, **keywords)
     _running.call = call
@@ -73,9 +81,26 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         _running.call = outer
 
 
+def _call_rearranged(run: Callable[..., Any], /, **named: Any) -> Any:
+    """For gated layers beside an indexer, whose rows may have been joined."""
+    call = _noted(None, named)
+    return call_with_cuts(run, named, None if call is None else call.documents, **named)
+
+
+def _uses_cache(config: object, named: dict[str, Any]) -> bool:
+    asked = named.get("use_cache")
+    return bool(getattr(config, "use_cache", False) if asked is None else asked)
+
+
+def _has_no_mask_or_cache(model: Any, named: dict[str, Any]) -> bool:
+    is_checkpointed = model.training and getattr(model, "gradient_checkpointing", False)
+    makes_cache = _uses_cache(model.config, named) and not is_checkpointed
+    return named.get("attention_mask") is None and cache_of(named) is None and not makes_cache
+
+
 def _noted(config: object, named: dict[str, Any]) -> ModelCall | None:
     documents = Documents(_text_positions(named.get("position_ids")), named)
-    if documents.positions is None and documents.offsets is None:
+    if documents.positions is None and documents.offsets is None and documents.numbers is None:
         return None
     return ModelCall(documents, config, any(named.get(x) is not None for x in _CROSS_INPUTS))
 

@@ -35,7 +35,7 @@ def call_in_one_row(
     if documents.offsets is None:
         real = tokens.new_ones((batch, length)) if mask is None else mask[:, -length:]
         restarts = documents.restarts(real.bool())
-        keeps_cache = _cache(named) is not None or (use_cache and batch > 1)
+        keeps_cache = cache_of(named) is not None or (use_cache and batch > 1)
         if not is_tracing(restarts):
             if not restarts.any():
                 return run(**named)
@@ -59,13 +59,13 @@ def _call_joined(run: Callable[..., Any], named: dict[str, Any], batch: int, len
     return output.to_tuple() if named.get("return_dict") is False else output
 
 
-def _cache(named: dict[str, Any]) -> Any:
+def cache_of(named: dict[str, Any]) -> Any:
     return named.get("cache") if named.get("past_key_values") is None else named["past_key_values"]
 
 
 def _with_padding_apart(restarts: Tensor, real: Tensor, named: dict[str, Any]) -> Tensor:
     """The indexer reads no mask beside offsets, so each run of padding becomes a document."""
-    cache = _cache(named)
+    cache = cache_of(named)
     if cache is not None and (len(real) > 1 or cache.get_seq_length() > 0):
         raise ValueError("this model's indexer takes packed documents only without a cache")
     edges = pad(real[:, 1:] != real[:, :-1], (1, 0))

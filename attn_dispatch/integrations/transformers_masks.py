@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.compiler import assume_constant_result
 from torch.nn.functional import pad
 from transformers import masking_utils
-from transformers.utils.import_utils import is_cuda_stream_capturing, is_jit_tracing, is_tracing
+from transformers.utils.import_utils import is_tracing
 
 from attn_dispatch.contract.call import Window
-from attn_dispatch.integrations.documents import Documents, first_seen, packed
+from attn_dispatch.integrations.documents import Documents, first_seen, is_recorded, packed
 from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
 from attn_dispatch.integrations.transformers_calls import documents_for
 from attn_dispatch.options.seqlens import KVLengths, Packed
@@ -189,11 +189,7 @@ def _within(
     q_len = first.shape[1]
     if restarts is None:
         restarts = first == torch.arange(q_len, device=first.device)
-    # A recording cannot wait to learn how many documents there are.
-    is_recorded = not torch.compiler.is_compiling() and (
-        is_cuda_stream_capturing() or is_jit_tracing()
-    )
-    if q_len == kv_len and (given is not None or not is_recorded):
+    if q_len == kv_len and (given is not None or not is_recorded()):
         return Structure(is_causal, window, "top_left", given or packed(restarts), allowed)
     keys = torch.arange(kv_len, device=first.device) - shift
     later = first[:, keys.clamp(0, q_len - 1)][:, None] > first[..., None]

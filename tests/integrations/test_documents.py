@@ -15,7 +15,6 @@ from transformers import (
 
 import attn_dispatch as ad
 from attn_dispatch.integrations import transformers as integration
-from attn_dispatch.integrations import transformers_masks
 from tests.integrations.models import (
     OURS,
     SMALL,
@@ -246,7 +245,9 @@ def test_a_compiled_model_reads_the_positions_at_each_call(name, fullgraph):
 
 
 def test_the_mask_that_a_cuda_graph_records(monkeypatch):
-    monkeypatch.setattr(transformers_masks, "is_cuda_stream_capturing", lambda: True)
+    monkeypatch.setattr(
+        "attn_dispatch.integrations.documents.is_cuda_stream_capturing", lambda: True
+    )
     model, batch = small("llama4_text", **MODELS["llama4_text"]), batch_of(THREE_ROWS)
     with ad.record() as decisions:
         got = model(**batch).logits
