@@ -4,13 +4,12 @@ Its chunked and recurrent forms are one function, so here the dispatcher chooses
 Arguments that only tune its kernels are accepted: they change no result.
 """
 
-import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from attn_dispatch.compat.flash import check_rank
 from attn_dispatch.compat.recurrence import check_shape, recur, sequences, widened
-from attn_dispatch.options.gated import Gated
+from attn_dispatch.options.linear import Gated
 from attn_dispatch.options.seqlens import Packed
 
 Result = tuple[Tensor, Tensor | None]
@@ -180,7 +179,7 @@ def _delta_rule(
         count = q.shape[0] if packed is None else packed.cu_q.shape[0] - 1
         dims = (v.shape[3], k.shape[3]) if v_first else (k.shape[3], v.shape[3])
         check_shape("initial_state", state, (count, v.shape[2], *dims))
-        state = (state.mT if v_first else state).to(torch.promote_types(v.dtype, torch.float32))
+        state = state.mT if v_first else state
     gated = Gated(decay, beta, l2norm=l2norm, state=state, return_state=return_state)
     output, final = recur(q, k, v, gated, scale, packed)
     return output, final.mT if v_first and final is not None else final

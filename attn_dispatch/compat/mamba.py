@@ -21,7 +21,7 @@ from attn_dispatch.compat.recurrence import (
     widened,
 )
 from attn_dispatch.frontend.arguments import check_tensor
-from attn_dispatch.options.gated import Gated
+from attn_dispatch.options.linear import Gated
 from attn_dispatch.options.seqlens import Packed
 
 
@@ -67,7 +67,7 @@ def mamba_chunk_scan_combined(
     if seq_idx is not None:  # to count the sequences would be to wait for the device
         begins = pad(seq_idx[:, 1:] != seq_idx[:, :-1], (1, 0))[:, :length]
         decay = decay.masked_fill(begins[..., None], -math.inf)
-    state = None if initial_states is None else initial_states.mT.to(_state_dtype(x))
+    state = None if initial_states is None else initial_states.mT
     if packed is not None:
         C, B, value, decay = end_to_end(C), end_to_end(B), end_to_end(value), end_to_end(decay)
         state = from_rows(state, packed, length)
@@ -146,13 +146,11 @@ def selective_state_update(
 
 
 def _advance(state: Tensor, C: Tensor, B: Tensor, value: Tensor, decay: Tensor) -> Tensor:
-    """A step, on tensors with no length. It copies the state only to widen it or to save it."""
+    """A step, on tensors with no length. It copies the state only for a backward pass."""
     q, k, v, decay = C[:, None], B[:, None], value[:, None], decay[:, None]
-    has_grad = torch.is_grad_enabled() and any(t.requires_grad for t in (state, q, k, v, decay))
-    if state.dtype == _state_dtype(v) and not has_grad:
+    if not (torch.is_grad_enabled() and any(t.requires_grad for t in (state, q, k, v, decay))):
         return recur(q, k, v, Gated(decay, state=state.mT, in_place=True), 1.0)[0]
-    before = state.mT.to(_state_dtype(v), copy=True)
-    output, after = recur(q, k, v, Gated(decay, state=before, return_state=True), 1.0)
+    output, after = recur(q, k, v, Gated(decay, state=state.mT.clone(), return_state=True), 1.0)
     assert after is not None
     state.copy_(after.mT)
     return output
@@ -167,10 +165,6 @@ def _write_rows(state: Tensor, indices: Tensor, rows: Tensor) -> None:
 
 def _is_expanded(x: Tensor | None, dim: int = -1) -> bool:
     return x is None or x.shape[dim] == 1 or x.stride(dim) == 0
-
-
-def _state_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def _step_size(dt: Tensor, dt_bias: Tensor | None, dt_softplus: bool) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from attn_dispatch.api import attention
 from attn_dispatch.compat.flash import check_rank
 from attn_dispatch.frontend.arguments import check_tensor
-from attn_dispatch.options.gated import Gated
+from attn_dispatch.options.linear import Gated
 from attn_dispatch.options.seqlens import Packed
 
 
@@ -18,7 +18,7 @@ def recur(
         q, k, v, is_causal=True, scale=scale, enable_gqa=True, layout="bshd", seqlens=packed,
         linear=gated,
     )  # fmt: skip
-    return (result, None) if isinstance(result, Tensor) else result
+    return (result, None) if isinstance(result, Tensor) else (result[0], result[1])
 
 
 def widened(x: Tensor) -> Tensor:

@@ -161,17 +161,18 @@ _AROUND = {"causal_conv1d_fn": _convolution, "mamba2_split_conv1d_scan_combined"
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]
-def hook_gated_layers(model: type) -> bool:
+def hook_gated_layers(model: type[torch.nn.Module]) -> bool:
     """Wrap the functions that the gated layers of `model` call, and say whether it has any."""
     with _hooking:
         return _hook_model(model)
 
 
 @functools.cache
-def _hook_model(model: type) -> bool:
+def _hook_model(model: type[torch.nn.Module]) -> bool:
     sources = [sys.modules.get(base.__module__) for base in model.__mro__]
     hooked = [_hook_source(source) for source in sources if source is not None]
-    return any(hooked)
+    parameters = inspect.signature(model.forward).parameters.values()
+    return any(hooked) and any(x.kind is x.VAR_KEYWORD for x in parameters)
 
 
 @functools.cache

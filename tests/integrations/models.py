@@ -12,6 +12,7 @@ from attn_dispatch.integrations.transformers import register
 register()
 
 OURS = "attn_dispatch"
+CAPTURING = "attn_dispatch.integrations.documents.is_cuda_stream_capturing"
 WINDOW = 6
 # Read-only, because transformers writes into the dicts that it gets as sub-configs.
 SMALL = MappingProxyType(
@@ -55,10 +56,48 @@ TOP_K = {
     "v_head_dim": 16,
     "index_topk": 5,
 }
+_LAYERS = {"layer_types": ["linear_attention", "full_attention"]}
+_DELTA = _LAYERS | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+    "experts_implementation": "eager",
+}
+_MAMBA = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 8}
+HYBRIDS = {
+    "qwen3_next": _DELTA | _EXPERTS,
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _EXPERTS,
+    "olmo_hybrid": _DELTA,
+    "kimi_linear": _LAYERS | {
+        "linear_num_heads": 2, "linear_head_dim": 16, "mlp_layer_types": ["dense"] * 2,
+        "num_key_value_heads": 4, "kv_lora_rank": 16, "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 16, "v_head_dim": 16,
+    },
+    "mamba2": {"num_heads": 4, "head_dim": 32, "n_groups": 2, "state_size": 16, "chunk_size": 8},
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128, "num_hidden_layers": 1},
+    "granitemoehybrid": _MAMBA | _LAYERS | {"num_local_experts": 0, "shared_intermediate_size": 16},
+    "nemotron_h": {
+        "layers_block_type": _LAYERS["layer_types"], "mamba_num_heads": 4, "mamba_head_dim": 32,
+        "n_groups": 2, "ssm_state_size": 16, "chunk_size": 8,
+    },
+    "zamba2": {
+        "layers_block_type": ["linear_attention", "hybrid"], "n_mamba_heads": 4,
+        "mamba_d_state": 16, "chunk_size": 8, "num_key_value_heads": 4, "head_dim": 32,
+    },
+}  # fmt: skip
 
 
 def small(name, device="cpu", attn_implementation=OURS, **settings):
-    config = AutoConfig.for_model(name, **SMALL | DECODERS.get(name, {}) | settings)
+    config = AutoConfig.for_model(name, **SMALL | (DECODERS | HYBRIDS).get(name, {}) | settings)
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attn_implementation)
     return model.to(device).eval()
 
@@ -127,6 +166,24 @@ def assert_same_generation(model, inputs, tolerance=1e-4, **options):
     assert got.sequences.tolist() == expected.sequences.tolist()
     assert_close(torch.stack(got.logits), torch.stack(expected.logits), tolerance)
     return calls
+
+
+def batch_of(rows):
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
+    return {"input_ids": torch.randint(2, 90, positions.shape), "position_ids": positions}
+
+
+def alone(model, tokens, rows, output="logits"):
+    documents = tokens.flatten().split([n for row in rows for n in row])
+    with using(model, "eager"):
+        outputs = [model(document[None])[output][0] for document in documents]
+    model.set_attn_implementation(OURS)
+    return torch.cat(outputs).unflatten(0, tokens.shape)
+
+
+def gradients(model, loss):
+    found = torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
+    return torch.cat([gradient.flatten() for gradient in found])
 
 
 def is_structured(call):

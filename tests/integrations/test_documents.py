@@ -16,17 +16,19 @@ from transformers import (
 import attn_dispatch as ad
 from attn_dispatch.integrations import transformers as integration
 from tests.integrations.models import (
-    OURS,
+    CAPTURING,
     SMALL,
     TOP_K,
+    alone,
     assert_close,
     assert_same_generation,
     assert_same_training,
+    batch_of,
     both,
+    gradients,
     is_structured,
     padded,
     small,
-    using,
 )
 
 MODELS = {
@@ -39,24 +41,6 @@ MODELS = {
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 64, "init_std": 0.2},
 }  # fmt: skip
 ONE_ROW, THREE_ROWS = [(9, 1, 10)], [(9, 1, 10), (20,), (3, 17)]
-
-
-def batch_of(rows):
-    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
-    return {"input_ids": torch.randint(2, 90, positions.shape), "position_ids": positions}
-
-
-def alone(model, tokens, rows, output="logits"):
-    documents = tokens.flatten().split([n for row in rows for n in row])
-    with using(model, "eager"):
-        outputs = [model(document[None])[output][0] for document in documents]
-    model.set_attn_implementation(OURS)
-    return torch.cat(outputs).unflatten(0, tokens.shape)
-
-
-def gradients(model, loss):
-    found = torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
-    return torch.cat([gradient.flatten() for gradient in found])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -245,9 +229,7 @@ def test_a_compiled_model_reads_the_positions_at_each_call(name, fullgraph):
 
 
 def test_the_mask_that_a_cuda_graph_records(monkeypatch):
-    monkeypatch.setattr(
-        "attn_dispatch.integrations.documents.is_cuda_stream_capturing", lambda: True
-    )
+    monkeypatch.setattr(CAPTURING, lambda: True)
     model, batch = small("llama4_text", **MODELS["llama4_text"]), batch_of(THREE_ROWS)
     with ad.record() as decisions:
         got = model(**batch).logits
