@@ -68,6 +68,9 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
             run = functools.partial(_call_rearranged, run) if is_gated else run
             return call_in_one_row(run, named, call.documents, _uses_cache(config, named))
         if is_gated:
+            is_untold = call is None and named.get("position_ids") is None
+            if is_untold and outer is not None and outer.config is config:
+                call = outer  # in 5.17 Mamba-2's head gives its stack no keywords
             documents = None if call is None else call.documents
             if documents is not None:  # the cuts are made before the masks, and must agree
                 documents.splits_at_gaps = _has_no_mask_or_cache(self, named)

@@ -7,12 +7,16 @@ import torch
 
 import attn_dispatch as ad
 from tests.installs import python
-from tests.integrations.models import is_structured, padded, small, using
+from tests.integrations.models import batch_of, is_structured, padded, small, using
 
 pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda"
 SIZES = {"head_dim": 64, "initializer_range": 0.05}
+GATED = {
+    "qwen3_5_text": {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "bamba": {"mamba_n_heads": 2, "mamba_n_groups": 1, "mamba_d_state": 64},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +35,7 @@ def assert_as_accurate_as_eager(model, function):
     for ours, theirs, truth in zip(got, plain, expected, strict=True):
         assert (ours - truth).norm() <= 2 * (theirs - truth).norm() + 1e-3 * truth.norm()
     assert all(d.chosen != "naive" and is_structured(d.call) for d in decisions)
+    return [d.call for d in decisions]
 
 
 def training_step(inputs, real):
@@ -62,8 +67,10 @@ def test_padding_free_training():
         ("llama", {}),
         ("gpt_oss", {"cache_implementation": "static", "disable_compile": True}),
         ("llama", {"cache_implementation": "static"}),  # which `generate` compiles into CUDA graphs
+        ("qwen3_5_text", {}),
+        ("bamba", {"cache_implementation": "static"}),
     ],
-    ids=["dynamic", "static", "cuda-graphs"],
+    ids=["dynamic", "static", "cuda-graphs", "gated-delta", "mamba-cuda-graphs"],
 )
 def test_generation(name, options):
     inputs = padded((40, 17, 3), device=DEVICE)
@@ -81,7 +88,8 @@ def test_generation(name, options):
         )
         return generated.logits
 
-    assert_as_accurate_as_eager(small(name, DEVICE, **SIZES), logits)
+    calls = assert_as_accurate_as_eager(small(name, DEVICE, **SIZES, **GATED.get(name, {})), logits)
+    assert any(call.gated for call in calls) == (name in GATED)
 
 
 def test_a_second_process_measures_and_compiles_nothing(tmp_path):
@@ -101,3 +109,21 @@ def test_a_second_process_measures_and_compiles_nothing(tmp_path):
     first, second = (python(script, **caches).stdout.split(maxsplit=1) for _ in range(2))
     assert int(first[0]) > 0 and first[1].strip() != "[]"
     assert second == ["0", first[1]]
+
+
+@pytest.mark.parametrize("name", GATED)
+def test_padding_free_training_of_a_hybrid(name):
+    rows = [(100, 1, 199), (250, 50)]
+    batch = {key: x.to(DEVICE) for key, x in batch_of(rows).items()}
+    documents = batch["input_ids"].flatten().split([n for row in rows for n in row])
+
+    def step(model):
+        if model.config._attn_implementation == "eager":
+            logits = torch.cat([model(x[None], use_cache=False).logits[0] for x in documents])
+        else:
+            logits = model(**batch, use_cache=False).logits.flatten(0, 1)
+        weights = [x for x in model.model.layers[0].parameters() if x.ndim > 1]
+        return logits, *torch.autograd.grad(logits.float().square().sum(), weights)
+
+    calls = assert_as_accurate_as_eager(small(name, DEVICE, **SIZES, **GATED[name]), step)
+    assert any(call.gated for call in calls)

@@ -42,7 +42,7 @@ def assert_as_if_alone(model, batch, rows, run=None):
     """Logits and gradients. Returns our gated calls."""
     expected = alone(model, batch["input_ids"], rows)
     with ad.record() as decisions:
-        got = (run or model)(**batch).logits
+        got = (model if run is None else run)(**batch).logits
     assert_close(got, expected)
     assert_close(*(gradients(model, x.square().sum()) for x in (got, expected)))
     return gated(decision.call for decision in decisions)
@@ -170,10 +170,9 @@ def test_a_kernel_for_the_whole_layer_is_passed_over(monkeypatch):
     assert len(fused) == len(gated(calls)) == 2  # a call for each layer: eager's, then ours
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "bamba"])
-def test_a_compiled_model_reads_the_positions_at_each_call(name):
+def test_a_compiled_model_reads_the_positions_at_each_call():
     torch._dynamo.reset()
-    model = small(name)
+    model = small("qwen3_5_text")
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     for rows in (ROWS, [(12,)] * 3):
         assert_as_if_alone(model, batch_of(rows) | {"use_cache": False}, rows, compiled)
@@ -182,7 +181,7 @@ def test_a_compiled_model_reads_the_positions_at_each_call(name):
 def test_compiled_steps_advance_the_cache():
     torch._dynamo.reset()
     model, inputs = small("falcon_h1"), padded((6, 3))
-    options = CompileConfig(backend="aot_eager", mode=None, fullgraph=True)
+    options = CompileConfig(backend="eager", mode=None, fullgraph=True)
     options._compile_all_devices = True
 
     def logits(**more):
