@@ -193,4 +193,5 @@ def test_compiled_steps_advance_the_cache():
     with using(model, OURS) as decisions:
         assert_close(logits(cache_implementation="static", compile_config=options), expected)
     assert hasattr(model, "_compiled_call")
-    assert [call.q_len for call in gated(x.call for x in decisions)] == [6, 1, 1, 1]
+    calls = gated(decision.call for decision in decisions)
+    assert [(x.q_len, x.gated.decay) for x in calls] == [(6, "head")] + [(1, "head")] * 3
