@@ -14,10 +14,11 @@ becomes 1 or a multiple of 16. Here the rules are fixed:
 from __future__ import annotations
 
 import functools
+import importlib
 import struct
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -55,6 +56,8 @@ _ELEMENTS = {
 _compiled: dict[Hashable, Any] = {}
 _loaded: dict[Hashable, driver.Function] = {}
 _can_replay = True
+_has_stepped_down = False
+_Tiles = TypeVar("_Tiles")
 
 
 class CompileError(RuntimeError):
@@ -123,6 +126,26 @@ def strided(tensor: Tensor) -> Strided:
     return Strided(tensor, *broadcast_strides(tensor))
 
 
+def tiles_of(tensor: Tensor, rows: int, width: int, is_ragged: bool) -> Descriptor:
+    """TMA stops at a tensor's last row only, and what lies past a sequence's end may be NaN.
+
+    So a ragged one has an extra dimension that slides it along its rows: any can be the last.
+    """
+    if not is_ragged:
+        return Descriptor(tensor, tensor.shape, tensor.stride(), [1, 1, rows, width])
+    length, row_stride = tensor.shape[2], tensor.stride(2)
+    shape, strides = (length + 1, *tensor.shape), (row_stride, *tensor.stride())
+    behind = length * row_stride * tensor.itemsize
+    return Descriptor(tensor, shape, strides, [1, 1, 1, rows, width], skipped_bytes=-behind)
+
+
+def viewable(tensor: Tensor | None) -> Tensor | None:
+    """The tensor, or a copy if a view or a descriptor could not read it."""
+    if tensor is None or (is_viewable(tensor) and 0 not in tensor.stride()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def broadcast_strides(tensor: Tensor) -> list[int]:
     return [
         step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
@@ -166,6 +189,32 @@ def launch(kernel: Any, grid: Grid | Callable[[int], Grid], variant: Any, *args:
     if key not in _loaded:
         _loaded[key] = _load(compiled, device, args)
     replay.add(_loaded[key], grid, parameters(compiled.metadata, args) + _SPARE)
+
+
+def gluon_twin(portable: Any, module: str, package: str | None) -> Any:
+    """The kernel of the same name in that module. Gluon is experimental: its import may fail."""
+    try:
+        return getattr(importlib.import_module(module, package), portable.__name__)
+    except (ImportError, AttributeError) as error:
+        raise CompileError(f"Gluon did not import: {error}") from error
+
+
+def stepping_down(run_with: Callable[[_Tiles], Any], chosen: _Tiles, portable: _Tiles) -> Any:
+    """Run with the chosen tiles, or with the portable ones if those do not compile."""
+    global _has_stepped_down
+    try:
+        return run_with(chosen)
+    except CompileError as error:
+        if portable == chosen:
+            raise
+        found = run_with(portable)
+        if not _has_stepped_down:
+            _has_stepped_down = True
+            logger.warning(
+                "the portable kernels stand in for Hopper's, and are slower. With Triton %s, %s",
+                *(triton.__version__, error),
+            )
+        return found
 
 
 def compiled_count() -> int:
@@ -297,7 +346,7 @@ def _signature(arg: Any, is_gluon: bool = False) -> Any:
     if isinstance(arg, Strided):
         return Strided._make([_signature(arg.pointer), "i64", "i64", "i64", "i64"])
     if isinstance(arg, tuple):
-        return type(arg)(*map(_signature, arg))
+        return type(arg)(*(_signature(field, is_gluon) for field in arg))
     if isinstance(arg, Descriptor):
         dtype, block = _ELEMENTS[arg.base.dtype], list(arg.block_shape)
         if not is_gluon:

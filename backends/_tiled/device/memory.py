@@ -43,8 +43,9 @@ def tile_pointers(
     columns: tl.tensor,
 ) -> tl.tensor:
     """Only the tile's corner needs 64 bits. `rows` count from `start`."""
-    corner = batch.to(tl.int64) * tensor.batch_stride + head.to(tl.int64) * tensor.head_stride
-    corner += start.to(tl.int64) * tensor.row_stride
+    corner = tl.cast(batch, tl.int64) * tensor.batch_stride
+    corner += tl.cast(head, tl.int64) * tensor.head_stride
+    corner += tl.cast(start, tl.int64) * tensor.row_stride
     return tensor.pointer + corner + (rows * tensor.row_stride + columns)
 
 

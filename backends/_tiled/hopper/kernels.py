@@ -23,25 +23,27 @@ from ..device.forward import Results, finish_rows, softmax_step
 from ..device.geometry import Step, begin_walk, job_at, steps_in_reach, take_step
 from ..device.memory import Source
 from ..device.scores import NEG_INF, drop, dropout_keys
-from .pipeline import (
+from .parts import (
     ROWS,
-    Pipeline,
-    along_rows,
     as_operand,
     begin_product,
+    operand_layout,
+    product_layout,
+    zeros,
+)
+from .pipeline import (
+    Pipeline,
+    along_rows,
     bias_of,
     keep_order,
-    operand_layout,
     own_tile,
     pass_over,
-    product_layout,
     receive,
     receive_place,
     release,
     release_step,
     run,
     store,
-    zeros,
 )
 
 

@@ -16,14 +16,25 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ..._runtime.launch import View
 from ..._runtime.releases import async_load, tma_load, tma_store
-from ..arguments import GROUP_ROWS, Problem, Walk
+from ..arguments import Problem, Walk
 from ..device.backward import prepared_rows
 from ..device.geometry import Place, Step, TileJob, begin_walk, job_at, locate, take_step
 from ..device.memory import Source, store_own
+from .parts import (
+    ROWS,
+    added_registers,
+    added_warps,
+    as_matrix,
+    await_stage,
+    corner_of,
+    new_barriers,
+    new_buffer,
+    product_layout,
+    stage_of,
+    vector_layout,
+)
 
-ROWS = tl.constexpr(GROUP_ROWS)
 _PLACE_FIELDS = tl.constexpr(len(Place._fields))
-_LOADER_REGISTERS = 24
 
 
 class Ring(NamedTuple):
@@ -61,16 +72,16 @@ def run(
     groups: tl.constexpr = C.own // ROWS
     buffers = ()
     for index in tl.static_range(len(owned)):
-        buffers += (_buffer(owned[index], C.own_stages * groups),)  # type: ignore[assignment]
+        buffers += (new_buffer(owned[index], C.own_stages * groups),)  # type: ignore[assignment]
     plain: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     pipeline = Pipeline(
-        Ring(_barriers(C.own_stages, 1), _barriers(C.own_stages, groups), buffers),
+        Ring(new_barriers(C.own_stages, 1), new_barriers(C.own_stages, groups), buffers),
         gl.allocate_shared_memory(gl.int32, [C.own_stages * _PLACE_FIELDS, 1], plain),
         _ring(first, C.stages, groups),
         _ring(second, C.stages, groups),
         gl.allocate_shared_memory(gl.float32, [2 * C.stages, C.step], plain),
-        _buffer(bias, C.stages * groups) if C.bias_tiles else None,
-        (targets[0], _buffer(targets[0], groups)) if C.tma_store else (),
+        new_buffer(bias, C.stages * groups) if C.bias_tiles else None,
+        (targets[0], new_buffer(targets[0], groups)) if C.tma_store else (),
     )
     hopper.fence_async_shared()
 
@@ -82,8 +93,8 @@ def run(
             else (_load, (pipeline, sources, problem, walk, C))
             for part in (0, 1, 2, 3, 4)[: groups + 1]
         ],
-        _added_warps(groups),
-        _added_registers(groups, C.registers),
+        added_warps(groups),
+        added_registers(groups, C.registers),
     )
 
 
@@ -105,11 +116,11 @@ def _work(
 @gluon.jit
 def receive_place(pipeline: Pipeline, turn: tl.tensor, C: tl.constexpr) -> Place:
     """Wait for a program's next job, and for the tiles that it owns."""
-    stage = _await(pipeline.own.full, turn, 0)
+    stage = await_stage(pipeline.own.full, turn, 0)
     fields = ()
     for index in tl.static_range(_PLACE_FIELDS):
         field = pipeline.places.index(stage * _PLACE_FIELDS + index)
-        fields += (gl.sum(field.load(_spread(4)), 0),)  # type: ignore[assignment]
+        fields += (gl.sum(field.load(vector_layout(4)), 0),)  # type: ignore[assignment]
     return Place(*fields)  # type: ignore[call-arg]
 
 
@@ -118,20 +129,20 @@ def own_tile(
     pipeline: Pipeline, INDEX: tl.constexpr, turn: tl.tensor, GROUP: tl.constexpr, C: tl.constexpr
 ) -> Source:
     stage = turn % C.own_stages * (C.own // ROWS) + GROUP
-    return _matrix(pipeline.own.tiles[INDEX].index(stage))
+    return as_matrix(pipeline.own.tiles[INDEX].index(stage))
 
 
 @gluon.jit
 def receive(ring: Ring, count: tl.tensor) -> Source:
     """Wait for a walked tile. `count` numbers a program's steps over all its jobs."""
-    return _matrix(ring.tiles.index(_await(ring.full, count, 0)))
+    return as_matrix(ring.tiles.index(await_stage(ring.full, count, 0)))
 
 
 @gluon.jit
 def bias_of(pipeline: Pipeline, count: tl.tensor, GROUP: tl.constexpr, C: tl.constexpr) -> Source:
     """The tile of the bias that came with a step's first tile."""
-    stage = _stage(pipeline.first.full, count)
-    stored = _matrix(pipeline.biases.index(stage * (C.own // ROWS) + GROUP))
+    stage = stage_of(pipeline.first.full, count)
+    stored = as_matrix(pipeline.biases.index(stage * (C.own // ROWS) + GROUP))
     tile = stored.permute((1, 0)) if C.owns_keys else stored
     return tile.load(product_layout(C.step))
 
@@ -143,12 +154,12 @@ def keep_order(ring: Ring, count: tl.tensor) -> None:
     That ends a basic block. Within one, ptxas moves the wait for a product ahead of the
     arithmetic that should overlap it.
     """
-    _await(ring.full, count, 0)
+    await_stage(ring.full, count, 0)
 
 
 @gluon.jit
 def release(ring: Ring, count: tl.tensor, wanted: tl.tensor = True) -> None:
-    mbarrier.arrive(ring.empty.index(_stage(ring.empty, count)), pred=wanted)
+    mbarrier.arrive(ring.empty.index(stage_of(ring.empty, count)), pred=wanted)
 
 
 @gluon.jit
@@ -161,39 +172,11 @@ def release_step(pipeline: Pipeline, count: tl.tensor, wanted: tl.tensor = True)
 def pass_over(pipeline: Pipeline, count: tl.tensor, steps: tl.tensor) -> tl.tensor:
     """Let tiles go by that only other warp groups need. Returns the next count."""
     for _ in range(steps):
-        _await(pipeline.first.full, count, 0)
-        _await(pipeline.second.full, count, 0)
+        await_stage(pipeline.first.full, count, 0)
+        await_stage(pipeline.second.full, count, 0)
         release_step(pipeline, count)
         count += 1
     return count
-
-
-@gluon.constexpr_function
-def product_layout(width: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(width, 256), 16])
-
-
-@gluon.constexpr_function
-def operand_layout(width: int) -> Any:
-    """Of the left operand of a product that is this wide."""
-    return gl.DotOperandLayout(0, product_layout(width), 2)
-
-
-@gluon.jit
-def zeros(WIDTH: tl.constexpr) -> tl.tensor:
-    return gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH))
-
-
-@gluon.jit
-def begin_product(own: Source, walked: Source) -> Source:
-    """Start own @ walked.T."""
-    unused = zeros(walked.shape[0])
-    return hopper.warpgroup_mma(own, walked.permute((1, 0)), unused, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def as_operand(tile: tl.tensor, dtype: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return gl.convert_layout(tile.to(dtype), operand_layout(WIDTH))
 
 
 @gluon.jit
@@ -218,9 +201,9 @@ def store(
     elif C.tma_store:
         target, staged = pipeline.outlet[0], pipeline.outlet[1].index(GROUP)
         tma.store_wait(0)
-        _matrix(staged).store(narrow)
+        as_matrix(staged).store(narrow)
         hopper.fence_async_shared()
-        corner = _corner(target, job, job.head, job.start, job.store_high)
+        corner = corner_of(target, job.batch, job.head, job.start, job.store_high, 0)
         tma_store(target, corner, staged)
     elif C.head_width > 256:  # no shared memory is left for a better layout
         store_own(results.whole, None, job, 0, narrow, DIM, C)
@@ -249,13 +232,13 @@ def _load(
             for index in range(steps):
                 column, flagged, entry = take_step(walk, begin, steps, index, entry, C)
                 step = Step(problem, walk, job, head, (), column, flagged)
-                stage = _await(pipeline.first.empty, count, 1)
+                stage = await_stage(pipeline.first.empty, count, 1)
                 if C.owns_keys:
                     _send_statistics(pipeline, stage, prepared, step)
                 _send(pipeline.first, stage, first, step, walked_head, extra)
                 if C.bias_tiles:
                     _send_bias(pipeline, stage, bias, step, C)
-                stage = _await(pipeline.second.empty, count, 1)
+                stage = await_stage(pipeline.second.empty, count, 1)
                 _send(pipeline.second, stage, second, step, walked_head, 0)
                 count += 1
         turn += 1
@@ -263,8 +246,8 @@ def _load(
 
     if program == gl.num_programs(0) + jobs - 1:  # the last draw leaves the counter as it was
         gl.store(counter, 0)
-    stage = _await(pipeline.own.empty, turn, 1)
-    pipeline.places.index(stage * _PLACE_FIELDS).store(gl.full([1], -1, gl.int32, _spread(1)))
+    stage = await_stage(pipeline.own.empty, turn, 1)
+    pipeline.places.index(stage * _PLACE_FIELDS).store(gl.full([1], -1, gl.int32, vector_layout(1)))
     mbarrier.arrive(pipeline.own.full.index(stage))
 
 
@@ -273,9 +256,9 @@ def _send_own(
     pipeline: Pipeline, owned: tl.tuple, place: Place, turn: tl.tensor, C: tl.constexpr
 ) -> None:
     groups: tl.constexpr = C.own // ROWS
-    stage = _await(pipeline.own.empty, turn, 1)
+    stage = await_stage(pipeline.own.empty, turn, 1)
     for index in tl.static_range(_PLACE_FIELDS):
-        field = gl.full([1], place[index], gl.int32, _spread(1))
+        field = gl.full([1], place[index], gl.int32, vector_layout(1))
         pipeline.places.index(stage * _PLACE_FIELDS + index).store(field)
     full = pipeline.own.full.index(stage)
     mbarrier.expect(full, groups * _bytes(owned.type))
@@ -292,20 +275,8 @@ def _send(
 ) -> None:
     full = ring.full.index(stage)
     mbarrier.expect(full, tensor.block_type.nbytes + EXTRA)
-    corner = _corner(tensor, step.job, head, step.column, step.job.column_high)
+    corner = corner_of(tensor, step.job.batch, head, step.column, step.job.column_high, 0)
     tma_load(tensor, corner, full, ring.tiles.index(stage))
-
-
-@gluon.jit
-def _corner(
-    tensor: Source, job: TileJob, head: tl.tensor, row: tl.tensor, high: tl.tensor
-) -> tl.tuple:
-    """Where a tile starts in a tensor from `Kernel._bounded`, whose rows end at `high`."""
-    if len(tensor.block_shape) == 5:
-        corner = (high, job.batch, head, tensor.shape[3] - high + row, 0)
-    else:
-        corner = (job.batch, head, row, 0)  # type: ignore[assignment]
-    return corner
 
 
 @gluon.jit
@@ -324,7 +295,7 @@ def _send_bias(
 
 @gluon.jit
 def _send_statistics(pipeline: Pipeline, stage: tl.tensor, prepared: View, step: Step) -> None:
-    queries = step.column + gl.arange(0, pipeline.statistics.shape[1], _spread(1))
+    queries = step.column + gl.arange(0, pipeline.statistics.shape[1], vector_layout(1))
     rows = prepared_rows(prepared, step.job, step.head)
     for index in tl.static_range(2):
         destination = pipeline.statistics.index(2 * stage + index)
@@ -333,68 +304,13 @@ def _send_statistics(pipeline: Pipeline, stage: tl.tensor, prepared: View, step:
 
 
 @gluon.jit
-def _stage(barriers: Source, count: tl.tensor) -> tl.tensor:
-    return (count.to(gl.uint32) % barriers.shape[0]).to(gl.int32)
-
-
-@gluon.jit
-def _await(barriers: Source, count: tl.tensor, AHEAD: tl.constexpr) -> tl.tensor:
-    """Wait for a step's stage. With `AHEAD`, the first phase passes at once."""
-    stage, phase = _stage(barriers, count), (count.to(gl.uint32) // barriers.shape[0]).to(gl.int32)
-    mbarrier.wait(barriers.index(stage), (phase & 1) ^ AHEAD)
-    return stage
-
-
-@gluon.jit
-def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> Source:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in tl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), ARRIVALS)
-    return barriers
-
-
-@gluon.jit
 def _ring(tensor: Source, STAGES: tl.constexpr, GROUPS: tl.constexpr) -> Ring:
-    return Ring(_barriers(STAGES, 1), _barriers(STAGES, GROUPS), _buffer(tensor, STAGES))
-
-
-@gluon.jit
-def _buffer(tensor: Source, STAGES: tl.constexpr) -> Source:
-    shape: tl.constexpr = _stacked(STAGES, tensor.block_type)
-    return gl.allocate_shared_memory(tensor.dtype, shape, tensor.layout)
-
-
-@gluon.jit
-def _matrix(tile: Source) -> Source:
-    return tile.reshape([tile.shape[tile.rank - 2], tile.shape[tile.rank - 1]])
-
-
-@gluon.constexpr_function
-def _added_warps(groups: int) -> list[int]:
-    """Of each warp group but the first, which the launch brings, and of the loader."""
-    return [4] * (groups - 1) + [1]
-
-
-@gluon.constexpr_function
-def _added_registers(groups: int, average: int) -> list[int]:
-    """Likewise. The loader counts as a whole group, and gives up all that it can."""
-    share = ((groups + 1) * average - _LOADER_REGISTERS) // (8 * groups) * 8
-    return [share] * (groups - 1) + [_LOADER_REGISTERS]
-
-
-@gluon.constexpr_function
-def _stacked(stages: int, block: Any) -> list[int]:
-    return [stages, *block.shape]
+    return Ring(new_barriers(STAGES, 1), new_barriers(STAGES, GROUPS), new_buffer(tensor, STAGES))
 
 
 @gluon.constexpr_function
 def _bytes(descriptors: Any) -> int:
     return sum(descriptor.block_type.nbytes for descriptor in descriptors.types)
-
-
-@gluon.constexpr_function
-def _spread(warps: int) -> Any:
-    return gl.BlockedLayout([1], [32], [warps], [0])
 
 
 @gluon.constexpr_function

@@ -58,16 +58,7 @@ class Kernel:
         return self._bounded(tensor, variant.step, width)
 
     def _bounded(self, tensor: Tensor, rows: int, width: int) -> Descriptor:
-        """TMA stops at a tensor's last row only, and what lies past a sequence's end may be NaN.
-
-        An extra dimension slides the tensor along its rows, so that any row can be the last.
-        """
-        if not self._call.seqlens:
-            return Descriptor(tensor, tensor.shape, tensor.stride(), [1, 1, rows, width])
-        length, row_stride = tensor.shape[2], tensor.stride(2)
-        shape, strides = (length + 1, *tensor.shape), (row_stride, *tensor.stride())
-        behind = length * row_stride * tensor.itemsize
-        return Descriptor(tensor, shape, strides, [1, 1, 1, rows, width], skipped_bytes=-behind)
+        return launch.tiles_of(tensor, rows, width, is_ragged=bool(self._call.seqlens))
 
     def run(self, problem: Problem, walk: Walk, written: Tensor | None, *args: Any) -> None:
         """`args` are the kernel's own parameters, and `written` its result, if it has just one."""
@@ -90,7 +81,7 @@ class Kernel:
         if written is not None:
             width = width_of(written.shape[3])
             args += (self._bounded(written, GROUP_ROWS, width) if variant.tma_store else None,)
-        function = _for_hopper(self._function)
+        function = launch.gluon_twin(self._function, "..hopper.kernels", __package__)
         launch.launch(function, grid, variant, *args, problem, walk, bias, replay.ZERO)
 
     def _bias_tiles(self, bias: Tensor) -> Descriptor:
@@ -99,15 +90,6 @@ class Kernel:
         batch, heads, _, keys = bias.shape
         shape, strides = (batch, heads, self._call.q_len, keys), launch.broadcast_strides(bias)
         return Descriptor(bias, shape, strides, [1, 1, *sides])
-
-
-def _for_hopper(portable: Any) -> Any:
-    """The Gluon kernel of the same name. Gluon is experimental: its import may fail."""
-    try:
-        from ..hopper import kernels
-    except (ImportError, AttributeError) as error:
-        raise launch.CompileError(f"Gluon did not import: {error}") from error
-    return getattr(kernels, portable.__name__)
 
 
 def bias_broadcasts(call: Call) -> bool:

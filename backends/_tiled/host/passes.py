@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from attn_dispatch.contract import flat
@@ -14,7 +13,6 @@ from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.strides import rows_like
-from attn_dispatch.errors import logger
 from attn_dispatch.options.block_sparse import BlockSparse
 
 from ..._runtime import launch
@@ -33,7 +31,6 @@ from .tiles import Tile, Tiles, width_of
 
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
 _Body = Callable[[Tiles, Operands, BlockSparse | None], flat.Tensors]
-_has_stepped_down = False
 
 
 class TiledPlan(abc.ABC):
@@ -84,15 +81,8 @@ class TiledPlan(abc.ABC):
                 self._recordings, tensors, lambda *x: body(chosen, self._operands(x), sparse)
             )
 
-        try:
-            return run_with(self._tiles)
-        except CompileError as error:
-            portable = tiles.portable(self.call, self._machine, self._largest_side)
-            if portable == self._tiles:
-                raise
-            found = run_with(portable)
-            _warn_of_step_down(error)
-            return found
+        portable = tiles.portable(self.call, self._machine, self._largest_side)
+        return launch.stepping_down(run_with, self._tiles, portable)
 
     def _operands(self, tensors: flat.Tensors) -> Operands:
         x = Operands(*tensors)
@@ -193,16 +183,6 @@ class TiledPlan(abc.ABC):
         else:
             given |= {"lengths": x.first_seqlens, "starts": x.second_seqlens}
         return self.problem._replace(**given)
-
-
-def _warn_of_step_down(error: CompileError) -> None:
-    global _has_stepped_down
-    if not _has_stepped_down:
-        _has_stepped_down = True
-        logger.warning(
-            "the portable kernels stand in for Hopper's, and are slower. With Triton %s, %s",
-            *(triton.__version__, error),
-        )
 
 
 def _padding_level(dtype: torch.dtype) -> float:

@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ..._runtime.launch import is_viewable
+from ..._runtime.launch import viewable
 
 
 class Operands(NamedTuple):
@@ -29,15 +28,11 @@ class Operands(NamedTuple):
 
 def readable(x: Operands) -> Operands:
     """Rows are viewable, and statistics are contiguous."""
-    rows = {name: _rows(getattr(x, name)) for name in ("query", "key", "value", "out", "out_grad")}
+    rows = {
+        name: viewable(getattr(x, name)) for name in ("query", "key", "value", "out", "out_grad")
+    }
     lse, lse_grad = (None if each is None else each.contiguous() for each in (x.lse, x.lse_grad))
     return x._replace(**rows, lse=lse, lse_grad=lse_grad)
-
-
-def _rows(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None or (is_viewable(tensor) and 0 not in tensor.stride()):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def unexpanded(tensor: Tensor) -> Tensor:

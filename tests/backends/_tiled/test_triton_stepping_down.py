@@ -14,7 +14,6 @@ from tests.oracle import assert_matches
 pytest.importorskip("triton")
 
 from attn_dispatch.backends._runtime import driver, launch, replay
-from attn_dispatch.backends._tiled.host import passes
 from attn_dispatch.backends.triton_fused import plan
 
 DENSE = Case((1, 2, 1, 200, 200, 64), options=CAUSAL | {"softcap": 30.0}, sinks=True)
@@ -31,7 +30,7 @@ def failing(monkeypatch):
         return compile_kernel(kernel, *arguments)
 
     monkeypatch.setattr(launch, "_compiled", {})
-    monkeypatch.setattr(passes, "_has_stepped_down", False)
+    monkeypatch.setattr(launch, "_has_stepped_down", False)
     plan.plan_for.cache_clear()
     yield lambda rule: monkeypatch.setattr(
         launch, "compile_kernel", functools.partial(compile_or_fail, rule)
@@ -48,7 +47,7 @@ def test_portable_tiles_stand_in_for_hoppers_with_one_warning(monkeypatch, caplo
         launched.append((kernel.__name__, getattr(variant, "tma", False)))
 
     monkeypatch.setattr(launch, "launch", portable_only)
-    monkeypatch.setattr(passes, "_has_stepped_down", False)
+    monkeypatch.setattr(launch, "_has_stepped_down", False)
     for case in (DENSE, SPARSE["block 128"]):
         launched.clear()
         train_once(case)
