@@ -66,6 +66,7 @@ EXPECTED = {
     "torch_sdpa": lambda call: has(call, "softcap sinks"),
     "triton_decode": lambda call: has(call, "backward dropout packed block_sparse"),
     "triton_fused": lambda call: has(call, "paged block_sparse"),
+    "triton_gated": lambda call: call.kind != "gated",
     "triton_sparse": lambda call: call.kind != "sparse",
     "xformers": _beyond_torch,
 }

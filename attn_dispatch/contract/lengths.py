@@ -30,10 +30,14 @@ def check_lengths(call: Call, x: Inputs) -> None:
         _check_gated(call, x)
 
 
-def _check_gated(call: Call, x: Inputs) -> None:
+def check_same_offsets(call: Call, x: Inputs) -> None:
     if isinstance(x.seqlens, Packed) and not call.square:
         cu_k = x.seqlens.cu_k
         _refuse(cu_k, cu_k != x.seqlens.cu_q, "in gated attention, seqlens.cu_k must equal cu_q")
+
+
+def _check_gated(call: Call, x: Inputs) -> None:
+    check_same_offsets(call, x)
     strays = []  # NaN is no fault: it shows in the output
     if (decay := x.extras.get("decay")) is not None:
         strays.append((decay, decay > 0, "linear.decay is a logarithm, and must be at most 0"))

@@ -121,9 +121,8 @@ def seqlens_of(call: Call, lengths: Tensor, shuffle: Callable[[int], Tensor]) ->
 
     cu_q = offsets(call.q_len, call.max_q)
     if call.seqlens == "packed":
-        cu_k = (
-            cu_q if call.square else offsets(call.kv_len, call.max_q if call.gated else call.max_k)
-        )
+        longest = call.max_q if call.gated else call.max_k
+        cu_k = cu_q if call.square else offsets(call.kv_len, longest)
         return Packed(cu_q, cu_k, call.max_q, call.max_k)
     if call.seqlens == "kv_lengths":
         return KVLengths(lengths, lengths // 3 if call.has_starts else None)
