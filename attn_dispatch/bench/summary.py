@@ -3,11 +3,10 @@
 import json
 import statistics
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from pydantic import BaseModel
 
-from attn_dispatch.bench.results import ATTENTION, SDPA, Clock, Kind, Result
+from attn_dispatch.bench.results import ATTENTION, SDPA, Clock, Result
 from attn_dispatch.bench.workloads import CALL_MODES, FIRST_GENERATE
 
 BEHIND_RATIO, BEHIND_SECONDS = 1.05, 10e-6
@@ -50,12 +49,14 @@ class Growth(BaseModel):
     memory: float | None
 
 
-def _best(kind: Kind, result: Result, clock: Clock) -> float | None:
-    best = result.best(kind, clock)
+def best_peer(result: Result, clock: Clock) -> float | None:
+    best = result.best("peer", clock)
     return best.on(clock) if best else None
 
 
-best_peer, best_backend = partial(_best, "peer"), partial(_best, "backend")
+def best_backend(result: Result, clock: Clock) -> float | None:
+    best = result.best("backend", clock)
+    return best.on(clock) if best else None
 
 
 def default_sdpa(result: Result, clock: Clock) -> float | None:

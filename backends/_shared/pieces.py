@@ -239,7 +239,8 @@ def _score_parts(
 
 def _parts(x: Tensor, places: Sequence[Place]) -> Iterator[Tensor]:
     if x.requires_grad and torch.is_grad_enabled():
-        return iter(_Cut.apply(x, places))
+        parts: tuple[Tensor, ...] = _Cut.apply(x, places)
+        return iter(parts)
     return (_part(x, place) for place in places)
 
 
