@@ -247,7 +247,7 @@ def checked_options(x: Inputs, given: Options) -> Options:
         raise ValueError(f"dropout_p must be from 0 to 1, got {options.dropout_p}")
     if options.softcap is not None and options.softcap <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {options.softcap}")
-    return options
+    return Options(*options)  # torch 2.11 cannot carry what `_replace` made over a graph break
 
 
 def _linear(linear: LinearOptions) -> LinearOptions:
