@@ -14,6 +14,7 @@ def trim(first, end, options, batch, head, token, variant: tl.constexpr):
 
     Also returns whether the mask and the bias change nothing there, so need not be read again.
     """
+    first = tl.minimum(first, end)  # a split with no keys may begin past its end
     step = tl.arange(0, variant.scan_keys)
     lowest = end + step * 0
     highest = first - 1 + step * 0

@@ -9,6 +9,7 @@ import attn_dispatch as ad
 from tests.backends.triton_decode import cases
 from tests.backends.triton_decode.cases import CASES, FROM_THE_END, Case
 from tests.backends.triton_workers import SHARED_MEMORY, interpreted, shared_memory_used
+from tests.oracle import assert_matches
 
 pytest.importorskip("triton")
 
@@ -16,6 +17,21 @@ pytest.importorskip("triton")
 @pytest.mark.parametrize("name", CASES)
 def test_interpreted_kernel_matches_the_formula(name):
     interpreted(cases.check_interpreted, CASES[name])
+
+
+def attend_before_nan():
+    tensors, options = Case((1, 1, 1, 20, 400, 64), {"is_causal": True}, bias=True).build("cpu")
+
+    def attention(query, key, value, **options):
+        value = value.index_fill(2, torch.arange(20, 400), torch.nan)
+        return cases.attention(query, key, value, **options)
+
+    with cases.planned_for(90):
+        assert_matches(attention, *tensors, backward=False, **options)
+
+
+def test_a_split_with_no_keys_reads_none():
+    interpreted(attend_before_nan)
 
 
 PAGED = CASES["pages of 16"]
