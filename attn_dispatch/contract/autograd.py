@@ -45,9 +45,12 @@ def joined(job: AutogradJob) -> Runner:
         if not _grad_enabled():
             return forward(x)
         query, key, value, _, bias, _, _, slopes, sinks, state, rest = x
-        rest = rest if state is None else {**state._asdict(), **rest}
-        given = job, x, tuple(rest), is_single
-        found = _apply(given, query, key, value, bias, sinks, slopes, *rest.values())
+        if state is None and not rest:
+            found = _apply((job, x, (), is_single), query, key, value, bias, sinks, slopes)
+        else:
+            rest = rest if state is None else {**state._asdict(), **rest}
+            given = job, x, tuple(rest), is_single
+            found = _apply(given, query, key, value, bias, sinks, slopes, *rest.values())
         return _new(Outputs, (found, None, None, ())) if is_single else flat.outputs(found)
 
     return run
@@ -99,7 +102,7 @@ class _Kernels(torch.autograd.Function):
         job, x, names, is_single = given
         output, lse, state, saved = job.forward(x)
         lengths = flat.seqlens_tensors(x.seqlens) if x.seqlens else ()
-        kv, k_sum = flat.state_parts(state)
+        kv, k_sum = (None, None) if is_single else flat.state_parts(state)
         ctx.save_for_backward(output, lse, kv, k_sum, x.mask, *operands, *lengths, *saved)
         ctx.given = job, names, x.sparse
         if is_single:
@@ -121,7 +124,8 @@ class _Kernels(torch.autograd.Function):
         x = _new(Inputs, (query, key, value, mask, bias, sparse, seqlens, slopes, sinks, None, {}))
         if names:
             x = x.with_optional(x.optional() | dict(zip(names, rest, strict=False)))
-        outputs = _new(Outputs, (output, lse, flat.state_from(kv, k_sum), tuple(rest[count:])))
+        state = kv if k_sum is None else flat.state_from(kv, k_sum)
+        outputs = _new(Outputs, (output, lse, state, tuple(rest[count:]) if rest else ()))
         if len(grads) == 1 and not names and is_readable(grads[0]) and not _grad_enabled():
             return None, *job.backward(x, outputs, _new(Outputs, (grads[0], None, None, ())))[:6]
         differentiate = _differentiable_gradients if _grad_enabled() else _gradients
