@@ -10,7 +10,6 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch.contract import registry
-from attn_dispatch.contract.requirements import Needs
 from tests.oracle import assert_matches
 from tests.refusals import has_gradients
 
@@ -25,15 +24,16 @@ def qkv(shape=(1, 2, 16, 8), kv_len=None, kv_heads=None, value_dim=None, **optio
 
 def targets(*leaving_out):
     """Parametrize a test over each backend but the gated ones, on each device that can run it."""
-    gated = {
-        name for name, x in registry.backends().items() if Needs(ad.Feature.GATED) in x.requires
-    }
+    gated = _gated_backends() - {registry.REFERENCE}
     return _on_devices(registry.backends().keys() - gated - set(leaving_out), ("cpu", "cuda"))
 
 
 def gated_targets(*devices):
-    names = {name for name, x in registry.backends().items() if ad.Feature.GATED in x.features}
-    return _on_devices(names, devices or ("cpu", "cuda"))
+    return _on_devices(_gated_backends(), devices or ("cpu", "cuda"))
+
+
+def _gated_backends():
+    return {name for name, x in registry.backends().items() if ad.Feature.GATED in x.features}
 
 
 def _on_devices(names, devices):

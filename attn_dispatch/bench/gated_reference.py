@@ -118,7 +118,8 @@ def in_chunks(state: Tensor, *tokens: Tensor) -> tuple[Tensor, Tensor]:
     since_start = decay.cumsum(3)
     is_future = torch.ones(size, size, dtype=torch.bool, device=q.device).triu(1)[..., None]
     gaps = since_start.unsqueeze(4) - since_start.unsqueeze(3)
-    kept = gaps.masked_fill(is_future, -math.inf).exp()  # of token j at token i: (..., i, j, width)
+    # Of token j at token i: (..., i, j, width)
+    kept: Tensor = gaps.masked_fill(is_future, -math.inf).exp()
     faded_keys = kept * k.unsqueeze(3) if by_feature else None
 
     def against_keys(rows: Tensor) -> Tensor:

@@ -164,7 +164,7 @@ _AROUND = {"causal_conv1d_fn": _convolution, "mamba2_split_conv1d_scan_combined"
 def hook_gated_layers(model: type[torch.nn.Module]) -> bool:
     """Wrap the functions that the gated layers of `model` call, and say whether it has any."""
     with _hooking:
-        return _hook_model(model)
+        return _hook_model(model)  # type: ignore[arg-type]  # a class is hashable
 
 
 @functools.cache

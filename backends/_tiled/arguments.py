@@ -132,7 +132,7 @@ class Splits(NamedTuple):
     table: tl.tensor  # (batch, heads, count, 3): row tile, first slot, slots
     batch_stride: int  # in rows of the table
     head_stride: int
-    count: int
+    count: int  # type: ignore[assignment]
     slots: int  # for each head of each batch member
 
 

@@ -43,13 +43,8 @@ def forward(
 ) -> Tensor:
     terms, out = _prepare(kernels, problem, x, asserts=True), _output(x, problem)
     passing = _Scan(kernels.scan, kernels.hopper, problem)
-    passing.run(
-        scan.scan,
-        1 + kernels.relay,
-        terms,
-        x.value,
-        Forward(passing.values(out), *_strided(state, final)),
-    )
+    ends = Forward(passing.values(out), *_strided(state, final))
+    passing.run(scan.scan, 1 + kernels.relay, terms, x.value, ends)
     return out
 
 
@@ -76,20 +71,13 @@ def backward(
     passing = _Scan(kernels.scan_both_ways, kernels.hopper, problem)
     passed_trail = Trail(*map(passing.states, trail[:2]), *map(passing.values, trail[2:]))
     states = _strided(state, final_grad, state_grad)
-    passing.run(
-        scan.scan_both_ways,
-        2,
-        terms,
-        x.value,
-        BothWays(passing.values(out_grad), passed_trail, *states),
-    )
+    ends = BothWays(passing.values(out_grad), passed_trail, *states)
+    passing.run(scan.scan_both_ways, 2, terms, x.value, ends)
 
     parts = problem.heads // variant.members
-    grads = Tokens(
-        *(_key_gradient(tensor, parts) for tensor in (x.query, x.key)),
-        trail.value_grad,
-        *(None if gate is None else rows_like(gate, gate.shape[3]) for gate in (x.decay, x.beta)),
-    )
+    dq, dk = (_key_gradient(tensor, parts) for tensor in (x.query, x.key))
+    gates = (None if gate is None else rows_like(gate, gate.shape[3]) for gate in (x.decay, x.beta))
+    grads = Tokens(dq, dk, trail.value_grad, *gates)
     rows = 3 * (2 + _key_steps(variant))
     shares = x.key.new_empty((slots, problem.heads, rows, variant.chunk), dtype=torch.float32)
     errors = x.value if trail.errors is None else trail.errors
@@ -134,12 +122,13 @@ def _prepare(kernels: Kernels, problem: Problem, x: Tokens, asserts: bool) -> Te
     if problem.offsets is not None:
         slots = problem.length // chunk + problem.sequences
     dtype = torch.bfloat16 if variant.precision == "bf16" else torch.float32
+    key: Tensor = x.key
 
     def decayed() -> Tensor:
-        return x.key.new_empty(x.decay.shape, dtype=dtype)
+        return key.new_empty(x.decay.shape, dtype=dtype)
 
     def for_each_chunk(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        return x.key.new_empty((slots, heads, rows, columns), dtype=dtype)
+        return key.new_empty((slots, heads, rows, columns), dtype=dtype)
 
     terms = Terms(
         decayed() if variant.per_feature else x.query,
@@ -190,7 +179,7 @@ def _strided(*tensors: Tensor | None) -> list[Any]:
 
 def _passed(x: Tokens, variant: Variant) -> Tokens:
     decay = None if x.decay is None else (view if variant.per_feature else strided)(x.decay)
-    return Tokens(*map(view, x[:3]), decay, None if x.beta is None else strided(x.beta))
+    return Tokens(view(x.query), view(x.key), view(x.value), decay, *_strided(x.beta))
 
 
 class _Scan(NamedTuple):
@@ -203,13 +192,17 @@ class _Scan(NamedTuple):
     def run(
         self, kernel: Any, ways: int, terms: Terms, value: Tensor, ends: Forward | BothWays
     ) -> None:
-        width = self.variant.key_step
+        width, is_packed = self.variant.key_step, self.problem.offsets is not None
         passed = Terms(
-            *(self._tiles(tensor, width, self.problem.offsets is not None) for tensor in terms[:3]),
-            *(self._tiles(tensor, HOPPER_ROWS, False) for tensor in terms[3:5]),
-            *map(view, terms[5:7]),
-            None,
-            None,
+            queries=self._tiles(terms.queries, width, is_packed),
+            readers=self._tiles(terms.readers, width, is_packed),
+            writers=self._tiles(terms.writers, width, is_packed),
+            scores=self._tiles(terms.scores, HOPPER_ROWS, False),
+            solvers=self._tiles(terms.solvers, HOPPER_ROWS, False),
+            factors=view(terms.factors),
+            chunk_decays=view(terms.chunk_decays),
+            segments=None,
+            spreads=None,
         )
         if self.hopper:
             kernel = launch.gluon_twin(kernel, ".hopper", __package__)

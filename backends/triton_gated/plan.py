@@ -44,8 +44,9 @@ class GatedPlan:
             readable = viewable(state)
         out, final = self._run(self._forwards, self._attend, x, readable)
         if state is not None and Feature.IN_PLACE in self._call.features:
-            if final is not None or readable is not state:
-                state.copy_(readable if final is None else final)
+            written: Any = readable if final is None else final
+            if written is not state:
+                state.copy_(written)
             final = state
         return Outputs(out, None, final)
 

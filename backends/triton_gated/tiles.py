@@ -75,7 +75,7 @@ def portable(call: Call, machine: Machine) -> Kernels:
         _tiled(base, 2 * side, side, stages=2),
         scan,
         scan,
-        # With a second stage Triton 3.9 gets its similarities wrong.
+        # With some other tiles for these two, Triton 3.9 gets the gradient of the decay wrong.
         _tiled(base, 2 * side, 2 * side),
         _tiled(base, side, side, stages=2 if Feature.BETA in call.features else 3),
         _tiled(base, side // 2, side, stages=2),

@@ -10,6 +10,7 @@ import attn_dispatch as ad
 from tests.backends.triton_cases import CAUSAL, FUSED, SPARSE, Case, check, tiles_of, train_once
 from tests.backends.triton_decode import cases as decoding
 from tests.oracle import assert_matches
+from tests.problems import on
 
 pytest.importorskip("triton")
 
@@ -69,7 +70,7 @@ def test_the_portable_kernels_run_when_gluons_fail(failing, caplog):
     failing(lambda kernel: kernel.is_gluon())
     qkv, options = DENSE.build("cuda")
     with ad.record() as decisions:
-        assert_matches(ad.attention, *qkv, enable_gqa=True, backend="triton_fused", **options)
+        assert_matches(on("triton_fused"), *qkv, enable_gqa=True, **options)
     assert decisions[0].chosen == "triton_fused"
     is_hopper = torch.cuda.get_device_capability() == (9, 0)
     assert sum("no such copy" in message for message in caplog.messages) == is_hopper
