@@ -124,8 +124,8 @@ def in_chunks(state: Tensor, *tokens: Tensor) -> tuple[Tensor, Tensor]:
 
     def against_keys(rows: Tensor) -> Tensor:
         if faded_keys is None:
-            return rows @ k.mT * kept.squeeze(5)
-        return (faded_keys * rows.unsqueeze(4)).sum(5)
+            return torch.matmul(rows, k.mT) * kept.squeeze(5)
+        return torch.sum(faded_keys * rows.unsqueeze(4), 5)
 
     # What the tokens of a chunk write is `writes - erased @ state`.
     writes, erased = v, torch.zeros_like(k)
