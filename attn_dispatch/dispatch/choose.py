@@ -1,6 +1,7 @@
 """From a `Call` to a backend: eligibility, then overrides, then the ranking."""
 
 import functools
+import logging
 from typing import NamedTuple
 
 from attn_dispatch.contract import registry
@@ -14,6 +15,7 @@ from attn_dispatch.dispatch.decision import Because, Decision
 from attn_dispatch.dispatch.ledger import PLANNED_SHAPES, Ledger, Ranking
 from attn_dispatch.dispatch.rank import BackendFailure, Contest
 from attn_dispatch.dispatch.store import Store
+from attn_dispatch.errors import logger
 from attn_dispatch.settings import config
 
 _REPLANNING = Rejection(
@@ -168,6 +170,14 @@ class Choice:
             machine=self.machine,
             note=self._note,
         )
+
+    def log(self) -> None:
+        """A line, unless a call of this bucket has had the same; the whole table at DEBUG."""
+        news = self._contest.bucket, self.backend, self._because
+        if logger.isEnabledFor(logging.INFO) and news not in self.ledger.logged:
+            self.ledger.logged.add(news)
+            logger.info("%s", self.decision.summary())
+            logger.debug("%s", self.decision)
 
     def refusal(self) -> str:
         """Why nothing was chosen."""

@@ -30,10 +30,29 @@ class Decision:
         fields = asdict(self) | {"machine": self.machine.name}
         return dict(json.loads(json.dumps(fields, default=_plain)))
 
-    def __str__(self) -> str:
+    def passed_over(self) -> dict[str, list[str]]:
+        """The other backends, grouped by the first reason against each."""
+        groups: dict[str, list[str]] = {}
+        ranked = "overridden" if self.because in ("forced", "rule") else "ranked lower"
+        for name in self.eligible:
+            if name != self.chosen:
+                groups.setdefault(ranked, []).append(name)
+        for name, (reason, *_) in self.rejected.items():
+            why = reason.got if reason.code in ("disabled", "failed") else f"needs {reason.need}"
+            groups.setdefault(why, []).append(name)
+        return groups
+
+    def summary(self) -> str:
+        """All in one line."""
+        others = (f"{', '.join(names)}: {why}" for why, names in self.passed_over().items())
+        return f"{self._verdict()} for {self.call} on {self.machine.name}. {'; '.join(others)}"
+
+    def _verdict(self) -> str:
         note = f"; {self.note}" if self.note else ""
-        lines = [f"{self.call} on {self.machine.name}"]
-        lines.append(f"chose {self.chosen or 'nothing'} ({self.because}{note})")
+        return f"chose {self.chosen or 'nothing'} ({self.because}{note})"
+
+    def __str__(self) -> str:
+        lines = [f"{self.call} on {self.machine.name}", self._verdict()]
         width = max(map(len, [*self.eligible, *self.rejected]))
         for name, seconds in self.eligible.items():
             status = "chosen" if name == self.chosen else "eligible"

@@ -25,6 +25,7 @@ class Ledger:
         self.store = store
         self.rankings: dict[tuple[str, tuple[Backend, ...]], Ranking] = {}
         self.passed: set[tuple[Backend, str]] = set()  # checks that are not stored
+        self.logged: set[tuple[str, Backend | None, str]] = set()  # bucket, choice and why
         self._failures: dict[tuple[Backend, str], Rejection] = {}
         self._warned: set[tuple[str, str]] = set()
         self._planned: dict[str, set[Call]] = {}

@@ -1,6 +1,5 @@
 """Plans: all that is worked out for one exact call, kept so that its repeats cost a look-up."""
 
-import logging
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,7 +16,7 @@ from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.dispatch.choose import Choice, Forced
 from attn_dispatch.dispatch.listeners import listeners
 from attn_dispatch.dispatch.rank import can_run_trials
-from attn_dispatch.errors import NoBackendError, logger, reraise_interruption
+from attn_dispatch.errors import NoBackendError, reraise_interruption
 from attn_dispatch.frontend.arguments import Options, checked_options
 from attn_dispatch.frontend.arrange import arrange, restore
 from attn_dispatch.frontend.describe import Wanted, describe, wanted_gradients
@@ -119,8 +118,7 @@ class CallPlan:
             passed_over,
             claim=True,
         )
-        if logger.isEnabledFor(logging.INFO):
-            logger.info("%s", choice.decision)
+        choice.log()
         if choice.backend is None:
             raise NoBackendError(choice.refusal())
         self.backend = choice.backend

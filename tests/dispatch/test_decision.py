@@ -70,3 +70,14 @@ def test_record_has_each_call_and_the_log_each_new_decision(caplog):
     assert [decision.call.is_causal for decision in decisions] == [False, False, True]
     assert [record.levelname for record in caplog.records] == ["INFO", "INFO"]
     assert all(name in caplog.messages[0] for name in registry.backends())
+
+
+def test_a_growing_cache_logs_one_line_at_each_doubling(caplog):
+    query, cache = torch.zeros(1, 2, 1, 8), torch.zeros(1, 2, 128, 8)
+    with caplog.at_level(logging.INFO, "attn_dispatch"):
+        for length in range(20, 120):
+            ad.attention(query, cache[:, :, :length], cache[:, :, :length])
+        ad.attention(query, cache, cache, backend="naive")
+    lines = caplog.text.splitlines()
+    assert ["chose torch_sdpa" in line for line in lines] == [True, True, True, False]
+    assert "cudnn" in lines[0] and "needs an NVIDIA GPU" in lines[0]
