@@ -3,7 +3,7 @@
 import operator
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
 
 from attn_dispatch.contract import registry
-from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.contract.machine import Machine, parse_sm
 from attn_dispatch.contract.registry import normalise
 from attn_dispatch.errors import ConfigError, choices, reraise_interruption
@@ -115,44 +115,68 @@ Size = Annotated[Bounds, _each(_length_comparisons)]
 class _Table(BaseModel):
     model_config = ConfigDict(frozen=True)
 
+    @classmethod
+    def known_keys(cls) -> Sequence[str]:
+        return list(cls.model_fields)
+
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
+    def _checked_keys(cls, given: Any) -> Any:
+        known = cls.known_keys()
         if not isinstance(given, Mapping):
-            raise ValueError(f"expected a table of {', '.join(cls.model_fields)}; got {given!r}")
+            raise ValueError(f"expected a table of {', '.join(known)}; got {given!r}")
         table: dict[str, Any] = {}
         for key, value in given.items():
             name = normalise(str(key))
-            if name not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {choices(name, cls.model_fields)}")
+            if name not in known:
+                raise ValueError(f"unknown key {key!r}. {choices(name, known)}")
             if name in table:
                 raise ValueError(f"the key {name!r} is given twice")
             table[name] = value
         return {name: value for name, value in table.items() if value is not None}
 
 
-class When(_Table):
-    """The conditions of a rule. All that are given must hold."""
+_SIZES = ("heads", "kv_heads", "q_len", "kv_len", "head_dim", "value_dim", "block", "page_size")
 
+
+class When(_Table):
+    """The conditions of a rule. All that are given must hold. Each `Feature` is a flag too."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Flag]
+
+    device: Annotated[tuple[str, ...], _each(_word("cpu", "cuda", "rocm", "mps", "xpu"))] = ()
     sm: Annotated[Bounds, _each(_comparisons(parse_sm))] = ()
     dtype: Annotated[tuple[Any, ...], _each(parse_dtype)] = ()
+    batch: Size = ()
+    heads: Size = ()
+    kv_heads: Size = ()
     q_len: Size = ()
     kv_len: Size = ()
     head_dim: Size = ()
+    value_dim: Size = ()
+    block: Size = ()
+    page_size: Size = ()
     causal: Flag | None = None
     training: Flag | None = None
     kind: Annotated[tuple[str, ...], _each(_word("softmax", "sparse", "linear", "gated"))] = ()
 
+    @classmethod
+    def known_keys(cls) -> Sequence[str]:
+        return list(dict.fromkeys([*cls.model_fields, *map(str, Feature)]))
+
     def holds(self, call: Call, machine: Machine, causal: bool) -> bool:
+        flags = (self.model_extra or {}).items()
         return (
-            _within(self.sm, machine.sm)
-            and _within(self.q_len, call.q_len)
-            and _within(self.kv_len, call.kv_len)
-            and _within(self.head_dim, call.head_dim)
+            (not self.device or machine.platform in self.device)
+            and _within(self.sm, machine.sm)
+            and _within(self.batch, call.sequences or call.batch)
+            and all(_within(getattr(self, size), getattr(call, size) or None) for size in _SIZES)
             and (not self.dtype or call.dtype in self.dtype)
             and (not self.kind or call.kind in self.kind)
             and self.causal in (None, causal)
             and self.training in (None, call.training)
+            and all((feature in call.features) == is_wanted for feature, is_wanted in flags)
         )
 
 

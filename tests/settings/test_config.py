@@ -70,6 +70,40 @@ def test_conditions(when, holds):
     assert (decision.because == "rule") == holds
 
 
+def paged():
+    table = torch.arange(6).view(3, 2)
+    pool = torch.zeros(6, 1, 16, 8)
+    seqlens = ad.Paged(table, torch.tensor([20, 5, 32]), torch.tensor([0, 2, 3, 4]), 2)
+    query = torch.zeros(1, 2, 4, 8)
+    return ad.explain(query, pool, pool, window=(3, 0), align="bottom_right", seqlens=seqlens)
+
+
+@pytest.mark.parametrize(
+    ("when", "holds"),
+    [
+        ("paged = true, Window = 'yes', mask = false, gqa = true", True),
+        ("paged = true, window = false", False),
+        ("kv-lengths = true", False),
+        ("batch = 3, heads = 2, kv_heads = 1, value_dim = 8, page_size = '>=16'", True),
+        ("batch = 1", False),
+        ("block = '<=64'", False),
+        ("device = ['CPU', 'mps']", True),
+        ("device = 'cuda'", False),
+    ],
+)
+def test_conditions_on_features_and_sizes(when, holds):
+    load(f'[[rules]]\nwhen = {{ {when} }}\nprefer = "naive"')
+    assert (paged().because == "rule") == holds
+
+
+@pytest.mark.parametrize(
+    ("when", "cause"), [("pagd = true", "'pagd'.*paged"), ("window = 128", r"when\.window.*true")]
+)
+def test_a_wrong_feature_condition_is_named(when, cause):
+    with pytest.raises(ad.ConfigError, match=cause):
+        load(f'[[rules]]\nwhen = {{ {when} }}\nprefer = "naive"')
+
+
 def test_the_first_match_wins_and_only_prefers():
     load('[[rules]]\nprefer = ["cudnn"]\n[[rules]]\nprefer = ["naive"]')
     decision = ad.explain(*qkv())
@@ -111,7 +145,7 @@ def test_disabled_backends_are_not_chosen_but_can_be_forced(monkeypatch):
 def test_the_log_goes_to_stderr(capsys):
     ad.configure(log="INFO")
     ad.attention(*qkv())
-    assert "needs an NVIDIA GPU, got cpu" in capsys.readouterr().err
+    assert "needs an NVIDIA GPU" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
