@@ -1,32 +1,37 @@
 """`attn-dispatch run`."""
 
-import contextlib
-import runpy
+import inspect
+import os
+import shutil
+import signal
+import subprocess
 import sys
-import traceback
+import sysconfig
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from attn_dispatch.bench.workloads import UsageError
+from attn_dispatch.cli import startup
 from attn_dispatch.cli.output import say, say_json
-from attn_dispatch.dispatch.listeners import whole_process
-from attn_dispatch.integrations.sdpa import patch_sdpa
-from attn_dispatch.reporting.report import Report
+from attn_dispatch.reporting import journal
 
-# Whatever follows SCRIPT is the script's, even if it looks like one of our options.
+# Whatever follows PROGRAM is the program's, even if it looks like one of our options.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
-INTERRUPTED = 130
+_STDERR = 2
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 def run(
-    script: Annotated[
-        Path, typer.Argument(metavar="SCRIPT", exists=True, dir_okay=False, help="A Python file.")
+    program: Annotated[
+        str, typer.Argument(metavar="PROGRAM", help="A Python file, or a command such as torchrun.")
     ],
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own arguments.")
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="The program's own arguments.")
     ] = None,
+    module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module, as for python.")] = False,
     save: Annotated[
         Path | None,
         typer.Option(
@@ -35,54 +40,67 @@ def run(
     ] = None,
     json: Annotated[
         bool,
-        typer.Option("--json", help="Print one JSON document. The script then prints to stderr."),
+        typer.Option("--json", help="Print one JSON document. The program then prints to stderr."),
     ] = False,
 ) -> None:
-    """Run an unchanged script with SDPA sent through the dispatcher, then report on its calls.
+    """Run an unchanged program with SDPA sent through the dispatcher, then report on its calls.
 
-    The exit status is the script's.
+    The Python processes that it starts are included. The exit status is the program's.
 
     \b
     Example:
       attn-dispatch run --save calls.toml train.py --epochs 1
+      attn-dispatch run torchrun --nproc-per-node 8 train.py
     """
+    command = [sys.executable, "-m", program] if module else _command(program)
     if save is not None:
-        save = save.resolve()  # the script may change directory
         if not save.parent.is_dir():
             raise UsageError(f"--save: there is no folder {save.parent}")
-        if save == script.resolve():
-            raise UsageError(f"--save: {save} is the script itself")
-    report = Report()  # of every thread's calls, in memory that does not grow with their count
-    whole_process.append(report)
-    with patch_sdpa(), contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
-        status = _execute(script, arguments or [])
-    whole_process.remove(report)
-    if json:
-        say_json(report.to_dict())
-    else:
-        say(f"\n{report}")
-    if save is not None:
-        try:
+        if save.resolve() in (Path(name).resolve() for name in (program, *(arguments or ()))):
+            raise UsageError(f"--save: {save} is the script itself, or one of its arguments")
+    with tempfile.TemporaryDirectory(prefix="attn-dispatch-", ignore_cleanup_errors=True) as folder:
+        status = _execute([*command, *(arguments or ())], folder, _STDERR if json else None)
+        report = journal.read(Path(folder))
+    try:
+        if save is not None:  # first, as a closed terminal takes no report
             report.save_workloads(save)
-        except OSError as error:
-            raise UsageError(f"--save: {error}") from None
+    except OSError as error:
+        raise UsageError(f"--save: {error}") from None
+    finally:
+        if json:
+            say_json(report.to_dict())
+        else:
+            say(f"\n{report}")
     sys.exit(status)
 
 
-def _execute(script: Path, arguments: list[str]) -> int | str | None:
-    """Run it as `python SCRIPT ARGS` would, and return what that would exit with."""
-    argv, path = sys.argv, sys.path[:]
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
-    try:
-        runpy.run_path(str(script.absolute()), run_name="__main__")
-    except SystemExit as stop:
-        return stop.code
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except Exception:
-        traceback.print_exc()
-        return 1
-    finally:
-        sys.argv, sys.path[:] = argv, path
-    return 0
+def _command(program: str) -> list[str]:
+    if Path(program).is_file():
+        return [sys.executable, "--", program]
+    if Path(program).is_dir():
+        raise UsageError(f"{program} is a directory")
+    found = shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program)
+    if found is None:
+        raise UsageError(f"there is no file or command {program}")
+    return [found]
+
+
+def _execute(command: list[str], folder: str, stdout: int | None) -> int:
+    """Returns the exit status as a shell has it: 128 plus its number, after a signal."""
+    source = f"{inspect.getsource(startup)}\ninstall({folder!r}, {sys.prefix!r})\n"
+    Path(folder, "sitecustomize.py").write_text(source, encoding="utf-8")
+    path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path}
+    child = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
+
+    def pass_on(number: int, _: object) -> None:
+        is_from_keyboard = number == signal.SIGINT and (os.isatty(0) or os.isatty(_STDERR))
+        if not is_from_keyboard:  # which reaches the child by itself
+            child.send_signal(number)
+
+    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    handlers = {number: signal.signal(number, pass_on) for number in numbers}
+    status = child.wait()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    return status if status >= 0 else 128 - status

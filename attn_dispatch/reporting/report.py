@@ -14,7 +14,7 @@ from attn_dispatch.dispatch.buckets import bucket_of, kind_of
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.reporting.advice import hints, seconds_gained
 
-_lock = ForkSafeLock()
+lock = ForkSafeLock()
 REMEMBERED_DECISIONS = 4096
 
 
@@ -27,10 +27,10 @@ class Row:
     spans: list[tuple[int, int]]  # the least and the greatest batch, q_len and kv_len
     count: int = 0
 
-    def widen(self, call: Call) -> None:
+    def widen(self, call: Call, spans: list[tuple[int, int]]) -> None:
         self.costliest = max(self.costliest, call, key=all_pairs)
-        sizes = zip(self.spans, (call.batch, call.q_len, call.kv_len), strict=True)
-        self.spans = [(min(low, size), max(high, size)) for (low, high), size in sizes]
+        pairs = zip(self.spans, spans, strict=True)
+        self.spans = [(min(old[0], new[0]), max(old[1], new[1])) for old, new in pairs]
 
     def __str__(self) -> str:
         spans = (low if low == high else f"{low}..{high}" for low, high in self.spans)
@@ -59,24 +59,34 @@ class Report:
             self.append(decision)
 
     def append(self, decision: Decision) -> None:
-        with _lock.current:
-            seen = self._seen.get(id(decision))
-            row = self._place(decision) if seen is None else seen[1]
-            row.count += 1
+        with lock.current:
+            self._count(decision)
 
-    def _place(self, decision: Decision) -> Row:
-        call = decision.call
-        key = (call.device, bucket_of(call, kind_of(call)), decision.chosen, decision.because)
-        row = self._rows.setdefault(key, Row(decision, call, [(sys.maxsize, 0)] * 3))
-        row.widen(call)
-        if len(self._seen) >= REMEMBERED_DECISIONS:
-            self._seen.clear()
-        self._seen[id(decision)] = decision, row
+    def add(self, other: Row) -> None:
+        """Take in a row of another report."""
+        row = self._row_like(other.first)
+        row.widen(other.costliest, other.spans)
+        row.count += other.count
+
+    def _count(self, decision: Decision) -> Row:
+        if id(decision) not in self._seen:
+            call, row = decision.call, self._row_like(decision)
+            row.widen(call, [(size, size) for size in (call.batch, call.q_len, call.kv_len)])
+            if len(self._seen) >= REMEMBERED_DECISIONS:
+                self._seen.clear()
+            self._seen[id(decision)] = decision, row
+        row = self._seen[id(decision)][1]
+        row.count += 1
         return row
 
+    def _row_like(self, decision: Decision) -> Row:
+        call = decision.call
+        key = (call.device, bucket_of(call, kind_of(call)), decision.chosen, decision.because)
+        return self._rows.setdefault(key, Row(decision, call, [(sys.maxsize, 0)] * 3))
+
     def _sorted_rows(self) -> list[Row]:
-        with _lock.current:
-            return sorted(self._rows.values(), key=lambda row: -row.count)
+        with lock.current:
+            return sorted(self._rows.values(), key=lambda row: (-row.count, str(row)))
 
     def to_dict(self) -> dict[str, Any]:
         """The same, ready for `json.dumps`."""
