@@ -12,7 +12,7 @@ DEV_PINS := $(PINS) $(if $(filter 2.11,$(TORCH)),'transformers==5.17.*')
 .PHONY: demo test lint lint-imports dev newest
 
 demo: $(VENV)/.package
-	$(BIN)/attn-dispatch demo
+	@$(BIN)/attn-dispatch demo
 
 test: dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
@@ -38,8 +38,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.package: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install $(PINS) -e .
-	touch $@
+	@echo "Installing into $(VENV). The first time, torch takes some minutes."
+	@$(BIN)/pip install --quiet --disable-pip-version-check $(PINS) -e .
+	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install $(DEV_PINS) -e '.[dev]'

@@ -38,7 +38,7 @@ def test_a_wheel_holds_every_file_and_runs_the_demo_from_elsewhere(tmp_path):
         assert not wanted - set(wheel.namelist())
         wheel.extractall(site)
     demo = subprocess.run(
-        [sys.executable, "-m", "attn_dispatch.cli", "demo", "--json", "--device", "cpu"],
+        [sys.executable, "-m", "attn_dispatch", "demo", "--json", "--device", "cpu"],
         cwd=site,  # first on the path, ahead of any other install
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         capture_output=True,

@@ -1,25 +1,29 @@
 """`attn-dispatch demo`."""
 
+import sys
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import typer
 
-from attn_dispatch import Decision
+from attn_dispatch import Decision, Feature
 from attn_dispatch.bench.calls import BenchJob, time_call
 from attn_dispatch.bench.contenders import Lineup
 from attn_dispatch.bench.floor import measure_ceilings
 from attn_dispatch.bench.pattern import Pattern
 from attn_dispatch.bench.problem import Problem
-from attn_dispatch.bench.results import ATTENTION, SDPA, Result, Timing
+from attn_dispatch.bench.results import ATTENTION, SDPA, Result
 from attn_dispatch.bench.timing import Track
 from attn_dispatch.bench.workloads import CallSpec, Case
 from attn_dispatch.cli import options
-from attn_dispatch.cli.output import duration, progress, say, say_json
+from attn_dispatch.cli.output import columns, duration, say, say_json, times
 from attn_dispatch.contract.machine import machine_of
 
 SECONDS_A_CALL = 0.1
+WIDTH = 100
+_MACHINE_CODES = ("device", "sm", "unavailable", "version")
 
 
 def _calls(device: torch.device) -> dict[str, CallSpec]:
@@ -50,38 +54,69 @@ def demo(device: options.Device = None, json: options.Json = False) -> None:
     calls = _calls(track.device)
     ceilings = measure_ceilings(track.device, {spec.dtype for spec in calls.values()})
     machine = machine_of(track.device).name
-    if not json:
-        say(f"attention() on {machine}, torch {torch.__version__}\n")
+    print("Checking and timing five calls. A GPU compiles its kernels first.", file=sys.stderr)
     shown = []
-    with progress("running", len(calls)) as advance:
-        for title, spec in calls.items():
-            job = BenchJob(
-                Case(title, "demo", spec), "forward", Lineup((ATTENTION, SDPA)), SECONDS_A_CALL
-            )
-            result = time_call(track, job, ceilings)
-            decision = Problem(Pattern(spec, track.device), training=False).explain()
-            shown.append((result, decision))
-            if not json:
-                say(_text(result, decision))
-            advance(title)
+    for title, spec in calls.items():
+        lineup = Lineup((ATTENTION, SDPA))
+        job = BenchJob(Case(title, "demo", spec), "forward", lineup, SECONDS_A_CALL)
+        result = time_call(track, job, ceilings)
+        shown.append((result, Problem(Pattern(spec, track.device), training=False).explain()))
     if json:
         entries = [{**r.model_dump(), "decision": decision.to_dict()} for r, decision in shown]
         say_json({"device": machine, "calls": entries})
+    else:
+        say(f"attention() on {machine}, torch {torch.__version__}\n")
+        say("\n".join(_screen(shown)))
     if any(result.at_fault for result, _ in shown):
         raise typer.Exit(1)
 
 
-def _text(result: Result, decision: Decision) -> str:
-    labels = {ATTENTION: "attention()", SDPA: "SDPA"}
-    lines = [str(decision), *(f"{labels[t.contender]:<12} {_outcome(t)}" for t in result.timings)]
-    ours, theirs = (result.seconds(name, "wall") for name in labels)
-    if ours and theirs:
-        lines.append(f"attention() is {theirs / ours:.2f} times as fast.")
-    body = "\n".join([*lines, *filter(None, [result.note])])
-    return f"{result.case}\n{textwrap.indent(body, '  ')}\n"
+def _screen(shown: list[tuple[Result, Decision]]) -> Iterator[str]:
+    head = ("", "chose", "time", "SDPA", "speed-up", "error")
+    head_line, *lines = columns([head, *(_row(*pair) for pair in shown)], "<<>>>>").splitlines()
+    absent = _absent(shown[0][1])
+    yield head_line
+    for line, (result, decision) in zip(lines, shown, strict=True):
+        yield line
+        # What a backend can do matters only if this machine has it, and it is for such calls.
+        left_out = {*_for_other_kinds(decision), *(n for names in absent.values() for n in names)}
+        faults = (f"{t.contender} {t.status}: {t.note}" for t in result.timings if t.status != "ok")
+        notes = [_grouped(decision.passed_over(), left_out), result.note]
+        for note in filter(None, [*notes, *(faults if result.at_fault else ())]):
+            yield textwrap.fill(note, WIDTH, initial_indent="    ", subsequent_indent="    ")
+    yield ""
+    if absent:
+        yield textwrap.fill(f"Not on this machine: {_grouped(absent, set())}.", WIDTH)
+    yield "The other backends serve other kinds of attention: `attn-dispatch explain` has them all."
+    yield "Errors are relative, against float64."
 
 
-def _outcome(timing: Timing) -> str:
-    if timing.status != "ok":
-        return f"{timing.status}: {timing.note}"
-    return f"{duration(timing.wall)}, relative error {timing.error:.1e} against float64"
+def _absent(decision: Decision) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name, reasons in decision.rejected.items():
+        if lacking := [reason for reason in reasons if reason.code in _MACHINE_CODES]:
+            groups.setdefault(f"needs {lacking[0].need}", []).append(name)
+    return groups
+
+
+def _for_other_kinds(decision: Decision) -> list[str]:
+    marks = {f"a {decision.call.kind} call", Feature.LINEAR}
+    return [name for name, why in decision.rejected.items() if marks & {x.got for x in why}]
+
+
+def _row(result: Result, decision: Decision) -> tuple[str, ...]:
+    ours, theirs = (result.seconds(name, "wall") for name in (ATTENTION, SDPA))
+    error = next((t.error for t in result.timings if t.contender == ATTENTION), None)
+    return (
+        result.case,
+        decision.chosen or "nothing",
+        duration(ours),
+        duration(theirs) or "cannot",
+        times(theirs / ours if ours and theirs else None),
+        "" if error is None else f"{error:.0e}",
+    )
+
+
+def _grouped(groups: dict[str, list[str]], left_out: set[str]) -> str:
+    kept = {why: [n for n in names if n not in left_out] for why, names in groups.items()}
+    return "; ".join(f"{', '.join(names)} ({why})" for why, names in kept.items() if names)

@@ -1,5 +1,7 @@
 import json
+import re
 import shlex
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -45,13 +47,20 @@ def test_help_has_an_example_and_json(run, name):
     assert "--json" in shown
 
 
-def test_demo_shows_choice_rejections_error_and_time(run):
+def test_demo_shows_choice_rejections_error_and_time_on_one_screen(run):
     done = run("demo --device cpu")
-    assert done.status == 0
-    assert done.out.count("chose ") == 5
-    assert done.out.count("times as fast") == 4  # SDPA has no linear attention
-    assert done.out.count("against float64") == 9
-    assert "rejected  device: needs" in done.out
+    lines = (done.err + done.out).splitlines()
+    assert done.status == 0 and len(lines) <= 30 and max(map(len, lines)) <= 100
+    rows = [line for line in lines if re.search(r" ms .*\de-0\d$", line)]
+    assert len(rows) == 5 and "torch_sdpa" in rows[0]
+    assert sum(bool(re.search(r"\dx ", row)) for row in rows) == 4  # SDPA has no linear attention
+    assert all(name in done.out for name in registry.backends() if name != "chunked_gated")
+    assert "(needs an NVIDIA GPU)" in " ".join(done.out.split())
+
+
+def test_version(run):
+    done = run("--version")
+    assert done.status == 0 and done.out.startswith(f"attn-dispatch {version('attn-dispatch')} (")
 
 
 def test_explain_for_a_gpu_that_is_not_here(run):
