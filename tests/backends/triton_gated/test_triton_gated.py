@@ -146,6 +146,26 @@ def test_the_portable_scans_on_the_gpu(layer, monkeypatch):
     assert_gated_matches(on("triton_gated"), *tensors, **options)
 
 
+WIDTHS = {
+    "gdn": (GDN, [(16, 16), (16, 64), (32, 32), (32, 128), (64, 64), (64, 128), (128, 32),
+                  (128, 64)]),
+    "mamba2": (MAMBA, [(16, 64), (32, 32), (64, 128), (128, 128), (256, 64)]),
+    "kda": (KDA, [(16, 128), (32, 32), (128, 64)]),
+}  # fmt: skip
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "key_dim", "value_dim"),
+    [(name, *dims) for name, (_, widths) in WIDTHS.items() for dims in widths],
+)
+def test_narrow_and_uneven_tiles(name, key_dim, value_dim):
+    """Tiles shrink with the head dims, and the compiler treats each shape differently."""
+    layer = dataclasses.replace(WIDTHS[name][0], key_dim=key_dim, value_dim=value_dim)
+    tensors, options = layer.arguments("cuda", (150,))
+    assert_gated_matches(on("triton_gated"), *tensors, **options)
+
+
 LARGE = {
     "two programs in relay": (GDN, (32_768,)),
     "two warp groups": (dataclasses.replace(GDN, heads=8, packed=True), (700, 0, 1, 90, 2000)),
