@@ -16,9 +16,11 @@ from transformers.utils.output_capturing import _active_collector
 from attn_dispatch.api import attention
 from attn_dispatch.contract.registry import REFERENCE
 from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
+from attn_dispatch.integrations.transformers_batching import hook_batching
 from attn_dispatch.integrations.transformers_calls import NAME, watch_calls
 from attn_dispatch.integrations.transformers_gated import KEYWORD
 from attn_dispatch.integrations.transformers_masks import build_mask
+from attn_dispatch.integrations.transformers_paged import attend_in_step, take_step
 from attn_dispatch.merge import merge
 from attn_dispatch.options.seqlens import Packed
 
@@ -60,6 +62,7 @@ def register(*, ignore: Iterable[str] = ()) -> None:
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, build_mask)
     watch_calls()
+    hook_batching()
 
 
 def attend(
@@ -91,6 +94,7 @@ def attend(
     `s_aux` is a sink for each head, and `sinks` one for each query: (batch, heads, length, 1).
     `indices` lists the keys that each query may see: (batch, [heads,] length, count).
     """
+    step = take_step(others)
     for name in others:
         if name not in _harmless and others[name] is not None:
             raise TypeError(
@@ -98,6 +102,10 @@ def attend(
                 f"attn_dispatch does not know. Use attn_implementation='eager'; or, if it does "
                 f"not change the attention's result, call register(ignore=[{name!r}])"
             )
+    if step is not None:
+        dense = {"sinks": sinks, "indices": indices, "position_bias": position_bias}
+        scoring = {"dropout_p": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
+        return attend_in_step(step, module, (query, key, value), dense, scoring), None
     batch, _, q_len, _ = query.shape
     kv_len, bias = key.shape[2], position_bias
 

@@ -1,0 +1,187 @@
+"""transformers' continuous batching, against `generate` with eager attention."""
+
+import dataclasses
+
+import pytest
+import torch
+from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching.model_runner import ModelRunner
+
+import attn_dispatch as ad
+from attn_dispatch.integrations import transformers_batching, transformers_paged
+from tests.integrations.models import OURS, SMALL, TOP_K, small
+
+NEW_TOKENS = 7
+IS_5_17 = "page_size" not in {x.name for x in dataclasses.fields(ContinuousBatchingConfig)}
+
+
+def prompts_of(*lengths):
+    return [torch.randint(2, SMALL["vocab_size"], (n,)).tolist() for n in lengths]
+
+
+def expected(model, prompts):
+    longest, ours = max(map(len, prompts)), model.config._attn_implementation
+    tokens = torch.tensor([[0] * (longest - len(x)) + x for x in prompts], device=model.device)
+    model.set_attn_implementation("eager")
+    output = model.generate(tokens, attention_mask=(tokens > 0).long(), max_new_tokens=NEW_TOKENS)
+    model.set_attn_implementation(ours)
+    return output[:, longest:].tolist()
+
+
+def batched(model, prompts, page=4, **settings):
+    sizes = {
+        "num_blocks": 64,
+        "max_batch_tokens": 16,
+        "block_size" if IS_5_17 else "page_size": page,
+    }
+    results = model.generate_batch(
+        prompts,
+        GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
+        ContinuousBatchingConfig(**sizes | settings),
+    )
+    assert [result.error for result in results.values()] == [None] * len(prompts)
+    return [result.generated_tokens for result in results.values()]
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    """transformers collects garbage for longer than these models run."""
+    monkeypatch.setattr("gc.collect", lambda: 0)
+    monkeypatch.setenv("ATTN_DISPATCH_TUNE", "off")
+    monkeypatch.setenv("ATTN_DISPATCH_STRICT", "1")
+    ad.configure()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Generation has a thread of its own, which `ad.record()` does not see."""
+    seen = []
+
+    def attention(*tensors, **options):
+        output = ad.attention(*tensors, **options)
+        seen.append((tensors, options))
+        return output
+
+    monkeypatch.setattr(transformers_paged, "attention", attention)
+    return seen
+
+
+class Replay:
+    """Like a CUDA graph, it keeps the numbers and the addresses that it was captured with."""
+
+    def __init__(self, forward, arguments, replays):
+        self.forward, self.arguments, self.replays = forward, arguments, replays
+
+    def replay(self):
+        self.replays.append(self)
+        self.forward(*self.arguments)
+
+    def reset(self):
+        pass
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Pads the batches, and captures and replays them on the CPU."""
+    seen, start = [], ModelRunner.__init__
+
+    def init(self, *arguments, **keywords):
+        start(self, *arguments, **keywords)
+        self.pad_inputs = self.use_cuda_graph_varlen = self.use_cuda_graph_decode = True
+
+    def capture(self, forward, stream, *arguments):
+        forward(*arguments)
+        self.inputs_and_outputs.set_graph(Replay(forward, arguments, seen))
+
+    monkeypatch.setattr(ModelRunner, "__init__", init)
+    monkeypatch.setattr(ModelRunner, "_capture_graph", capture)
+    monkeypatch.setattr("attn_dispatch.integrations.transformers_pages._LEAST_PADDED_KEYS", 16)
+    monkeypatch.setattr("attn_dispatch.integrations.transformers_pages._LEAST_PADDED_COPIES", 4)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("llama", {}), ("mistral", {"sliding_window": 8}), ("gpt_oss", {"sliding_window": 5})],
+)
+def test_chunked_prompts_give_the_tokens_of_generate(name, settings, calls):
+    model, prompts = small(name, **settings), prompts_of(37, 1, 5, 18, 3)
+    assert batched(model, prompts) == expected(model, prompts)
+    paged = [options["seqlens"] for _, options in calls if isinstance(options["seqlens"], ad.Paged)]
+    assert {seqlens.cu_q is None for seqlens in paged} == {True, False}
+    assert (len(paged) == len(calls)) == (name == "llama")
+    assert model.config._attn_implementation == OURS
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_padded_batches_replay(name, replays):
+    model, prompts = small(name), prompts_of(37, 1, 5, 18, 3, 9, 26)
+    tokens = batched(model, prompts, q_padding_interval_size=8, max_requests_per_batch=5)
+    assert tokens == expected(model, prompts)
+    assert len(replays) > len(set(replays)) > 2
+
+
+def test_a_shared_prefix_is_read_from_the_same_pages(calls):
+    model, (prefix, *tails) = small("llama"), prompts_of(16, 3, 5, 0)
+    prompts = [prefix + tail for tail in tails]
+    assert batched(model, prompts) == expected(model, prompts)
+    tables = [options["seqlens"].block_table for _, options in calls]
+    assert max(tensors[0].shape[0] for tensors, _ in calls) == len(prompts)
+    assert any(len(table) == 3 and (table[:, :3] == table[0, :3]).all() for table in tables)
+
+
+def test_an_h100_would_read_every_page_in_place(calls, monkeypatch):
+    model = small("gemma2")
+    batched(model, prompts_of(20, 3))
+    for tensors, options in calls:
+        chosen = ad.explain(*tensors, **options, gpu="sm90").eligible
+        is_paged = isinstance(options["seqlens"], ad.Paged)
+        assert ("triton_decode" if is_paged else "triton_fused") in chosen
+
+
+@pytest.mark.parametrize(
+    ("variable", "forced"), [(None, "naive"), ("DISABLE", None), ("BACKEND", None)]
+)
+def test_the_kernel_is_named_unless_settings_say_otherwise(variable, forced, calls, monkeypatch):
+    monkeypatch.setattr(transformers_paged, "_IN_PLACE", "naive")
+    if variable:
+        monkeypatch.setenv(f"ATTN_DISPATCH_{variable}", "naive")
+        ad.configure()
+    batched(small("llama"), prompts_of(3))
+    assert {options.get("backend") for _, options in calls} == {forced}
+
+
+@pytest.mark.skipif(IS_5_17, reason="its cache holds no latents")
+def test_latent_attention_runs_on_gathered_keys(calls):
+    model = small("deepseek_v3", **TOP_K, first_k_dense_replace=2)
+    prompts = prompts_of(21, 2, 6)
+    assert batched(model, prompts) == expected(model, prompts)
+    assert not calls
+
+
+def test_other_attention_is_left_alone(calls):
+    model, prompts = small("llama", attn_implementation="sdpa"), prompts_of(21, 2)
+    assert batched(model, prompts) == expected(model, prompts)
+    assert not calls
+
+
+def test_a_bias_is_refused_by_name():
+    model, x = small("llama"), torch.zeros(1, 4, 2, 16)
+    keywords = {transformers_paged.STEP: transformers_batching._Probe(), "position_bias": x}
+    with pytest.raises(ValueError, match="'position_bias', which continuous batching cannot"):
+        model(torch.tensor([[3, 4]]), **keywords)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_in_cuda_graphs(name, calls, monkeypatch):
+    replayed, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "replay", lambda x: (replayed.append(1), replay(x))[1]
+    )
+    model, prompts = small(name, "cuda"), prompts_of(150, 1, 5, 70, 3, 9, 26)
+    tokens = batched(model, prompts, page=16, num_blocks=128, max_batch_tokens=64)
+    assert tokens == expected(model, prompts)
+    paged = [options for _, options in calls if isinstance(options["seqlens"], ad.Paged)]
+    assert {options.get("backend") for options in paged} == {"triton_decode"}
+    assert replayed
