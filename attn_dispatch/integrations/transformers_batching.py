@@ -70,12 +70,12 @@ def _keep_our_attention(
 
 
 def _build_processor(original: Callable[..., Any], self: Any, *args: Any, **named: Any) -> Any:
-    if not _is_ours(self.model.config):
+    if not _is_ours(self.model.config) or self.batch_processor is not None:  # which is kept
         return original(self, *args, **named)
     is_pageable = _is_pageable(self.model)
     processor = original(self, *args, **named)
     io = processor.inputs_and_outputs
-    if is_pageable and not isinstance(io, _WithTables):
+    if is_pageable:
         io.__class__ = _AsyncIOs if processor.use_async_batching else _IOs
         io.use_tables(processor)
     return processor
@@ -93,6 +93,12 @@ def _warm_up(
 def _no_mask(device: torch.device) -> Tensor:
     """A model builds no mask if it is given one with four dimensions."""
     return torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
+
+
+def _on(stream: Any) -> Any:
+    if stream is None:
+        return contextlib.nullcontext()
+    return torch.get_device_module(stream.device).stream(stream)
 
 
 class _Probe:
@@ -217,9 +223,8 @@ class _WithTables:
         host = torch.empty(size, dtype=torch.int32, pin_memory=self._device.type == "cuda")
         for begin, x in zip(begins, arrays, strict=True):
             np.copyto(host.numpy()[begin : begin + x.size], x.ravel())
-        stream, room = self.compute_stream, 1 << size.bit_length()
-        on_stream = stream is not None and torch.get_device_module(self._device).stream(stream)
-        with on_stream or contextlib.nullcontext():
+        room = 1 << size.bit_length()
+        with _on(self.compute_stream):
             if (buffer := self._buffers.get(room)) is None:
                 with torch.inference_mode(False):  # it may be written outside that mode later
                     buffer = torch.empty(room, dtype=torch.int32, device=self._device)

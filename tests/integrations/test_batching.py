@@ -1,10 +1,14 @@
 """transformers' continuous batching, against `generate` with eager attention."""
 
 import dataclasses
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching import input_outputs, model_runner
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 import attn_dispatch as ad
@@ -121,6 +125,28 @@ def test_padded_batches_replay(name, replays):
     assert len(replays) > len(set(replays)) > 2
 
 
+def test_asynchronous_batches_replay(replays, monkeypatch):
+    """The default on a GPU: two sets of inputs take turns, each with its own graphs."""
+    with_streams, start = mock.MagicMock(), ContinuousBatchProcessor.__init__
+    fakes = {"cuda": with_streams, "Event": with_streams, "get_device_module": with_streams}
+    for module in (input_outputs, model_runner):
+        monkeypatch.setattr(module, "torch", SimpleNamespace(**vars(torch) | fakes))
+        for name in ("create_device_stream", "stream_context", "synchronize_device"):
+            monkeypatch.setattr(module, name, with_streams, raising=False)
+    asynchronous = input_outputs.ContinuousBatchingAsyncIOs
+    monkeypatch.setattr(asynchronous, "_supported_device_types", ["cpu"], raising=False)
+    monkeypatch.setattr(transformers_batching, "_on", with_streams)
+
+    def init(self, **named):
+        named["continuous_batching_config"].use_async_batching = True
+        start(self, **named)
+
+    monkeypatch.setattr(ContinuousBatchProcessor, "__init__", init)
+    model, prompts = small("gemma2"), prompts_of(37, 1, 5, 18, 3, 9)
+    assert batched(model, prompts) == expected(model, prompts)
+    assert len({replay.arguments[-1].data_ptr() for replay in replays}) == 2
+
+
 def test_a_shared_prefix_is_read_from_the_same_pages(calls):
     model, (prefix, *tails) = small("llama"), prompts_of(16, 3, 5, 0)
     prompts = [prefix + tail for tail in tails]
@@ -130,7 +156,7 @@ def test_a_shared_prefix_is_read_from_the_same_pages(calls):
     assert any(len(table) == 3 and (table[:, :3] == table[0, :3]).all() for table in tables)
 
 
-def test_an_h100_would_read_every_page_in_place(calls, monkeypatch):
+def test_an_h100_would_read_every_page_in_place(calls):
     model = small("gemma2")
     batched(model, prompts_of(20, 3))
     for tensors, options in calls:
@@ -174,14 +200,18 @@ def test_a_bias_is_refused_by_name():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_in_cuda_graphs(name, calls, monkeypatch):
-    replayed, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(
-        torch.cuda.CUDAGraph, "replay", lambda x: (replayed.append(1), replay(x))[1]
-    )
+def test_in_cuda_graphs(name, monkeypatch):
+    seen, replay = set(), torch.cuda.CUDAGraph.replay
+
+    def attention(*tensors, **options):
+        output = ad.attention(*tensors, **options)
+        if isinstance(options["seqlens"], ad.Paged):
+            seen.add(options.get("backend"))
+        return output
+
+    monkeypatch.setattr(transformers_paged, "attention", attention)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: seen.add("replay") or replay(x))
     model, prompts = small(name, "cuda"), prompts_of(150, 1, 5, 70, 3, 9, 26)
     tokens = batched(model, prompts, page=16, num_blocks=128, max_batch_tokens=64)
     assert tokens == expected(model, prompts)
-    paged = [options for _, options in calls if isinstance(options["seqlens"], ad.Paged)]
-    assert {options.get("backend") for options in paged} == {"triton_decode"}
-    assert replayed
+    assert seen == {"triton_decode", "replay"}
