@@ -4,16 +4,16 @@ It takes that command's arguments. The command itself accepts only a fixed list 
 """
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
-from transformers.cli.serving.model_manager import ModelManager
+from transformers.cli.serving import model_manager
 from transformers.cli.transformers import app
 
 from attn_dispatch.integrations.transformers import register
 from attn_dispatch.integrations.transformers_calls import NAME
 
-_validate = ModelManager._validate_args
+Loader: Any = getattr(model_manager, "ModelLoader", model_manager.ModelManager)  # as in 5.17
+_validate = Loader._validate_args
 
 
 def _validate_with_ours(self: Any) -> None:
@@ -23,11 +23,9 @@ def _validate_with_ours(self: Any) -> None:
     self.attn_implementation = chosen
 
 
-def main(arguments: Sequence[str]) -> None:
-    register()
-    ModelManager._validate_args = _validate_with_ours  # type: ignore[method-assign]
-    app(["serve", "--attn-implementation", NAME, *arguments])  # a later option overrides ours
-
+# On import, because the process that the server spawns for a model imports this module again.
+register()
+Loader._validate_args = _validate_with_ours
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    app(["serve", "--attn-implementation", NAME, *sys.argv[1:]])  # a later option overrides ours
