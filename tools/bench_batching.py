@@ -15,7 +15,7 @@ import random
 import time
 import tomllib
 from collections.abc import Iterator, Sequence
-from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -69,7 +69,7 @@ def contenders(has_gpu: bool) -> Iterator[Contender]:
 
 
 def build_model(is_tiny: bool, dtype: torch.dtype) -> Any:
-    workloads = resources.files("attn_dispatch.configs").joinpath("workloads.toml").read_text()
+    workloads = (Path(__file__).parents[1] / "configs" / "workloads.toml").read_text("utf-8")
     sizes = tomllib.loads(workloads)["model"]["llama-1b"]["config"] | (TINY if is_tiny else {})
     torch.manual_seed(0)
     with torch.device("cpu" if is_tiny else "cuda"):
@@ -95,7 +95,8 @@ def generate(model: Any, requests: Sequence[Request], config: Any) -> list[list[
     add = ContinuousBatchingManager.add_request
 
     def add_with_limit(manager: Any, input_ids: list[int], **named: Any) -> Any:
-        return add(manager, input_ids, **named | {"max_new_tokens": limits[tuple(input_ids)]})
+        named["max_new_tokens"] = limits[tuple(input_ids)]
+        return add(manager, input_ids, **named)
 
     greedy = transformers.GenerationConfig(
         max_new_tokens=max(limits.values()), do_sample=False, eos_token_id=-1
@@ -154,7 +155,8 @@ def shortfalls(model: Any, requests: Sequence[Request], tokens: list[list[int]])
 def row_of(model: Any, requests: Sequence[Request], result: Result, ours: Result | None) -> str:
     gaps = shortfalls(model, requests[:16], result.tokens)
     row = (
-        f"{result.rate:9.0f} tokens/s in {result.seconds:.2f} s, after {result.warm_up_seconds:.1f} s"
+        f"{result.rate:7.0f} tokens/s in {result.seconds:.2f} s"
+        f" (warm-up {result.warm_up_seconds:.1f} s)"
         f"; {(gaps == 0).float().mean():.1%} of {len(gaps)} tokens are eager's choice"
         f", the worst {gaps.max():.3f} below it"
     )

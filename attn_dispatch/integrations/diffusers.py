@@ -37,7 +37,7 @@ def attend(
     return_lse: bool = False,
     _parallel_config: Any = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """diffusers' interface: tensors are (batch, length, heads, dim), and so is the LSE, less dim."""
+    """Tensors are (batch, length, heads, dim), and the LSE (batch, length, heads)."""
     if attn_mask is not None and attn_mask.ndim == 2 and len(attn_mask) == len(query):
         attn_mask = attn_mask[:, None, None]  # as diffusers does, take it for a mask of keys
     options = {

@@ -109,7 +109,9 @@ class _Probe:
         self.attended: list[int | None] = []
         self.is_unchanged = True
 
-    def update(self, key: Tensor, value: Tensor, layer_idx: int, **_: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key: Tensor, value: Tensor, layer_idx: int, kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         self.cached[layer_idx] = key, value
         return key, value
 

@@ -43,7 +43,7 @@ class Cache:
         self.group_of = {layer: n for n, group in enumerate(groups) for layer in group.pools}
         self._backends: dict[Hashable, str | None] = {}
 
-    def read(self, kind: Hashable, *tensors: Tensor, **options: Any) -> Any:
+    def read(self, kind: Hashable, *tensors: Any, **options: Any) -> Any:
         """A paged call, with no race. Timing a backend that gathers pages would take memory that
         the cache has been given. Overrides still apply."""
         if kind not in self._backends:

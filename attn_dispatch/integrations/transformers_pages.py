@@ -94,7 +94,8 @@ def block_table(
     if window is None:
         return _blocks(group, requests, sequences, width) * (group.block_stride // page), lengths
     ring = window // page
-    places = (firsts[:, None] + np.arange(min(width, ring + 1), dtype=np.int32)) % ring * page
+    pages = firsts[:, None] + np.arange(min(width, ring + 1))
+    places = (pages % ring * page).astype(np.int32)
     blocks = _blocks(group, requests, sequences, -(-window // group.block_size))
     return _slots(group, blocks, places) // page, lengths
 

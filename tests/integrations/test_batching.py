@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
-from transformers.generation.continuous_batching import input_outputs, model_runner
+from transformers.generation.continuous_batching import initialization, input_outputs, model_runner
 from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
@@ -50,7 +50,7 @@ def batched(model, prompts, page=4, **settings):
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     """transformers collects garbage for longer than these models run."""
-    monkeypatch.setattr("gc.collect", lambda: 0)
+    monkeypatch.setattr("gc.collect", lambda *_: 0)
     monkeypatch.setenv("ATTN_DISPATCH_TUNE", "off")
     monkeypatch.setenv("ATTN_DISPATCH_STRICT", "1")
     ad.configure()
@@ -178,11 +178,20 @@ def test_the_kernel_is_named_unless_settings_say_otherwise(variable, forced, cal
 
 
 @pytest.mark.skipif(IS_5_17, reason="its cache holds no latents")
-def test_latent_attention_runs_on_gathered_keys(calls):
+def test_latent_attention_runs_on_gathered_keys(calls, replays):
     model = small("deepseek_v3", **TOP_K, first_k_dense_replace=2)
     prompts = prompts_of(21, 2, 6)
-    assert batched(model, prompts) == expected(model, prompts)
-    assert not calls
+    assert batched(model, prompts, kv_padding_interval_size=32) == expected(model, prompts)
+    assert replays and not calls
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_graphs_are_the_default_except_on_the_cpu(device, monkeypatch):
+    model = small("llama", device)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(initialization, "get_accelerator_graph_name", lambda: "cuda", raising=False)
+    config = model.init_continuous_batching().continuous_batching_config
+    assert {*config.use_cuda_graph, config.use_async_batching} == {device != "cpu"}
 
 
 def test_other_attention_is_left_alone(calls):
@@ -196,6 +205,16 @@ def test_a_bias_is_refused_by_name():
     keywords = {transformers_paged.STEP: transformers_batching._Probe(), "position_bias": x}
     with pytest.raises(ValueError, match="'position_bias', which continuous batching cannot"):
         model(torch.tensor([[3, 4]]), **keywords)
+
+
+def test_the_server_takes_our_attention_and_no_unknown_one():
+    from attn_dispatch.integrations.transformers_serve import Loader
+
+    loader = SimpleNamespace(quantization=None, attn_implementation=OURS)
+    Loader._validate_args(loader)
+    assert loader.attn_implementation == OURS
+    with pytest.raises(ValueError, match="Unsupported attention implementation: 'other'"):
+        Loader._validate_args(SimpleNamespace(quantization=None, attn_implementation="other"))
 
 
 @pytest.mark.gpu

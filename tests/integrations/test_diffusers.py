@@ -12,9 +12,9 @@ from tests.parallel.world import World
 
 diffusers = pytest.importorskip("diffusers")
 
-from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.attention_dispatch import dispatch_attention_fn  # noqa: E402
 
-from attn_dispatch.integrations.diffusers import register
+from attn_dispatch.integrations.diffusers import register  # noqa: E402
 
 pytestmark = pytest.mark.any_torch
 register()

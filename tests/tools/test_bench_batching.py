@@ -6,7 +6,7 @@ from tools import bench_batching
 
 
 def test_it_compares_tokens_and_skips_what_fails(capsys, monkeypatch):
-    monkeypatch.setattr("gc.collect", lambda: 0)
+    monkeypatch.setattr("gc.collect", lambda *_: 0)
     broken = bench_batching.Contender("broken", "no_such_attention")
     contenders = [broken, *bench_batching.contenders(has_gpu=False)]
     monkeypatch.setattr(bench_batching, "contenders", lambda has_gpu: contenders)
