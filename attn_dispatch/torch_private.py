@@ -71,6 +71,8 @@ unobserved = _private("utils._python_dispatch._disable_current_modes")
 # Given a Python function and an operator's name, makes TorchScript compile the one to the other.
 script_as = _private("jit._builtins._register_builtin")
 tree_leaves = _private("utils._pytree.tree_leaves")
+_modes = _private("utils._python_dispatch._get_current_dispatch_mode_stack", list)
+below_autograd = _private("_C._AutoDispatchBelowAutograd")
 sdpa_choice = _private("_fused_sdp_choice", lambda *_, **__: -1)  # SDPBackend.ERROR
 _fp32_precision = _private(
     "_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision
@@ -86,6 +88,26 @@ def exporting() -> bool:
     # In torch 2.11, torch.compiler.is_exporting() is true under torch.compile too.
     flag = getattr(torch.compiler, "_is_exporting_flag", None)
     return torch.compiler.is_exporting() if flag is None else bool(flag)
+
+
+def exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def surely(condition: Any) -> bool:
+    """A condition on sizes. False if it depends on data that a trace does not have."""
+    if not (torch.compiler.is_dynamo_compiling() or isinstance(condition, torch.SymBool)):
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    return guard_or_false(condition)
+
+
+def always(condition: Any) -> bool:
+    """Whether a condition holds at every size that a trace allows. Asking narrows no size."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
 
 
 def transformed() -> bool:
@@ -143,7 +165,7 @@ def saved_tensor_hooks() -> Any:
 
 
 def inside_checkpoint() -> bool:
-    """Whether this is the first pass of a non-reentrant checkpoint."""
+    """Whether this is a pass of a non-reentrant checkpoint."""
     hooks = saved_tensor_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
@@ -244,3 +266,92 @@ def forbid_fresh_draws(operator: Any) -> None:
     marks["recompute"] = (
         CheckpointPolicy.PREFER_RECOMPUTE if saves_nothing else CheckpointPolicy.MUST_SAVE
     )
+
+
+def when_functionalized(operator: Any, rule: Callable[..., Any], library: Any) -> None:
+    """Trace `rule(*arguments)` in the operator's place, once a checkpoint's policy has seen it.
+
+    Both the compiler and the ONNX exporter functionalize a graph before they lower it. A rule that
+    returns None keeps the operator.
+    """
+
+    def traced(mode: Any, func: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        with mode:
+            results = rule(*arguments, **keywords)
+        return results or mode.__torch_dispatch__(func, types, arguments, keywords)
+
+    kind = _private("_subclasses.functional_tensor.FunctionalTensorMode")
+    if isinstance(kind, type):
+        torch.library.register_torch_dispatch(operator, kind, traced, lib=library)
+
+
+def _captured(function: Any, name: str) -> Any:
+    """A variable of a closure, or None."""
+    names = getattr(getattr(function, "__code__", None), "co_freevars", ())
+    return function.__closure__[names.index(name)].cell_contents if name in names else None
+
+
+def flop_tables() -> list[dict[Any, Any]]:
+    """The formulas of each `FlopCounterMode` in force, by operator."""
+    module, name = "torch.utils.flop_counter", "_FlopCounterMode"
+    return [mode.counter.flop_registry for mode in _modes() if is_instance(mode, module, name)]
+
+
+def _selects(mode: object) -> bool:
+    names = ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
+    return any(is_instance(mode, "torch.utils.checkpoint", name) for name in names)
+
+
+def wants_one_operator() -> bool:
+    """Whether a FLOP counter or a checkpoint's policy is looking at this call.
+
+    A checkpoint's two passes must save the same tensors, though a counter may see only one of
+    them. So the second pass gets the answer that the first got.
+    """
+    hooks = saved_tensor_hooks()
+    pack = hooks[0] if hooks is not None and inside_checkpoint() else None
+    frame = _captured(pack, "frame")  # which only a first pass has
+    is_second_pass = pack is not None and frame is None
+    bound = any(_selects(mode) or type(mode) is _reminder() for mode in _modes())
+    if not bound and (is_second_pass or not flop_tables()):
+        return False
+    if frame is not None:
+        again = frame.recompute_fn
+        if not (_captured(again, "unmarked") or _selects(_captured(again, "recompute_context"))):
+            frame.recompute_fn = _reminded(again)
+    return True
+
+
+def _reminded(unmarked: Callable[..., Any]) -> Callable[..., Any]:
+    def recompute(*arguments: Any) -> Any:
+        with _reminder()():
+            return unmarked(*arguments)
+
+    return recompute
+
+
+@functools.cache
+def _reminder() -> Any:
+    """A dispatch mode that does nothing, but keep calls off the warm path."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Reminder(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return func(*args, **kwargs or {})
+
+    return Reminder
+
+
+def context_parallel_layout() -> tuple[Any, bool]:
+    """The mesh of PyTorch's `context_parallel`, and whether ranks hold a head and a tail each."""
+    wrapper = torch.nn.functional.scaled_dot_product_attention
+    mesh = _captured(wrapper, "device_mesh")
+    options = getattr(sys.modules[wrapper.__module__], "_cp_options", None)
+    if mesh is None or options is None:
+        raise RuntimeError(
+            f"attention() cannot tell how context_parallel shards in torch {torch.__version__}, "
+            "and would see only this rank's shard: use ad.parallel.shard and ad.parallel.attention"
+        )
+    return mesh, bool(options.enable_load_balance)

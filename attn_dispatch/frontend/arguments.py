@@ -17,6 +17,7 @@ from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.call import Window, operand
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import Gated, Linear, LinearState
+from attn_dispatch.torch_private import surely
 
 Mask = Tensor | BlockSparse
 Masks = Mask | tuple[Mask | None, ...] | None
@@ -124,9 +125,14 @@ def _intersection(first: BlockSparse, second: BlockSparse) -> BlockSparse:
     return first.derived(("and", second), lambda: first & second)
 
 
+def clash(first: int, second: int) -> bool:
+    """Whether two sizes do not broadcast. Those that depend on data are checked at run time."""
+    return surely(first != second) and surely(first != 1) and surely(second != 1)
+
+
 def _combinable(first: Tensor, second: Tensor) -> Tensor:
     pairs = zip(first.shape[::-1], second.shape[::-1], strict=False)
-    if any(a != b and a != 1 and b != 1 for a, b in pairs) or first.device != second.device:
+    if any(clash(a, b) for a, b in pairs) or first.device != second.device:
         raise ValueError(
             f"the parts of attn_mask do not combine: {tuple(first.shape)} on {first.device} "
             f"and {tuple(second.shape)} on {second.device}"
@@ -216,7 +222,7 @@ def check_tensor(name: str, x: object, expected: str = "a tensor") -> None:
 def checked_count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{name} must be a Python int, got {value!r}")
-    if value < 0:
+    if surely(value < 0):
         raise ValueError(f"{name} must not be negative, got {value}")
     return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
 

@@ -17,6 +17,7 @@ from attn_dispatch.frontend.frame import Frame
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import LinearState
 from attn_dispatch.options.seqlens import KVLengths, Paged, SeqLens
+from attn_dispatch.torch_private import surely
 
 
 def arrange(frame: Frame, options: Options, x: Inputs) -> Inputs:
@@ -25,7 +26,7 @@ def arrange(frame: Frame, options: Options, x: Inputs) -> Inputs:
     if options.scale is not None and options.scale <= 0:
         # Kernels take the maximum before they scale, which holds for a positive scale only.
         query = query * (-1 if options.scale else 0)
-    query = _flattened(frame, _expanded(query, (*frame.batch, frame.heads)))
+    query = _flattened(frame, _expanded(frame, query, (*frame.batch, frame.heads)))
     paged = isinstance(x.seqlens, Paged)
     key = _keys(frame, key, frame.kv_heads, paged)
     value = _keys(frame, value, frame.value_heads, paged)
@@ -86,8 +87,12 @@ def _operand(frame: Frame, row: Operand, x: Tensor) -> Tensor:
     return (x if shape == list(x.shape) else x.expand(shape)).contiguous()
 
 
-def _expanded(x: Tensor, leading: tuple[int, ...]) -> Tensor:
-    return x if tuple(x.shape)[:-2] == leading else x.expand(*leading, -1, -1)
+def _expanded(frame: Frame, x: Tensor, leading: tuple[int, ...]) -> Tensor:
+    if frame.traced:
+        fits = all(surely(a == b) for a, b in zip(x.shape, leading, strict=False))
+    else:
+        fits = tuple(x.shape)[:-2] == leading
+    return x if fits else x.expand(*leading, -1, -1)
 
 
 def _key_batch(frame: Frame) -> tuple[int, ...]:
@@ -98,7 +103,7 @@ def _keys(frame: Frame, x: Tensor, heads: int, paged: bool) -> Tensor:
     if x.shape[-3] != 1 and x.shape[-3] != heads:
         x = x.repeat_interleave(heads // x.shape[-3], -3)
     batch = (x.shape[0],) if paged else _key_batch(frame)
-    x = _expanded(x, (*batch, heads))
+    x = _expanded(frame, x, (*batch, heads))
     return x if len(batch) == 1 else x.flatten(0, -4)
 
 
@@ -117,8 +122,9 @@ def _flattened(frame: Frame, x: Tensor) -> Tensor:
     kept = [i for i in range(count) if i not in frame.shared]
     folded = [*frame.shared] if frame.as_rows or not frame.shared else [*frame.shared, count]
     sizes, whole = list(x.shape), (*frame.batch, frame.heads)
+    holds = surely if frame.traced else bool
     for merged in (kept, folded):
-        if any(sizes[i] != 1 for i in merged):
+        if not all(holds(sizes[i] == 1) for i in merged):
             sizes = [whole[i] if i in merged else size for i, size in enumerate(sizes)]
     beams = math.prod([sizes[i] for i in frame.shared])
     into = count + 1 if frame.as_rows else count

@@ -1,6 +1,7 @@
 """Checks that a call's tensors fit together, and finds the frame that they broadcast to.
 
-Dynamo traces this module, so it keeps to plain Python.
+Dynamo traces this module, so it keeps to plain Python. A traced size may depend on data: what is
+not `surely` wrong with it is left to the operator, which checks again when the graph runs.
 """
 
 import math
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn_dispatch import torch_private
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.call import BATCH_DIMS, DECODE_QUERIES, Shape, operand
 from attn_dispatch.frontend.arguments import (
@@ -18,9 +20,11 @@ from attn_dispatch.frontend.arguments import (
     Options,
     check_tensor,
     checked_count,
+    clash,
     unlisted,
 )
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
+from attn_dispatch.torch_private import surely
 
 
 class Frame(NamedTuple):
@@ -42,6 +46,7 @@ class Frame(NamedTuple):
     shared: Shape  # batch dimensions (beams) whose entries share keys
     as_rows: bool  # they are folded into the query's rows, which is a view; else into its heads
     lengths_shape: Shape  # how KVLengths lines up with the batch
+    traced: bool  # so that a size may depend on data
 
 
 def frame_of(x: Inputs, options: Options) -> Frame:
@@ -56,7 +61,7 @@ def frame_of(x: Inputs, options: Options) -> Frame:
     q, k, v = (_padded_shape(tensor, max(rank, 4), bshd) for tensor in x.qkv)
     if q[-1] != k[-1]:
         raise ValueError(f"query and key must have one head dim, got {q[-1]} and {k[-1]}")
-    if k[-2] != v[-2]:
+    if surely(k[-2] != v[-2]):
         raise ValueError(f"key and value must have one length, got {k[-2]} and {v[-2]}")
     if isinstance(options.linear, GatedOptions):
         heads = kv_heads = _gated_heads(q[-3], k[-3], v[-3], options.enable_gqa)
@@ -74,17 +79,21 @@ def frame_of(x: Inputs, options: Options) -> Frame:
     else:
         batch = _broadcast(x, batch, key_batch)
     lengths_shape = _check_seqlens(x, batch, key_batch)
-    sharing = zip(batch, key_batch, lengths_shape, strict=True)
-    shared = tuple(i for i, (b, keys, own) in enumerate(sharing) if keys == own == 1 and b > 1)
-    may_fold = shared and heads and q[-2] <= DECODE_QUERIES and not isinstance(x.seqlens, Paged)
+    shared = tuple(
+        i
+        for i, (size, keys, own) in enumerate(zip(batch, key_batch, lengths_shape, strict=True))
+        if surely(keys == 1) and surely(own == 1) and surely(size > 1)
+    )
+    may_fold = shared and heads and _is_decoding(q[-2]) and not isinstance(x.seqlens, Paged)
     shared = shared if may_fold and not unlisted(x, options, SOFTMAX_ARGUMENTS) else ()
     positional = options.is_causal or options.window is not None or x.alibi_slopes is not None
-    as_rows = bool(shared) and not positional and q[-2] == 1
+    as_rows = bool(shared) and not positional and surely(q[-2] == 1)
     sequences = batch
     if isinstance(x.seqlens, Packed):
         sequences = (*batch[:-1], x.seqlens.cu_q.shape[0] - 1)
     sizes = (batch, sequences, heads, kv_heads, q[-2], kv_len, q[-1], v[-1], value_heads)
-    frame = Frame(*sizes, rank, *_dtype(x), bshd, shared, as_rows, lengths_shape)
+    traced = torch.compiler.is_compiling() or type(x.query) not in torch_private.PLAIN_TENSORS
+    frame = Frame(*sizes, rank, *_dtype(x), bshd, shared, as_rows, lengths_shape, traced)
     for name, tensor in x.optional().items():
         _check_operand(x, frame, name, tensor)
     if x.sparse is not None:
@@ -96,6 +105,12 @@ def frame_of(x: Inputs, options: Options) -> Frame:
         name = "linear attention takes a key-padding mask only: attn_mask"
         _check_broadcasts(name, x.mask.shape, padding, "..., heads, 1, kv_len")
     return frame
+
+
+def _is_decoding(q_len: int) -> bool:
+    """An export must serve every length that it was asked to. A compiler may make two graphs."""
+    holds = torch_private.always if torch_private.exporting() else surely
+    return holds(q_len <= DECODE_QUERIES)
 
 
 def _padded_shape(x: Tensor, rank: int, bshd: bool) -> Shape:
@@ -150,7 +165,7 @@ def _gated_heads(query: int, key: int, value: int, enable_gqa: bool) -> int:
 
 
 def _check_gated(x: Inputs, gated: GatedOptions, q_len: int, kv_len: int) -> None:
-    if q_len != kv_len:
+    if surely(q_len != kv_len):
         raise ValueError(
             f"in gated attention query and key must have one length, got {q_len} and {kv_len}: "
             "earlier tokens come in through linear.state"
@@ -173,17 +188,17 @@ def _check_gated(x: Inputs, gated: GatedOptions, q_len: int, kv_len: int) -> Non
 
 
 def _broadcast(x: Inputs, first: Shape, second: Shape) -> Shape:
-    if any(a != b and a != 1 and b != 1 for a, b in zip(first, second, strict=True)):
+    if any(clash(a, b) for a, b in zip(first, second, strict=True)):
         raise ValueError(
             f"the batch dimensions of query {tuple(x.query.shape)}, key {tuple(x.key.shape)} "
             f"and value {tuple(x.value.shape)} do not broadcast"
         )
-    return tuple(b if a == 1 else a for a, b in zip(first, second, strict=True))
+    return tuple(b if surely(a == 1) else a for a, b in zip(first, second, strict=True))
 
 
 def _check_broadcasts(name: str, shape: Shape, target: Shape, meaning: str) -> None:
     pairs = zip(shape[::-1], target[::-1], strict=False)
-    if len(shape) > len(target) or any(size != full and size != 1 for size, full in pairs):
+    if len(shape) > len(target) or any(surely(a != b) and surely(a != 1) for a, b in pairs):
         raise ValueError(
             f"{name} of shape {tuple(shape)} does not broadcast to ({meaning}) = {target}"
         )
@@ -259,7 +274,7 @@ def _check_seqlens(x: Inputs, batch: Shape, key_batch: Shape) -> Shape:
         _check_indices(x, "cu_k", seqlens.cu_k)
         checked_count("seqlens.max_q", seqlens.max_q)
         checked_count("seqlens.max_k", seqlens.max_k)
-        if seqlens.cu_q.shape != seqlens.cu_k.shape or seqlens.cu_q.shape[0] == 0:
+        if seqlens.cu_q.shape != seqlens.cu_k.shape or surely(seqlens.cu_q.shape[0] == 0):
             raise ValueError(
                 "seqlens.cu_q and seqlens.cu_k must each hold sequences + 1 offsets, "
                 f"got {seqlens.cu_q.shape[0]} and {seqlens.cu_k.shape[0]}"
