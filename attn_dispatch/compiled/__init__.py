@@ -1,4 +1,4 @@
-"""`attention()` in compiled graphs: opaque operators that dispatch at run time.
+"""`attention()` for compilers and other tools: an opaque operator that dispatches at run time.
 
 Choosing while tracing would tie a graph to its lengths and ignore a later `use_backend`.
 """
@@ -26,8 +26,10 @@ from attn_dispatch.frontend.frame import frame_of
 from attn_dispatch.settings.forcing import thread_state
 
 
-def attention(x: Inputs, options: Options, backend: str | Sequence[str] | None) -> Any:
-    """The traced side: check and arrange the arguments, and call the operator."""
+def attention(
+    x: Inputs, options: Options, backend: str | Sequence[str] | None, traced: bool = True
+) -> Any:
+    """Check and arrange the arguments, and call the operator."""
     options = checked_options(x, options)
     carried = (*SOFTMAX_ARGUMENTS, "sparse", "linear")  # and every operand
     refuse_unlisted(x.with_optional({}), options, carried, "a compiled graph")
@@ -39,14 +41,15 @@ def attention(x: Inputs, options: Options, backend: str | Sequence[str] | None) 
     for name, tensor in zip(LENGTHS, (first, second, third), strict=True):
         if tensor is not None:
             others[name] = tensor
-    operator = operators.training if wanted else operators.inference
+    operator = operators.attention
     if x.sparse is not None:
-        operator, others["layout"] = operators.uncaptured, x.sparse.blocks.data
-    if options.dropout_p > 0:
+        others["layout"] = x.sparse.blocks.data
+    if options.dropout_p > 0 and traced:
         # Without an argument that differs, the compiler would merge two like calls into one.
         # The sum gives a memory budget a node to weigh: with none, torch 2.11 fails to save ours.
         others["nonce"] = torch.rand(8, device=x.query.device).sum()
-        operator = operators.with_dropout
+    elif options.dropout_p > 0 and not wanted:
+        operator = operators.random  # with no ticket to catch up by, a policy must not save it
     if backend is None and thread_state.traced is not None:
         backend = thread_state.traced[0]
     left, right = (None, None) if options.window is None else options.window

@@ -2,7 +2,8 @@
 
 The forward operator keeps what the backend saved for as long as the graph keeps its ticket, a
 tensor on the CPU. A hook that offloads saved tensors keeps a copy of the ticket instead. For that
-case alone the ticket also holds the generator's state, and the forward pass is replayed.
+case alone the ticket also holds the generator's state, and the forward pass is replayed. Last comes
+the state after the call, for `catch_up`.
 """
 
 import itertools
@@ -30,7 +31,7 @@ _backends: list[Backend] = []
 
 def blank_ticket(device: torch.device) -> Tensor:
     with torch_private.unobserved():
-        size = _HEADER + len(_generator_state(device))
+        size = _HEADER + 2 * len(_generator_state(device))
     return torch.empty(size, dtype=torch.int64, device="cpu")
 
 
@@ -43,12 +44,12 @@ def forward(
         served, outputs = plan.run(x)
         if served is plan:
             backward = by_kernel(plan, outputs.lse is not None, outputs.saved)
-            return flat.results(outputs), _ticket(plan.backend, state, backward)
+            return flat.results(outputs), _ticket(plan.backend, state, x.query.device, backward)
     # The compiler writes over buffers that it believes dead, so a kept graph needs its own.
     plan, x = on_copies()
     state = _generator_state(x.query.device)
     plan, results, backward = _by_graph(plan, x)
-    return results, _ticket(plan.backend, state, backward)
+    return results, _ticket(plan.backend, state, x.query.device, backward)
 
 
 def backend_of(ticket: Tensor) -> Backend:
@@ -56,15 +57,30 @@ def backend_of(ticket: Tensor) -> Backend:
 
 
 def backward_of(ticket: Tensor, plan: CallPlan, x: Inputs) -> Backward:
-    return _kept.get(int(ticket[0])) or _replayed(plan, x, ticket[_HEADER:].to(torch.uint8))
+    return _kept.get(int(ticket[0])) or _replayed(plan, x, _states(ticket)[0])
 
 
-def _ticket(backend: Backend, state: Tensor, backward: Backward) -> Tensor:
+def catch_up(ticket: Tensor, device: torch.device) -> None:
+    """Leave the generator as the call left it, if a checkpoint's recomputation has skipped it.
+
+    Later dropout in the region would else be recomputed with another mask.
+    """
+    with torch_private.unobserved():
+        before, after = _states(ticket)
+        if torch.equal(_generator_state(device), before):
+            _set_generator_state(device, after)
+
+
+def _states(ticket: Tensor) -> list[Tensor]:
+    return [part.to(torch.uint8) for part in ticket[_HEADER:].chunk(2)]
+
+
+def _ticket(backend: Backend, before: Tensor, device: torch.device, backward: Backward) -> Tensor:
     if backend not in _backends:
         _backends.append(backend)
     serial = next(_serials)
     header = torch.tensor([serial, _backends.index(backend)], device="cpu")
-    ticket = torch.cat([header, state.long()])
+    ticket = torch.cat([header, before.long(), _generator_state(device).long()])
     _kept[serial] = backward
     weakref.finalize(ticket.untyped_storage(), _kept.pop, serial, None)
     return ticket
@@ -97,10 +113,7 @@ def _by_graph(plan: CallPlan, x: Inputs) -> tuple[CallPlan, flat.Tensors, Backwa
 def _replayed(plan: CallPlan, x: Inputs, state: Tensor) -> Backward:
     device = x.query.device
     with trial.forked_rng(device):
-        if device.type == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
+        _set_generator_state(device, state)
         return _by_graph(plan, x)[2]
 
 
@@ -108,3 +121,10 @@ def _generator_state(device: torch.device) -> Tensor:
     if device.type in ("cpu", "meta"):
         return torch.get_rng_state()
     return torch.get_device_module(device).get_rng_state(device)  # type: ignore[no-any-return]
+
+
+def _set_generator_state(device: torch.device, state: Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

@@ -1,4 +1,4 @@
-"""What the operators do when a compiled graph runs."""
+"""The operators, and what they do when a graph runs."""
 
 import functools
 import weakref
@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from attn_dispatch import torch_private
-from attn_dispatch.compiled import dropout
+from attn_dispatch.compiled import dropout, flops, for_onnx
 from attn_dispatch.compiled.signature import (
-    LENGTHS,
     SCHEMA,
     Signature,
     blank_gradients,
@@ -19,12 +18,13 @@ from attn_dispatch.compiled.signature import (
     conformed,
     unshared,
 )
-from attn_dispatch.contract import flat
+from attn_dispatch.contract import flat, registry, unbatch
 from attn_dispatch.contract.backend import Backend, Inputs
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.choose import Forced
 from attn_dispatch.dispatch.plans import MOST_PLANS, CallPlan, forced_by, keep, key_of, plans
-from attn_dispatch.frontend.arguments import GatedOptions, LinearOptions, Options, compact_copy
+from attn_dispatch.frontend.arguments import compact_copy
+from attn_dispatch.frontend.describe import describe
 from attn_dispatch.options.block_sparse import BlockSparse
 
 _RESULTS = 4
@@ -67,26 +67,15 @@ def _sparse_of(layout: Tensor, block: int) -> BlockSparse:
     return known
 
 
+def _inputs(s: Signature) -> Inputs:
+    x = s.inputs()
+    return x._replace(sparse=_sparse_of(s.tensors()["layout"], s.block)) if s.block else x
+
+
 def _plan(
     s: Signature, backend: Backend | None = None, in_place: bool = False
 ) -> tuple[CallPlan, Inputs]:
-    others = dict(zip(s.names.split(), s.others, strict=True))
-    first, second, third = [others.pop(name, None) for name in LENGTHS]
-    second = first if second is None and s.seqlens == "packed" else second
-    seqlens = flat.seqlens_from((first, second, third), s.seqlens, s.max_q, s.max_k)
-    sparse = _sparse_of(others.pop("layout"), s.block) if s.block else None
-    others.pop("nonce", None)
-    x = Inputs(s.query, s.key, s.value, sparse=sparse, seqlens=seqlens).with_optional(others)
-    linear: LinearOptions | GatedOptions | None = None
-    if s.gated:
-        linear = GatedOptions(s.l2norm, bool(s.returned), in_place)
-    elif s.linear:
-        linear = LinearOptions(s.feature_map, s.normalize, s.eps, bool(s.returned))
-    window = None if s.left is None and s.right is None else (s.left, s.right)
-    options = Options(
-        s.dropout_p, s.is_causal, s.scale, True, "bhsd", s.align, window, s.softcap, s.return_lse,
-        linear,
-    )  # fmt: skip
+    x, options = _inputs(s), s.options(in_place)
     key = key_of(x, options, backend or s.backend), s.wanted
     plan = plans.get(key)
     if plan is None:
@@ -151,6 +140,8 @@ def _copied(s: Signature) -> Signature:
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     s = Signature(*arguments)
+    if torch_private.exporting():
+        _teach_later_counters()
     ticket = torch.empty(0, dtype=torch.uint8, device=s.query.device)
     if s.wanted and s.dropout_p:
         ticket = dropout.blank_ticket(s.query.device)
@@ -182,23 +173,54 @@ def _by_rerunning(plan: CallPlan, x: Inputs, _: object, grads: flat.Tensors) -> 
         return flat.gradients(flat.results(plan.outputs(leaves)), leaves.operands(), grads)
 
 
+def _is_real(s: Signature) -> bool:
+    return not (s.query.is_meta or torch_private.tracing(s.query))
+
+
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*output, *Signature(*inputs).tensors().values())
+    s = Signature(*inputs)
+    if s.dropout_p and s.wanted and _is_real(s) and torch_private.graph_task() != -1:
+        dropout.catch_up(output[_RESULTS], s.query.device)
+    ctx.save_for_backward(*output, *s.tensors().values())
     ctx.static = inputs[_TENSORS:]
 
 
-def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[object, ...]:
+def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     ticket, query, key, value, *others = saved[_RESULTS:]
     s = Signature(query, key, value, others, *ctx.static)
     asked = (True, s.return_lse, *s.returned.split(), False, False)[:_RESULTS]
-    given = [grad if used else None for grad, used in zip(grads, asked, strict=False)]
-    backward = _uncaptured_backward if s.dropout_p or s.block else _backward
-    found = dict(
-        zip(s.wanted.split(), backward(given, list(saved[:_RESULTS]), ticket, *s), strict=True)
-    )
+    given = tuple(grad if used else None for grad, used in zip(grads, asked, strict=False))
+
+    def by_operator(plain: flat.Tensors) -> flat.Named:
+        backward = _uncaptured_backward if s.dropout_p or s.block else _backward
+        found = backward(list(plain), list(saved[:_RESULTS]), ticket, *s)
+        return dict(zip(s.wanted.split(), found, strict=True))
+
+    teach_counters()
+    is_traced = torch_private.tracing(query)
+    if not is_traced and torch.is_grad_enabled():
+        found = _differentiably(s, given)
+    elif is_traced or all(map(unbatch.is_readable, given)):
+        found = by_operator(given)
+    else:
+        found = unbatch.each(lambda x: {"query": query} | by_operator(x), given, s.wanted.split())
     query, key, value, *others = map(found.get, s.tensors())
     return query, key, value, others, *[None] * len(ctx.static)
+
+
+def _differentiably(s: Signature, grads: flat.Tensors) -> flat.Named:
+    """A kernel's gradients cannot be differentiated again, so these are the reference's."""
+    if s.dropout_p:  # whose mask the reference cannot repeat
+        raise RuntimeError(
+            "with dropout, attention() has no second derivatives in an exported program, under "
+            "FlopCounterMode or under selective checkpointing"
+        )
+    x = _inputs(s).map(lambda _, tensor: tensor.view_as(tensor))  # one may be passed twice
+    call = describe(x, s.options(), tuple(s.wanted.split()), s.query.device.type)
+    with torch_private.no_autocast():
+        outputs = registry.reference().run(call, x)
+    return flat.gradients(flat.results(outputs), x.operands(), grads, create_graph=True)
 
 
 def _fake_backward(grads: object, results: object, ticket: Tensor, *arguments: Any) -> list[Tensor]:
@@ -222,8 +244,10 @@ _FORWARD = (
     _run_forward,
     _fake_forward,
 )
-inference = _define("attention", *_FORWARD)
-training = _define("attention_for_training", *_FORWARD)
+# The one that tools see, and that a checkpoint's policy names. `_lowered` has what it becomes.
+attention = _define("attention", *_FORWARD)
+_inference = _define("attention_for_inference", *_FORWARD)  # spared autograd's layer of Python
+_training = _define("attention_for_training", *_FORWARD)
 in_place = _define(
     "attention_in_place", f"(Tensor(a!) state, {SCHEMA}) -> Tensor", _run_in_place, _fake_in_place
 )
@@ -237,22 +261,82 @@ _backward = _define("attention_backward", *_BACKWARD)
 # layout's tables are built there.
 _UNSAFE = torch.Tag.cudagraph_unsafe
 _RANDOM = torch.Tag.nondeterministic_seeded  # makes a checkpoint replay the generator
-uncaptured = _define("uncaptured_attention", *_FORWARD, _UNSAFE)
-_random = _define("random_attention", *_FORWARD, _RANDOM, _UNSAFE)
+_uncaptured = _define("uncaptured_attention", *_FORWARD, _UNSAFE)
+random = _define("random_attention", *_FORWARD, _RANDOM, _UNSAFE)
 _uncaptured_backward = _define("uncaptured_attention_backward", *_BACKWARD, _UNSAFE)
-for _operator in (training, uncaptured, _random):
+for _operator in (_training, _uncaptured, random):
     torch.library.register_autograd(_operator, _differentiate, setup_context=_save, lib=_library)
 
 
-def _draw_once(*arguments: Any) -> Any:
-    results = _random(*arguments)
-    torch_private.forbid_fresh_draws(_random)
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, s: Signature, *tensors: Tensor) -> Any:
+        with torch_private.below_autograd():
+            results = attention(*s)
+        _save(ctx, s, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[object, ...]:
+        query, key, value, others, *_ = _differentiate(ctx, *grads)
+        return None, query, key, value, *others
+
+
+def _under_autograd(*arguments: Any) -> Any:
+    """Ask again which gradients are wanted.
+
+    Dynamo misses that a tensor needs one if it was filled through a view, and an exported program
+    may be trained though it was traced for inference.
+    """
+    s = Signature(*arguments)
+    tensors = s.tensors()
+    wanted = [name for name, x in tensors.items() if x.requires_grad and torch.is_grad_enabled()]
+    s = s._replace(wanted=" ".join(wanted))
+    if wanted:
+        return _Differentiated.apply(s, *tensors.values())
+    with torch_private.below_autograd():
+        return attention(*s)
+
+
+_library.impl("attention", _under_autograd, "Autograd")
+
+
+def _lowered(*arguments: Any) -> Any:
+    s = Signature(*arguments)
+    if torch_private.exporting_to_onnx():
+        return for_onnx.attention(s)
+    if torch_private.exporting():  # whether the program will be trained is not known yet
+        return None
+    if not s.dropout_p:
+        return (_uncaptured if s.block else _training if s.wanted else _inference)(*s)
+    results = random(*s)
+    torch_private.forbid_fresh_draws(random)
     return results
 
 
-# Dynamo records this operator whole, so that its Python runs while the backward graph is traced.
-_library.define("attention_with_dropout" + _FORWARD[0], tags=(_RANDOM,))
-_library.impl(
-    "attention_with_dropout", torch_private.outside_dynamo(_draw_once), "CompositeImplicitAutograd"
-)
-with_dropout = torch.ops.attn_dispatch.attention_with_dropout.default
+torch_private.when_functionalized(attention, _lowered, _library)
+
+_FORMULAS = {
+    attention.overloadpacket: flops.forward,
+    random.overloadpacket: flops.forward,
+    in_place.overloadpacket: flops.in_place,
+    _backward.overloadpacket: flops.backward,
+    _uncaptured_backward.overloadpacket: flops.backward,
+}
+
+
+def teach_counters() -> None:
+    """Give our formulas to the FLOP counters in force.
+
+    To register them at import would load Triton, and have the compiler weigh traced sizes.
+    """
+    for table in torch_private.flop_tables():
+        for operator, formula in _FORMULAS.items():
+            table.setdefault(operator, formula)
+
+
+def _teach_later_counters() -> None:
+    """An exported program calls the operator without passing through `attention()`."""
+    from torch.utils.flop_counter import flop_registry
+
+    flop_registry.setdefault(attention.overloadpacket, flops.forward)

@@ -6,7 +6,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from attn_dispatch import torch_private
+from attn_dispatch.contract import flat
+from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.call import operand
+from attn_dispatch.frontend.arguments import GatedOptions, LinearOptions, Options
 
 SCHEMA = (
     "Tensor query, Tensor key, Tensor value, Tensor[] others, str names, str wanted, str returned, "
@@ -53,6 +57,33 @@ class Signature(NamedTuple):
         names = ("query", "key", "value", *self.names.split())
         return dict(zip(names, (self.query, self.key, self.value, *self.others), strict=True))
 
+    def inputs(self) -> Inputs:
+        """The tensors as backends take them, but for a block layout."""
+        others = dict(zip(self.names.split(), self.others, strict=True))
+        first, second, third = [others.pop(name, None) for name in LENGTHS]
+        second = first if second is None and self.seqlens == "packed" else second
+        seqlens = flat.seqlens_from((first, second, third), self.seqlens, self.max_q, self.max_k)
+        others.pop("layout", None)
+        others.pop("nonce", None)
+        return Inputs(self.query, self.key, self.value, seqlens=seqlens).with_optional(others)
+
+    def options(self, in_place: bool = False) -> Options:
+        linear: LinearOptions | GatedOptions | None = None
+        if self.gated:
+            linear = GatedOptions(self.l2norm, bool(self.returned), in_place)
+        elif self.linear:
+            linear = LinearOptions(self.feature_map, self.normalize, self.eps, bool(self.returned))
+        window = None if self.left is None and self.right is None else (self.left, self.right)
+        return Options(
+            self.dropout_p, self.is_causal, self.scale, True, "bhsd", self.align, window,
+            self.softcap, self.return_lse, linear,
+        )  # fmt: skip
+
+    def output_order(self) -> tuple[int, ...]:
+        """The output's dimensions from outermost to innermost. It is its own inverse."""
+        heads_inside = torch_private.surely(self.query.stride(1) < self.query.stride(2))
+        return (0, 2, 1, 3) if heads_inside else (0, 1, 2, 3)
+
 
 def blank_results(s: Signature, device: torch.device | str) -> list[Tensor]:
     """The forward operator's results, with the shapes and strides that tracing is promised."""
@@ -65,9 +96,8 @@ def blank_results(s: Signature, device: torch.device | str) -> list[Tensor]:
     rows = (s.value if s.gated else s.query).shape[:3]
     rest = (rows if s.return_lse or s.wanted else (0,), *state, (0,), (0,))[:3]
     wide = torch.promote_types(s.query.dtype, torch.float32)
-    order = (0, 2, 1, 3) if s.query.stride(1) < s.query.stride(2) else (0, 1, 2, 3)
     shape = (*rows, s.value.shape[3])
-    output = torch.empty_permuted(shape, order, dtype=s.query.dtype, device=device)
+    output = torch.empty_permuted(shape, s.output_order(), dtype=s.query.dtype, device=device)
     return [output, *(torch.empty(size, dtype=wide, device=device) for size in rest)]
 
 

@@ -205,3 +205,88 @@ def test_export():
     tensors = qkv()
     exported = torch.export.export(Layer(), tensors).module()
     torch.testing.assert_close(exported(*tensors), Layer()(*tensors))
+
+
+class Picks(torch.nn.Module):
+    """A batch, and then a length, that only the data knows."""
+
+    def __init__(self, attend):
+        super().__init__()
+        self.attend = attend
+
+    def forward(self, x, entries, tokens):
+        batch, rows = x[entries], x[:, :, tokens]
+        return (
+            self.attend(batch, batch, batch, batch[:, :1, None, :, 0] > -1),
+            self.attend(batch, x[:1], x[:1]),
+            self.attend(rows, rows, rows, is_causal=True),
+            self.attend(x, rows, rows, rows[:, :, None, :, 0]),
+        )
+
+
+def picks(device, count):
+    x = torch.randn(3, 2, 6, 8, device=device, requires_grad=True)
+    return x, torch.arange(3, device=device) < count, torch.arange(6, device=device) < 2 * count - 1
+
+
+@pytest.mark.parametrize("tool", ["export", "compile"])
+def test_sizes_that_depend_on_data(tool, device):
+    def sdpa(*arguments, **keywords):
+        return torch.nn.functional.scaled_dot_product_attention(*arguments, **keywords)
+
+    def with_gradient(function, inputs):
+        outputs = function(*inputs)
+        return outputs, torch.autograd.grad(sum(x.square().sum() for x in outputs), inputs[0])
+
+    ad.configure(tune="off")
+    if tool == "export":
+        traced = torch.export.export(Picks(ad.attention), picks(device, 2)).module()
+    else:
+        traced = compiled(Picks(sdpa))  # which the patch sends through `attention()`
+    with ad.patch_sdpa(), ad.record() as decisions:
+        for count in (2, 1, 0):
+            inputs = picks(device, count)
+            with torch.compiler.set_stance("default" if count == 2 else "fail_on_recompile"):
+                found = with_gradient(traced, inputs)
+            wanted = with_gradient(Picks(ad.attention), inputs)
+            torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+    assert len(decisions) == 3 * 2 * 4
+
+
+def test_a_graph_holds_the_operators_whose_tags_inductor_needs():
+    from torch._dynamo.backends.common import aot_autograd
+
+    targets, layout = [], ad.BlockSparse(torch.ones(2, 2), 8)
+
+    def note(graph, _):
+        targets.extend(x.target for x in graph.graph.nodes if "attn_dispatch" in str(x.target))
+        return graph
+
+    def calls(*x):
+        return ad.attention(*x), ad.attention(*x, layout), ad.attention(*x, dropout_p=0.5)
+
+    compiled(calls, aot_autograd(fw_compiler=note))(*qkv())
+    assert [torch.Tag.cudagraph_unsafe in x.tags for x in targets] == [False, True, True]
+    assert torch.Tag.nondeterministic_seeded in targets[2].tags
+    assert torch.ops.attn_dispatch.attention.default not in targets
+
+
+def test_a_program_exported_without_gradients_can_be_trained():
+    class Layer(torch.nn.Module):
+        def forward(self, query, key, value):
+            return ad.attention(query, key, value)
+
+    program = torch.export.export(Layer(), qkv())
+    for form in (program, program.run_decompositions({})):
+        assert_matches(form.module(), *qkv())
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_a_key_that_was_filled_through_views_gets_its_gradient(compiler):
+    def filled(query, key, value):
+        whole = key.new_empty(key.shape)
+        whole[..., :4].copy_(key[..., :4])
+        whole[..., 4:].copy_(key[..., 4:])
+        return ad.attention(query, whole, value)
+
+    assert_matches(compiled(filled, compiler), *qkv())
