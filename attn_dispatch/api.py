@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from attn_dispatch import compiled, torch_private
+from attn_dispatch.compiled.operators import teach_counters
 from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.call import OPERANDS, Window
@@ -20,7 +21,7 @@ from attn_dispatch.dispatch.choose import Choice, Forced
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.dispatch.plans import CallPlan, forced_by, keep, key_of, plans
 from attn_dispatch.errors import reraise_interruption
-from attn_dispatch.frontend import overrides
+from attn_dispatch.frontend import overrides, proxies
 from attn_dispatch.frontend.arguments import (
     Masks,
     Options,
@@ -123,25 +124,23 @@ def attention(
     options: Any = (
         dropout_p, is_causal, scale, enable_gqa, layout, align, window, softcap, return_lse, None
     )  # fmt: skip
-    if is_compiling():
-        return _traced(*_sorted(Inputs(*tensors), Options(*options), attn_mask, linear), backend)
     # This runs on every call, so it is written flat.
-    plain = (
+    if is_compiling() or not (
         type(query) in PLAIN_TENSORS
         and type(key) in PLAIN_TENSORS
         and type(value) in PLAIN_TENSORS
         and functional.scaled_dot_product_attention is _harmless_sdpa
-    )
+    ):
+        return _unusual(Inputs(*tensors), Options(*options), attn_mask, linear, backend)
     if attn_mask is None and linear is None:
         x = _new(Inputs, tensors)
-        if seqlens is not None or alibi_slopes is not None or sinks is not None:
-            plain = plain and _extras_are_plain(x)
+        if seqlens is None and alibi_slopes is None and sinks is None:
+            return _planned(x, options, backend)
     else:
         x, options = _sorted(_new(Inputs, tensors), _new(Options, options), attn_mask, linear)
-        plain = plain and _extras_are_plain(x)
-    if not plain:
-        return _looked_into(x, _new(Options, options), backend)
-    return _planned(x, options, backend)
+    if _extras_are_plain(x):
+        return _planned(x, options, backend)
+    return _looked_into(x, _new(Options, options), backend)
 
 
 _SIGNATURE = inspect.signature(attention)
@@ -163,12 +162,64 @@ def parted(given: Arguments) -> tuple[Inputs, Options]:
 
 
 def attend_sorted(x: Inputs, options: Options, backend: Names) -> Any:
-    """`attention()`, for arguments that have been sorted already."""
+    """`attention()` on this rank's tensors alone, for arguments that have been sorted already."""
     if is_compiling():
         return _traced(x, options, backend)
     plain = all(type(t) in PLAIN_TENSORS for t in x.qkv) and _extras_are_plain(x)
-    harmless = functional.scaled_dot_product_attention is _harmless_sdpa
-    return (_planned if plain and harmless else _looked_into)(x, options, backend)
+    return (_planned if plain else _looked_into)(x, options, backend)
+
+
+def makes_sense(*arguments: Any, **keywords: Any) -> bool:
+    """Whether these arguments pass the checks of `attention()`."""
+    given = arguments_of(*arguments, **keywords)
+    try:
+        x, options = _sorted(*parted(given), given["attn_mask"], given["linear"])
+        options = checked_options(x, options)
+        if not _is_nested_or_sharded(x):
+            frame_of(x, options)
+    except (TypeError, ValueError) as error:
+        reraise_interruption(error)
+        return False
+    return True
+
+
+def _unusual(
+    x: Inputs, options: Options, attn_mask: Masks, linear: Linear | Gated | None, backend: Names
+) -> Any:
+    """A call that is being traced, is not on plain tensors, or finds SDPA's name taken anew."""
+    global _harmless_sdpa
+    current = functional.scaled_dot_product_attention
+    if overrides.context_parallel_on():
+        if not _is_nested_or_sharded(x):
+            given = _keywords(x, options, attn_mask, linear, backend)
+            return torch_private.outside_dynamo(overrides.across_ranks)(*x.qkv, **given)
+        _refuse_split_dtensors(x, options)
+    elif not is_compiling():
+        _harmless_sdpa = current
+        if tracer := proxies.tracer_of((*x.qkv, attn_mask)):
+            given = _keywords(x, options, attn_mask, linear, backend)
+            return proxies.recorded(tracer, attention, *x.qkv, **given)
+    return attend_sorted(*_sorted(x, options, attn_mask, linear), backend)
+
+
+def _keywords(
+    x: Inputs, options: Options, attn_mask: Masks, linear: Linear | Gated | None, backend: Names
+) -> Arguments:
+    """All but query, key and value, as the caller wrote them."""
+    given = dict(zip(Options._fields, options, strict=True))
+    rest = {"attn_mask": attn_mask, "seqlens": x.seqlens, "linear": linear, "backend": backend}
+    return {**given, **x.optional(), **rest}
+
+
+def _refuse_split_dtensors(x: Inputs, options: Options) -> None:
+    """Those that go to torch's SDPA reach its ring. Any others would attend to one shard."""
+    from attn_dispatch.frontend import dtensor  # slow to import
+
+    if hasattr(x.query, "device_mesh") and dtensor.splits_cleanly(x, options):
+        raise RuntimeError(
+            "under PyTorch's context_parallel, attention() would see only this rank's shard of "
+            "DTensors that are split by batch or heads: pass their to_local()"
+        )
 
 
 def _extras_are_plain(x: Inputs) -> bool:
@@ -208,7 +259,6 @@ def _is_nested_or_sharded(x: Inputs) -> bool:
 def _traced(x: Inputs, options: Options, backend: Names) -> Any:
     if _is_nested_or_sharded(x):
         return _not_plain(x, options, backend)
-    overrides.refuse_context_parallel()
     if overrides.with_own_sdpa(x) or overrides.with_own_operators(x):
         return _overridden(x, options)
     if torch_private.functorch_active():
@@ -217,13 +267,9 @@ def _traced(x: Inputs, options: Options, backend: Names) -> Any:
 
 
 def _looked_into(x: Inputs, options: Options, backend: Names) -> Any:
-    """A call in which something may have changed what SDPA means, or what memory holds."""
-    global _harmless_sdpa
+    """A call in which a tensor may have changed what SDPA means, or what memory holds."""
     if _is_nested_or_sharded(x):
         return _not_plain(x, options, backend)
-    current = functional.scaled_dot_product_attention
-    overrides.refuse_context_parallel()
-    _harmless_sdpa = current
     if overrides.with_own_sdpa(x) or overrides.with_own_operators(x):
         return _overridden(x, options)
     result = _planned(savable(x) if _grad_enabled() else x, options, backend)
@@ -272,14 +318,21 @@ def _unplanned(x: Inputs, options: Options, backend: Names, key: Hashable = None
     forced = forced_by(backend)
     if torch_private.functorch_active():  # its tensors have no address to key a plan by
         return CallPlan(x, options, forced).result(x)
-    if x.query.is_meta or torch_private.tracing(x.query):
-        return compiled.attention(x, options, backend)
+    is_traced = x.query.is_meta or torch_private.tracing(x.query)
+    if is_traced or (dispatch_modes() and _is_watched()):
+        teach_counters()
+        return compiled.attention(x, options, backend, is_traced)
     # A list, or a number in a tensor, cannot be part of a key; its plain form can.
     if key is None or Tensor in map(type, options):
         options = checked_options(x, options)
         frame_of(x, options)
         key = key_of(x, options, tuple(backend) if isinstance(backend, list) else backend)
     return (plans.get(key) or keep(key, CallPlan(x, options, forced))).result(x)
+
+
+def _is_watched() -> bool:
+    """Tools cannot see our kernels, so they get the operator. It has no forward-mode AD."""
+    return not torch_private.transformed() and torch_private.wants_one_operator()
 
 
 def _not_plain(x: Inputs, options: Options, backend: Names) -> Any:

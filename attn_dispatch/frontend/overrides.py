@@ -18,6 +18,7 @@ from attn_dispatch.frontend.arguments import SDPA_ARGUMENTS, Options, unlisted
 
 lock = ForkSafeLock()  # held to change F.scaled_dot_product_attention
 stand_in: Any = None  # what `patch_sdpa()` has put there
+across_ranks: Any = None  # serves a call under `context_parallel`; `parallel/` puts it here
 _borrowers = 0
 
 
@@ -25,15 +26,6 @@ def context_parallel_on() -> bool:
     """Whether PyTorch's `context_parallel` has wrapped SDPA, so that plain tensors are shards."""
     home = getattr(functional.scaled_dot_product_attention, "__module__", None)
     return isinstance(home, str) and home.startswith("torch.distributed.")
-
-
-def refuse_context_parallel() -> None:
-    if context_parallel_on():
-        raise RuntimeError(
-            "under PyTorch's context_parallel, attention() would see only this rank's shard of "
-            "the sequence. Use ad.parallel.shard and ad.parallel.attention in its place, or call "
-            'F.scaled_dot_product_attention (in transformers, attn_implementation="sdpa")'
-        )
 
 
 def subclasses(tensors: Iterable[Any]) -> list[Any]:

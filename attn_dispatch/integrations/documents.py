@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.utils.import_utils import is_cuda_stream_capturing, is_jit_tracing, is_tracing
 
+from attn_dispatch import torch_private
+from attn_dispatch.frontend.overrides import context_parallel_on
 from attn_dispatch.options.seqlens import Packed
+from attn_dispatch.parallel.context import whole
 
 
 class Documents:
@@ -33,6 +36,26 @@ class Documents:
 
     def restarts(self, real: Tensor) -> Tensor:
         """The first token of every document but a row's first. Padding begins none."""
+        if context_parallel_on():
+            torch_private.outside_dynamo(Documents._refuse_several)(self, real)
+            return torch.zeros_like(real)
+        return self._restarts(real)
+
+    def _refuse_several(self, real: Tensor) -> None:
+        """A shard's positions have a gap, and may hide a restart: only the whole can tell."""
+        positions, numbers = (
+            None if x is None else whole(x.to(real.device)) for x in (self.positions, self.numbers)
+        )
+        entire = Documents(positions, {"cu_seq_lens_q": self.offsets, "seq_idx": numbers})
+        entire.splits_at_gaps = self.splits_at_gaps
+        if entire._restarts(whole(real)).any():
+            raise RuntimeError(
+                "under PyTorch's context_parallel, a row must be one document, but these "
+                "position_ids, seq_idx or cu_seq_lens_q mark several. Make the positions for the "
+                "whole sequence, and list them among its buffers"
+            )
+
+    def _restarts(self, real: Tensor) -> Tensor:
         if self.offsets is not None:
             offsets = self.offsets.to(real.device).long()
             inside = (offsets >= 0) & (offsets <= real.numel())

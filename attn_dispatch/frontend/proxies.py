@@ -1,0 +1,36 @@
+"""Under `torch.fx.symbolic_trace` a call becomes one node, which dispatches when it runs."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Proxy
+
+from attn_dispatch.options.block_sparse import BlockSparse
+from attn_dispatch.options.linear import Linear
+
+
+def tracer_of(values: Iterable[object]) -> Any:
+    """None unless a proxy is among them."""
+    return next((x.tracer for x in values if isinstance(x, Proxy)), None)
+
+
+def recorded(tracer: Any, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    named = {name: _spelled(tracer, value) for name, value in keywords.items()}
+    return tracer.create_proxy("call_function", function, _spelled(tracer, arguments), named)
+
+
+def _spelled(tracer: Any, value: Any) -> Any:
+    """What a graph's code cannot spell becomes an attribute of the traced module."""
+    if type(value) in (tuple, list):
+        return tuple(_spelled(tracer, part) for part in value)
+    if isinstance(value, Linear):
+        return dataclasses.replace(value, feature_map=_spelled(tracer, value.feature_map))
+    if isinstance(value, (Proxy, Tensor)) or not (
+        isinstance(value, BlockSparse) or callable(value)
+    ):
+        return value
+    name = tracer.get_fresh_qualname("_attention_option")
+    setattr(tracer.root, name, value)
+    return tracer.create_proxy("get_attr", name, (), {})
