@@ -1,21 +1,28 @@
 """`patch_sdpa()`: send `F.scaled_dot_product_attention` through the dispatcher."""
 
 import contextlib
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import cudnn_sdp_enabled, flash_sdp_enabled, mem_efficient_sdp_enabled
+from torch.backends.cuda import (
+    cudnn_sdp_enabled,
+    flash_sdp_enabled,
+    math_sdp_enabled,
+    mem_efficient_sdp_enabled,
+)
 from torch.compiler import config as compiler_config
 from torch.compiler import is_compiling
 from torch.nn import functional
-from torch.overrides import has_torch_function_unary
+from torch.overrides import has_torch_function, has_torch_function_unary
 
 from attn_dispatch import torch_private
-from attn_dispatch.api import attention
+from attn_dispatch.api import attention, makes_sense
 from attn_dispatch.contract.registry import REFERENCE
-from attn_dispatch.frontend import overrides
+from attn_dispatch.frontend import overrides, proxies
 
 _holders: set["patch_sdpa"] = set()
 _restore = contextlib.ExitStack()
@@ -35,21 +42,46 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch's function of this name, through `attn_dispatch.attention` while the patch is on."""
     # A module may have imported this name, and keep it. An export has to run without us.
-    idle = not _is_on or torch_private.exporting()
-    if idle or (has_torch_function_unary(query) and overrides.mode_may_override()):
-        own: Tensor = (torch_private.sdpa if idle else overrides.offer)(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
-        return own
-    # Code that turns every fused kernel off is usually after second derivatives.
-    fused = (
+    other = torch_private.sdpa if not _is_on or torch_private.exporting() else None
+    if other is None and has_torch_function_unary(query):
+        other = _for_overrides(query)
+    if other is None and attn_mask is not None and is_causal is True:
+        other = _by_torch  # whether it takes both depends on its release and its kernel
+    backend = None
+    if other is None and not (
         is_compiling() or flash_sdp_enabled() or mem_efficient_sdp_enabled() or cudnn_sdp_enabled()
+    ):
+        # Code that turns every fused kernel off is after second derivatives, or under autocast
+        # after the math kernel's own rounding. With that off too, torch has an error for it.
+        backend = REFERENCE
+        other = _by_torch if torch_private.any_autocast() or not math_sdp_enabled() else None
+    if other is None:
+        try:
+            return attention(
+                query, key, value, attn_mask, dropout_p, is_causal,
+                scale=scale, enable_gqa=enable_gqa, backend=backend,
+            )  # fmt: skip
+        except (TypeError, ValueError):
+            given = (query, key, value, attn_mask, dropout_p, is_causal)
+            if makes_sense(*given, scale=scale, enable_gqa=enable_gqa):
+                raise
+        other = _by_torch  # which raises the error that SDPA's callers catch
+    output: Tensor = other(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-    output: Tensor = attention(
-        query, key, value, attn_mask, dropout_p, is_causal,
-        scale=scale, enable_gqa=enable_gqa, backend=None if fused else REFERENCE,
-    )  # fmt: skip
     return output
+
+
+def _by_torch(*arguments: Any, **keywords: Any) -> Any:
+    """Lifting the patch breaks a compiled graph, and only an override needs it lifted."""
+    sdpa = overrides.offer if has_torch_function(arguments[:4]) else torch_private.sdpa
+    return sdpa(*arguments, **keywords)
+
+
+def _for_overrides(query: Tensor) -> Callable[..., Any] | None:
+    if not is_compiling() and (tracer := proxies.tracer_of([query])):
+        return functools.partial(proxies.recorded, tracer, scaled_dot_product_attention)
+    return overrides.offer if overrides.mode_may_override() else None
 
 
 class patch_sdpa(contextlib.AbstractContextManager["patch_sdpa"]):

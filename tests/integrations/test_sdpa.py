@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 import attn_dispatch as ad
+from tests.plugins import plugin
 
 ORIGINAL = F.scaled_dot_product_attention
 
@@ -207,3 +208,70 @@ def test_a_flux_transformer():
         "txt_ids": torch.zeros(7, 3),
     }
     assert_same_under_the_patch(lambda: with_gradient(flux, **inputs), 2)
+
+
+def outcome(function):
+    try:
+        return function()
+    except Exception as error:
+        return type(error), str(error)
+
+
+ODD_CALLS = {
+    "one dimension": lambda x: F.scaled_dot_product_attention(x[0, 0, 0], x, x),
+    "two dtypes": lambda x: F.scaled_dot_product_attention(x, x.half(), x.half()),
+    "two head dims": lambda x: F.scaled_dot_product_attention(x, x[..., :4], x),
+    "groups unasked": lambda x: F.scaled_dot_product_attention(x, x[:, :2], x[:, :2]),
+    "an integer mask": lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :6].long()),
+    "a mask too wide": lambda x: F.scaled_dot_product_attention(x, x, x, x > 0),
+    "no tensor": lambda x: F.scaled_dot_product_attention(x, None, x),
+    "two masks": sdpa_kernel(SDPBackend.MATH)(
+        lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :6] > 0, is_causal=True)
+    ),
+    "no kernel": sdpa_kernel([])(lambda x: F.scaled_dot_product_attention(x, x, x)),
+    "a causal bias too": lambda x: F.scaled_dot_product_attention(
+        x, x, x, causal_lower_right(6, 6), is_causal=True
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ODD_CALLS)
+def test_errors_are_torchs_own(name, device):
+    x = torch.randn(1, 4, 6, 8, device=device)
+    expected = outcome(lambda: ODD_CALLS[name](x))
+    with ad.patch_sdpa():
+        assert outcome(lambda: ODD_CALLS[name](x)) == expected
+    assert issubclass(expected[0], Exception)
+
+
+def test_a_mask_beside_is_causal_is_taken_where_torch_takes_it():
+    x = torch.randn(1, 4, 6, 8)
+
+    def call():
+        return F.scaled_dot_product_attention(x, x, x, x[..., :6], is_causal=True)
+
+    expected = outcome(lambda: call().tolist())
+    with ad.patch_sdpa():
+        assert outcome(lambda: call().tolist()) == expected
+        if isinstance(expected, list):
+            assert torch.compile(call, backend="eager", fullgraph=True)().tolist() == expected
+
+
+def test_an_error_that_is_not_the_arguments_is_not_hidden():
+    def fail(call, outputs):
+        raise ValueError("a fault of the backend")
+
+    plugin("faulty", effect=fail)
+    with ad.patch_sdpa(), ad.use_backend("faulty"), pytest.raises(ValueError, match="a fault"):
+        Attend()(torch.randn(1, 2, 5, 8))
+
+
+@pytest.mark.parametrize("kernel", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION])
+@pytest.mark.parametrize("training", [False, True])
+def test_autocast_rounds_as_torch_does(kernel, training):
+    x, bias = torch.randn(2, 4, 100, 64, requires_grad=training), torch.randn(100, 100)
+    ad.configure(tune="off")  # another kernel would round in its own way
+    with torch.autocast("cpu", torch.float16), sdpa_kernel(kernel):
+        expected = ORIGINAL(x / 2, x, x, bias)
+        with ad.patch_sdpa():
+            assert torch.equal(F.scaled_dot_product_attention(x / 2, x, x, bias), expected)
