@@ -207,14 +207,17 @@ class TorchSdpa(TorchKernel):
         return self.bind(call)(inputs)
 
     def torch_differentiates(self, call: Call) -> bool:
-        return True
+        return call.dtype.itemsize > 2
 
     def kernel_backward(self, call: Call, x: Inputs, outputs: Outputs, grad: Tensor) -> Gradients:
-        query, key, value = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            grad, x.query, x.key, x.value, outputs.output, outputs.lse, 0.0, call.is_causal,
-            attn_mask=additive_mask(call, x), scale=call.scale,
-        )  # fmt: skip
-        return Gradients(query, key, value)
+        tensors, mask = [grad, *x.qkv, outputs.output], additive_mask(call, x)
+        if is_narrow := call.dtype.itemsize == 2:
+            # The kernel sums each gradient in its own dtype, so its error grows with the length.
+            tensors, mask = [t.float() for t in tensors], None if mask is None else mask.float()
+        found = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *tensors, outputs.lse, 0.0, call.is_causal, attn_mask=mask, scale=call.scale
+        )
+        return Gradients(*(t.to(call.dtype) for t in found) if is_narrow else found)
 
     def estimate(self, call: Call, machine: Machine) -> float:
         stores_scores = call.device == "cpu" and not _has_cpu_kernel(call)

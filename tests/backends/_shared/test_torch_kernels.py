@@ -140,3 +140,13 @@ def test_rules_agree_with_torchs_own_where_no_repair_is_needed(name):
         if (theirs and not is_inexact) != (name in decision.eligible):
             differences.append(f"torch says {theirs}: {decision.call}")
     assert not differences, "\n".join(differences)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_cpu_kernels_gradients_do_not_lose_bits_with_the_length(dtype):
+    """Each key's value gradient is a sum of 16,384 equal terms, and the dtype can hold it."""
+    query, key = torch.zeros(1, 1, 16_384, 8, dtype=dtype), torch.zeros(1, 1, 16, 8, dtype=dtype)
+    value = torch.zeros_like(key, requires_grad=True)
+    output = ad.attention(query, key, value, backend="torch_sdpa")
+    (grad,) = torch.autograd.grad(output, value, torch.full_like(output, 1 + 2**-7))
+    assert torch.equal(grad, torch.full_like(grad, 1024 + 8))
