@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import assume_constant_result, is_compiling
+from torch.compiler import assume_constant_result
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.utils.output_capturing import _active_collector
 
 from attn_dispatch.api import attention
 from attn_dispatch.contract.registry import REFERENCE
 from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
-from attn_dispatch.integrations.transformers_calls import NAME, watch_calls
+from attn_dispatch.integrations.transformers_calls import NAME, collects_weights, watch_calls
 from attn_dispatch.integrations.transformers_gated import KEYWORD
 from attn_dispatch.integrations.transformers_masks import build_mask
+from attn_dispatch.integrations.transformers_sources import watch_sources
 from attn_dispatch.merge import merge
 from attn_dispatch.options.seqlens import Packed
 
@@ -60,6 +60,7 @@ def register(*, ignore: Iterable[str] = ()) -> None:
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, build_mask)
     watch_calls()
+    watch_sources()
 
 
 def attend(
@@ -91,6 +92,8 @@ def attend(
     `s_aux` is a sink for each head, and `sinks` one for each query: (batch, heads, length, 1).
     `indices` lists the keys that each query may see: (batch, [heads,] length, count).
     """
+    if isinstance(attention_mask, Tensor):  # MiniMax-M3 has then put its picks in the mask
+        others.pop("block_indices", None)
     for name in others:
         if name not in _harmless and others[name] is not None:
             raise TypeError(
@@ -130,7 +133,7 @@ def attend(
 
     tensors, weights = _Tensors(query, key, value, bias, sinks), None
     options = {"dropout_p": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
-    if output_attentions or _collects_weights():
+    if output_attentions or collects_weights():
         visible = structure.visible(batch, q_len, kv_len, query.device)
         output, weights = _with_weights(tensors, visible, options)
     else:
@@ -261,14 +264,6 @@ def _with_selection(structure: Structure, indices: Tensor, kv_len: int) -> Struc
 def _with_sinks(output: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
     """A query's sink is one more part of its softmax, whose output is zero."""
     return merge((output, torch.zeros_like(output)), (lse, sinks[..., 0].to(lse.dtype)))
-
-
-def _collects_weights() -> bool:
-    """Some models, GPT-2 among them, keep `output_attentions` from their layers."""
-    if is_compiling() and not _active_collector.compiling:
-        return False
-    wanted = _active_collector.get()
-    return bool(wanted) and any(name.endswith("attentions") for name in wanted)
 
 
 def _with_weights(

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import assume_constant_result
+from torch.compiler import assume_constant_result, is_compiling
 from transformers import PreTrainedModel, masking_utils
+from transformers.utils.output_capturing import _active_collector
 
 from attn_dispatch.integrations.documents import Documents
 from attn_dispatch.integrations.transformers_gated import call_with_cuts, hook_gated_layers
@@ -52,6 +53,14 @@ def documents_for(config: object, batch: int, length: int, is_causal: bool) -> D
         return None
     is_own = is_causal or (_text(config) is call.config and not call.attends_across)
     return call.documents if is_own or call.documents.splits_at_gaps else None
+
+
+def collects_weights() -> bool:
+    """Some models, GPT-2 among them, keep `output_attentions` from their layers."""
+    if is_compiling() and not _active_collector.compiling:
+        return False
+    wanted = _active_collector.get()
+    return bool(wanted) and any(name.endswith("attentions") for name in wanted)
 
 
 def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
