@@ -33,6 +33,7 @@ _harmless = {
     "encoder_hidden_states",
     "grid_thw",
     "image_sizes",
+    "input_ids",
     "interpolate_pos_encoding",
     "labels",
     "logits_to_keep",
@@ -46,6 +47,8 @@ _harmless = {
     "shift_labels",
     "token_type_ids",
     "use_cache",
+    # A CTC model's `generate` is one forward pass, which is given the options for decoding.
+    *("do_sample", "max_length", "max_new_tokens", "num_beams", "output_logits", "output_scores"),
 }
 
 
@@ -225,7 +228,8 @@ def _without_mask(
     module: torch.nn.Module, is_causal: bool | None, sliding_window: int | tuple[int, int] | None
 ) -> Structure:
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-    if causal and _is_eager_only(type(module).__module__):
+    # An encoder that wants its window builds a mask. Without one, eager attention sees every key.
+    if not causal or _is_eager_only(type(module).__module__):
         return Structure()
     if isinstance(sliding_window, int):  # it counts the query's own token
         sliding_window = (sliding_window - 1, sliding_window - 1)

@@ -24,6 +24,8 @@ from attn_dispatch.integrations.transformers_indexers import cache_of, call_in_o
 NAME = "attn_dispatch"
 _CROSS_INPUTS = ("encoder_hidden_states", "encoder_outputs", "cross_attention_states")
 
+_DOCUMENT_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
 
 class ModelCall(NamedTuple):
     documents: Documents
@@ -68,6 +70,9 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
     outer, config = _running.call, _text(getattr(self, "config", None))
     call = None
     if getattr(config, "_attn_implementation", None) == NAME:
+        if outer is not None and outer.config is not config and not _takes_text(type(self)):
+            # A tower is handed all of its model's keywords, but these describe the text.
+            keywords = {name: x for name, x in keywords.items() if name not in _DOCUMENT_KEYWORDS}
         names = _parameters(type(self)) if arguments else ()
         named = {**dict(zip(names, arguments, strict=False)), **keywords}
         call = _noted(config, named)
@@ -97,6 +102,11 @@ def _call_rearranged(run: Callable[..., Any], /, **named: Any) -> Any:
     """For gated layers beside an indexer, whose rows may have been joined."""
     call = _noted(None, named)
     return call_with_cuts(run, named, None if call is None else call.documents, **named)
+
+
+def _takes_text(model: type[torch.nn.Module]) -> bool:
+    names = _parameters(model)
+    return "input_ids" in names or "inputs_embeds" in names
 
 
 def _uses_cache(config: object, named: dict[str, Any]) -> bool:

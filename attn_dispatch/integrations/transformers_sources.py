@@ -119,7 +119,7 @@ class _SdpaIsOurs(TorchFunctionMode):
 
 
 def _rerouted(sdpa: Any, eager: Any) -> Callable[..., torch.nn.Module]:
-    """Makes the layers of a class that calls SDPA itself. It is no subclass, so that they pickle."""
+    """Makes layers of a class that calls SDPA itself. Those of a new subclass would not pickle."""
     own = sdpa.forward
     parameters = tuple(inspect.signature(own).parameters)[1:]
 
