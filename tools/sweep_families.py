@@ -13,6 +13,7 @@ import collections
 import contextlib
 import enum
 import gc
+import logging
 import multiprocessing
 import resource
 import sys
@@ -148,7 +149,7 @@ def _expected(model: PreTrainedModel) -> Expected:
 
 
 def _faults(
-    eager: PreTrainedModel, config: PreTrainedConfig, attention: str, expected: Expected
+    eager: PreTrainedModel, config: PreTrainedConfig, attention: str | None, expected: Expected
 ) -> dict[str, str]:
     """What goes wrong with this attention, by case."""
     try:
@@ -174,7 +175,9 @@ def _judge(eager: PreTrainedModel, config: PreTrainedConfig, expected: Expected)
     with ad.record() as decisions:
         ours = _faults(eager, config, NAME, expected)
     sdpa = _faults(eager, config, "sdpa", expected) if expected else {}
-    # A family that has no sdpa excuses nothing.
+    has_sdpa = "load" not in sdpa
+    if ours and not has_sdpa:  # by default transformers gives sdpa to the parts that have it
+        sdpa = _faults(eager, config, None, expected)
     if own := {name: x for name, x in ours.items() if name == "load" or name not in sdpa}:
         return Result(Verdict.FAILS, "; ".join(f"{name}: {x}" for name, x in own.items()))
     if ours:
@@ -183,7 +186,7 @@ def _judge(eager: PreTrainedModel, config: PreTrainedConfig, expected: Expected)
         return Result(Verdict.ONLY_LOADS)
     detail = f"{len(decisions)} calls in {' '.join(case.name for case, _ in expected)}"
     if sdpa:
-        detail += "; no sdpa" if "load" in sdpa else f"; sdpa fails in {' '.join(sdpa)}"
+        detail += f"; sdpa fails in {' '.join(sdpa)}" if has_sdpa else "; no sdpa"
     if expected[0][0].part:
         return Result(Verdict.PARTS, detail)
     return Result(Verdict.AGREES if decisions else Verdict.OWN_CODE, detail)
@@ -274,7 +277,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     register()
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # some configs would fetch a backbone's
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     warnings.simplefilter("ignore")
     check("llama")  # so that each process starts with the usual imports done
     results = {}

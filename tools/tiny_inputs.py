@@ -87,6 +87,7 @@ def _patches(model: PreTrainedModel) -> Iterator[Inputs]:
         shapes = [(3 * frames * patch**2,), (3 * patch**2,), (3, patch, patch), (merged, merged, 3)]
         for shape in dict.fromkeys(shapes):
             yield {name: torch.randn(48, *shape), grid: grids} | extra
+        yield {name: torch.randn(1, 48, 3, patch, patch), grid: grids}
 
 
 def _images(model: PreTrainedModel) -> Iterator[Inputs]:

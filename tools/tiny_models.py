@@ -91,11 +91,14 @@ def tiny_configs(family: str) -> Iterator[PreTrainedConfig | Exception]:
             yield error
 
 
-def build(kind: type[PreTrainedModel], config: PreTrainedConfig, attention: str) -> PreTrainedModel:
+def build(
+    kind: type[PreTrainedModel], config: PreTrainedConfig, attention: str | None
+) -> PreTrainedModel:
     model: PreTrainedModel = kind._from_config(
         copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32
     )
-    return model.eval()
+    model.eval()
+    return model
 
 
 def check_size(model: torch.nn.Module) -> None:
@@ -144,7 +147,8 @@ def _shrunk_part(
     config: PreTrainedConfig, recipe: Recipe, tokens: dict[int, int]
 ) -> PreTrainedConfig:
     if config.model_type == "timm_backbone":  # so that timm is not needed
-        return ResNetConfig(depths=[1] * 4, hidden_sizes=[32] * 4, out_indices=[2, 3, 4])
+        stages: dict[str, Any] = {"depths": [1] * 4, "out_indices": [2, 3, 4]}
+        return ResNetConfig(hidden_sizes=[32] * 4, **stages)
     # A backbone's widths are listed by stage, and its users have them built in.
     is_staged = hasattr(config, "depths") or hasattr(config, "hidden_sizes")
     return _shrunk(config, RECIPES[-2] if is_staged else recipe, tokens)
