@@ -35,7 +35,7 @@ _check_name = PreTrainedModel.get_correct_attn_implementation
 
 def watch_sources() -> None:
     """A model checks the name before it makes its layers, and whenever the name is changed."""
-    PreTrainedModel.get_correct_attn_implementation = _adapt_and_check  # type: ignore[method-assign]
+    PreTrainedModel.get_correct_attn_implementation = _adapt_and_check  # type: ignore[assignment]
     vars(vision_utils)[get_max_seqlen.__name__] = _longest
 
 
