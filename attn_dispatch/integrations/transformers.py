@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import assume_constant_result, is_compiling
+from torch.compiler import assume_constant_result
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.utils.output_capturing import _active_collector
 
 from attn_dispatch.api import attention
 from attn_dispatch.contract.registry import REFERENCE
 from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
 from attn_dispatch.integrations.transformers_batching import hook_batching
-from attn_dispatch.integrations.transformers_calls import NAME, watch_calls
+from attn_dispatch.integrations.transformers_calls import NAME, collects_weights, watch_calls
 from attn_dispatch.integrations.transformers_gated import KEYWORD
 from attn_dispatch.integrations.transformers_masks import build_mask
 from attn_dispatch.integrations.transformers_paged import attend_in_step, take_step
+from attn_dispatch.integrations.transformers_sources import watch_sources
 from attn_dispatch.merge import merge
 from attn_dispatch.options.seqlens import Packed
 
@@ -35,6 +35,7 @@ _harmless = {
     "encoder_hidden_states",
     "grid_thw",
     "image_sizes",
+    "input_ids",
     "interpolate_pos_encoding",
     "labels",
     "logits_to_keep",
@@ -48,6 +49,8 @@ _harmless = {
     "shift_labels",
     "token_type_ids",
     "use_cache",
+    # A CTC model's `generate` is one forward pass, which is given the options for decoding.
+    *("do_sample", "max_length", "max_new_tokens", "num_beams", "output_logits", "output_scores"),
 }
 
 
@@ -63,6 +66,7 @@ def register(*, ignore: Iterable[str] = ()) -> None:
     AttentionMaskInterface.register(NAME, build_mask)
     watch_calls()
     hook_batching()
+    watch_sources()
 
 
 def attend(
@@ -95,6 +99,8 @@ def attend(
     `indices` lists the keys that each query may see: (batch, [heads,] length, count).
     """
     step = take_step(others)
+    if isinstance(attention_mask, Tensor):  # MiniMax-M3 has then put its picks in the mask
+        others.pop("block_indices", None)
     for name in others:
         if name not in _harmless and others[name] is not None:
             raise TypeError(
@@ -138,7 +144,7 @@ def attend(
 
     tensors, weights = _Tensors(query, key, value, bias, sinks), None
     options = {"dropout_p": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
-    if output_attentions or _collects_weights():
+    if output_attentions or collects_weights():
         visible = structure.visible(batch, q_len, kv_len, query.device)
         output, weights = _with_weights(tensors, visible, options)
     else:
@@ -230,7 +236,8 @@ def _without_mask(
     module: torch.nn.Module, is_causal: bool | None, sliding_window: int | tuple[int, int] | None
 ) -> Structure:
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-    if causal and _is_eager_only(type(module).__module__):
+    # An encoder that wants its window builds a mask. Without one, eager attention sees every key.
+    if not causal or _is_eager_only(type(module).__module__):
         return Structure()
     if isinstance(sliding_window, int):  # it counts the query's own token
         sliding_window = (sliding_window - 1, sliding_window - 1)
@@ -269,14 +276,6 @@ def _with_selection(structure: Structure, indices: Tensor, kv_len: int) -> Struc
 def _with_sinks(output: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
     """A query's sink is one more part of its softmax, whose output is zero."""
     return merge((output, torch.zeros_like(output)), (lse, sinks[..., 0].to(lse.dtype)))
-
-
-def _collects_weights() -> bool:
-    """Some models, GPT-2 among them, keep `output_attentions` from their layers."""
-    if is_compiling() and not _active_collector.compiling:
-        return False
-    wanted = _active_collector.get()
-    return bool(wanted) and any(name.endswith("attentions") for name in wanted)
 
 
 def _with_weights(

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import assume_constant_result
+from torch.compiler import assume_constant_result, is_compiling
 from transformers import PreTrainedModel, masking_utils
+from transformers.utils.output_capturing import _active_collector
 
 from attn_dispatch.integrations.documents import Documents
 from attn_dispatch.integrations.transformers_gated import call_with_cuts, hook_gated_layers
@@ -22,6 +23,8 @@ from attn_dispatch.integrations.transformers_indexers import cache_of, call_in_o
 
 NAME = "attn_dispatch"
 _CROSS_INPUTS = ("encoder_hidden_states", "encoder_outputs", "cross_attention_states")
+
+_DOCUMENT_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 class ModelCall(NamedTuple):
@@ -54,11 +57,22 @@ def documents_for(config: object, batch: int, length: int, is_causal: bool) -> D
     return call.documents if is_own or call.documents.splits_at_gaps else None
 
 
+def collects_weights() -> bool:
+    """Some models, GPT-2 among them, keep `output_attentions` from their layers."""
+    if is_compiling() and not _active_collector.compiling:
+        return False
+    wanted = _active_collector.get()
+    return bool(wanted) and any(name.endswith("attentions") for name in wanted)
+
+
 def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
     run: Callable[..., Any] = super(PreTrainedModel, self).__call__
     outer, config = _running.call, _text(getattr(self, "config", None))
     call = None
     if getattr(config, "_attn_implementation", None) == NAME:
+        if outer is not None and outer.config is not config and not _takes_text(type(self)):
+            # A tower is handed all of its model's keywords, but these describe the text.
+            keywords = {name: x for name, x in keywords.items() if name not in _DOCUMENT_KEYWORDS}
         names = _parameters(type(self)) if arguments else ()
         named = {**dict(zip(names, arguments, strict=False)), **keywords}
         call = _noted(config, named)
@@ -88,6 +102,11 @@ def _call_rearranged(run: Callable[..., Any], /, **named: Any) -> Any:
     """For gated layers beside an indexer, whose rows may have been joined."""
     call = _noted(None, named)
     return call_with_cuts(run, named, None if call is None else call.documents, **named)
+
+
+def _takes_text(model: type[torch.nn.Module]) -> bool:
+    names = _parameters(model)
+    return "input_ids" in names or "inputs_embeds" in names
 
 
 def _uses_cache(config: object, named: dict[str, Any]) -> bool:
