@@ -12,7 +12,7 @@ from attn_dispatch.integrations.transformers import register
 register()
 
 OURS = "attn_dispatch"
-CAPTURING = "attn_dispatch.integrations.documents.is_cuda_stream_capturing"
+CAPTURING = "attn_dispatch.integrations.transformers.documents.is_cuda_stream_capturing"
 WINDOW = 6
 # Read-only, because transformers writes into the dicts that it gets as sub-configs.
 SMALL = MappingProxyType(

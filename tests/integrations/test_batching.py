@@ -12,7 +12,8 @@ from transformers.generation.continuous_batching.continuous_api import Continuou
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 import attn_dispatch as ad
-from attn_dispatch.integrations import transformers_batching, transformers_paged
+from attn_dispatch.integrations.transformers import batching as batching_module
+from attn_dispatch.integrations.transformers import paged
 from tests.integrations.models import OURS, SMALL, TOP_K, small
 
 NEW_TOKENS = 7
@@ -66,7 +67,7 @@ def calls(monkeypatch):
         seen.append((tensors, options))
         return output
 
-    monkeypatch.setattr(transformers_paged, "attention", attention)
+    monkeypatch.setattr(paged, "attention", attention)
     return seen
 
 
@@ -99,8 +100,8 @@ def replays(monkeypatch):
 
     monkeypatch.setattr(ModelRunner, "__init__", init)
     monkeypatch.setattr(ModelRunner, "_capture_graph", capture)
-    monkeypatch.setattr("attn_dispatch.integrations.transformers_pages._LEAST_PADDED_KEYS", 16)
-    monkeypatch.setattr("attn_dispatch.integrations.transformers_pages._LEAST_PADDED_COPIES", 4)
+    monkeypatch.setattr("attn_dispatch.integrations.transformers.pages._LEAST_PADDED_KEYS", 16)
+    monkeypatch.setattr("attn_dispatch.integrations.transformers.pages._LEAST_PADDED_COPIES", 4)
     return seen
 
 
@@ -135,7 +136,7 @@ def test_asynchronous_batches_replay(replays, monkeypatch):
             monkeypatch.setattr(module, name, with_streams, raising=False)
     asynchronous = input_outputs.ContinuousBatchingAsyncIOs
     monkeypatch.setattr(asynchronous, "_supported_device_types", ["cpu"], raising=False)
-    monkeypatch.setattr(transformers_batching, "_on", with_streams)
+    monkeypatch.setattr(batching_module, "_on", with_streams)
 
     def init(self, **named):
         named["continuous_batching_config"].use_async_batching = True
@@ -169,7 +170,7 @@ def test_an_h100_would_read_every_page_in_place(calls):
     ("variable", "forced"), [(None, "naive"), ("DISABLE", None), ("BACKEND", None)]
 )
 def test_the_kernel_is_named_unless_settings_say_otherwise(variable, forced, calls, monkeypatch):
-    monkeypatch.setattr(transformers_paged, "_IN_PLACE", "naive")
+    monkeypatch.setattr(paged, "_IN_PLACE", "naive")
     if variable:
         monkeypatch.setenv(f"ATTN_DISPATCH_{variable}", "naive")
         ad.configure()
@@ -202,13 +203,13 @@ def test_other_attention_is_left_alone(calls):
 
 def test_a_bias_is_refused_by_name():
     model, x = small("llama"), torch.zeros(1, 4, 2, 16)
-    keywords = {transformers_paged.STEP: transformers_batching._Probe(), "position_bias": x}
+    keywords = {paged.STEP: batching_module._Probe(), "position_bias": x}
     with pytest.raises(ValueError, match="'position_bias', which continuous batching cannot"):
         model(torch.tensor([[3, 4]]), **keywords)
 
 
 def test_the_server_takes_our_attention_and_no_unknown_one():
-    from attn_dispatch.integrations.transformers_serve import Loader
+    from attn_dispatch.integrations.transformers.serve import Loader
 
     loader = SimpleNamespace(quantization=None, attn_implementation=OURS)
     Loader._validate_args(loader)
@@ -228,7 +229,7 @@ def test_in_cuda_graphs(name, monkeypatch):
             seen.add(options.get("backend"))
         return output
 
-    monkeypatch.setattr(transformers_paged, "attention", attention)
+    monkeypatch.setattr(paged, "attention", attention)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: seen.add("replay") or replay(x))
     model, prompts = small(name, "cuda"), prompts_of(150, 1, 5, 70, 3, 9, 26)
     tokens = batched(model, prompts, page=16, num_blocks=128, max_batch_tokens=64)

@@ -11,7 +11,7 @@ import torch
 from transformers import CompileConfig, DataCollatorWithFlattening, DynamicCache
 
 import attn_dispatch as ad
-from attn_dispatch.integrations import transformers_gated
+from attn_dispatch.integrations.transformers.gated import _hook_source
 from tests.integrations.models import (
     CAPTURING,
     HYBRIDS,
@@ -164,7 +164,7 @@ def test_a_kernel_for_the_whole_layer_is_passed_over(monkeypatch):
     monkeypatch.setattr(
         source, "mamba2_split_conv1d_scan_combined", lambda *_, **__: fused.append(1)
     )
-    transformers_gated._hook_source.__wrapped__(source)
+    _hook_source.__wrapped__(source)
     got, expected, calls = both(model, lambda: model(**inputs).logits)
     assert_close(got, expected)
     assert len(fused) == len(gated(calls)) == 2  # a call for each layer: eager's, then ours

@@ -8,7 +8,7 @@ import torch
 from transformers import masking_utils as hf
 
 from attn_dispatch.integrations.transformers import attend
-from attn_dispatch.integrations.transformers_masks import build_mask
+from attn_dispatch.integrations.transformers.masks import build_mask
 
 BATCH, POSITIONS = 2, 12
 GROUPS = torch.tensor([[0] * 5 + [1] * 7, [0] * 1 + [1] * 8 + [2] * 3])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attn_dispatch.api import attention, explain
 from attn_dispatch.errors import reraise_interruption
-from attn_dispatch.integrations.transformers_pages import Group
+from attn_dispatch.integrations.transformers.pages import Group
 from attn_dispatch.options.seqlens import Packed, Paged
 
 STEP = "attn_dispatch_step"

@@ -23,7 +23,7 @@ from transformers.utils.import_utils import is_tracing
 
 from attn_dispatch import torch_private
 from attn_dispatch.api import attention
-from attn_dispatch.integrations.transformers_calls import NAME, collects_weights
+from attn_dispatch.integrations.transformers.calls import NAME, collects_weights
 
 _ASKS_FOR_FLASH = is_flash_attention_requested.__name__
 _ASKS_FOR_PACKING = "attn_dispatch_takes_packed"

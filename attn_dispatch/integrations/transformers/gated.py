@@ -25,8 +25,13 @@ from transformers.activations import ACT2FN
 
 from attn_dispatch import compat
 from attn_dispatch.compat.recurrence import end_to_end, from_rows, to_rows
-from attn_dispatch.integrations.cuts import Cuts, convolve_by_taps, convolve_spread, cuts_of
-from attn_dispatch.integrations.documents import Documents
+from attn_dispatch.integrations.transformers.cuts import (
+    Cuts,
+    convolve_by_taps,
+    convolve_spread,
+    cuts_of,
+)
+from attn_dispatch.integrations.transformers.documents import Documents
 
 KEYWORD = "attn_dispatch_cuts"
 # The cuts stand for the last two, which not every layer is given.

@@ -11,7 +11,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
-from attn_dispatch.integrations.documents import Documents, first_seen, is_recorded, packed
+from attn_dispatch.integrations.transformers.documents import (
+    Documents,
+    first_seen,
+    is_recorded,
+    packed,
+)
 from attn_dispatch.options.seqlens import Packed
 
 

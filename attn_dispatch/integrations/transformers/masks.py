@@ -15,9 +15,14 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from attn_dispatch.contract.call import Window
-from attn_dispatch.integrations.documents import Documents, first_seen, is_recorded, packed
-from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
-from attn_dispatch.integrations.transformers_calls import documents_for
+from attn_dispatch.integrations.transformers.calls import documents_for
+from attn_dispatch.integrations.transformers.documents import (
+    Documents,
+    first_seen,
+    is_recorded,
+    packed,
+)
+from attn_dispatch.integrations.transformers.structured_mask import Structure, StructuredMask
 from attn_dispatch.options.seqlens import KVLengths, Packed
 
 MaskFunction = Callable[..., Any]

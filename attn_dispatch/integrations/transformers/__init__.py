@@ -14,13 +14,13 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from attn_dispatch.api import attention
 from attn_dispatch.contract.registry import REFERENCE
-from attn_dispatch.integrations.structured_mask import Structure, StructuredMask
-from attn_dispatch.integrations.transformers_batching import hook_batching
-from attn_dispatch.integrations.transformers_calls import NAME, collects_weights, watch_calls
-from attn_dispatch.integrations.transformers_gated import KEYWORD
-from attn_dispatch.integrations.transformers_masks import build_mask
-from attn_dispatch.integrations.transformers_paged import attend_in_step, take_step
-from attn_dispatch.integrations.transformers_sources import watch_sources
+from attn_dispatch.integrations.transformers.batching import hook_batching
+from attn_dispatch.integrations.transformers.calls import NAME, collects_weights, watch_calls
+from attn_dispatch.integrations.transformers.gated import KEYWORD
+from attn_dispatch.integrations.transformers.masks import build_mask
+from attn_dispatch.integrations.transformers.paged import attend_in_step, take_step
+from attn_dispatch.integrations.transformers.sources import watch_sources
+from attn_dispatch.integrations.transformers.structured_mask import Structure, StructuredMask
 from attn_dispatch.merge import merge
 from attn_dispatch.options.seqlens import Packed
 

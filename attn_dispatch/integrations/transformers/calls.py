@@ -17,9 +17,9 @@ from torch.compiler import assume_constant_result, is_compiling
 from transformers import PreTrainedModel, masking_utils
 from transformers.utils.output_capturing import _active_collector
 
-from attn_dispatch.integrations.documents import Documents
-from attn_dispatch.integrations.transformers_gated import call_with_cuts, hook_gated_layers
-from attn_dispatch.integrations.transformers_indexers import cache_of, call_in_one_row
+from attn_dispatch.integrations.transformers.documents import Documents
+from attn_dispatch.integrations.transformers.gated import call_with_cuts, hook_gated_layers
+from attn_dispatch.integrations.transformers.indexers import cache_of, call_in_one_row
 
 NAME = "attn_dispatch"
 _CROSS_INPUTS = ("encoder_hidden_states", "encoder_outputs", "cross_attention_states")

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
-from attn_dispatch.integrations.documents import Documents, packed
+from attn_dispatch.integrations.transformers.documents import Documents, packed
 
 _NEEDS_OFFSETS = (
     "in this graph, the model's indexer cannot find documents by position_ids alone: "

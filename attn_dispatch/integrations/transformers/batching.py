@@ -21,9 +21,9 @@ from transformers.generation.continuous_batching import (
     model_runner,
 )
 
-from attn_dispatch.integrations import transformers_pages as pages
-from attn_dispatch.integrations.transformers_calls import NAME
-from attn_dispatch.integrations.transformers_paged import STEP, Cache, Step, Tables
+from attn_dispatch.integrations.transformers import pages
+from attn_dispatch.integrations.transformers.calls import NAME
+from attn_dispatch.integrations.transformers.paged import STEP, Cache, Step, Tables
 
 _ALIGNMENT = 4  # in int32
 

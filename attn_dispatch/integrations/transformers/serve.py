@@ -10,7 +10,7 @@ from transformers.cli.serving import model_manager
 from transformers.cli.transformers import app
 
 from attn_dispatch.integrations.transformers import register
-from attn_dispatch.integrations.transformers_calls import NAME
+from attn_dispatch.integrations.transformers.calls import NAME
 
 Loader: Any = getattr(model_manager, "ModelLoader", model_manager.ModelManager)  # as in 5.17
 _validate = Loader._validate_args
