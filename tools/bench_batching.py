@@ -10,7 +10,6 @@ lengths. All get the same cache, and otherwise transformers' defaults.
 import argparse
 import dataclasses
 import gc
-import importlib.util
 import random
 import time
 import tomllib
@@ -28,10 +27,6 @@ from attn_dispatch.integrations.transformers import register
 OURS = "attn_dispatch"
 PAGE = 256
 TINY = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 64, "vocab_size": 128}
-FLASH = {
-    "flash_attn": "flash_attention_2",
-    "flash_attn_interface": "flash_attention_3",
-}
 
 
 class Request(NamedTuple):
@@ -60,12 +55,12 @@ def contenders(has_gpu: bool) -> Iterator[Contender]:
     prefix = "paged|" if "paged|sdpa" in known else ""
     yield Contender(OURS, OURS)
     yield Contender("sdpa", prefix + "sdpa")
-    if has_gpu:
-        installed = (name for module, name in FLASH.items() if importlib.util.find_spec(module))
-        yield from (Contender(name, prefix + name) for name in installed)
     yield Contender("eager", "paged|eager")
     if has_gpu:  # last, as a capture that fails may spoil the process
         yield Contender("sdpa-graphs", prefix + "sdpa", in_graphs=True)
+    for version in (2, 3, 4):
+        if getattr(transformers.utils, f"is_flash_attn_{version}_available")():
+            yield Contender(f"flash-{version}", f"{prefix}flash_attention_{version}")
 
 
 def build_model(is_tiny: bool, dtype: torch.dtype) -> Any:

@@ -30,7 +30,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 import attn_dispatch as ad
 from attn_dispatch.integrations.transformers import register
-from attn_dispatch.integrations.transformers_calls import NAME
+from attn_dispatch.integrations.transformers.calls import NAME
 from tools.tiny_inputs import Inputs, guesses, padded
 from tools.tiny_models import build, check_size, model_class, sharpen, tiny_configs
 
