@@ -77,7 +77,7 @@ def decide_to_run(job: ShardedJob, strategy: str, machine: Machine) -> Decision:
     """`decide`, logged once, or an error if nothing can be chosen."""
     decision = decide(job, strategy, machine)
     if logger.isEnabledFor(logging.INFO):
-        logger.info("%s", decision)
+        logger.info("%s", decision.summary())
     if decision.chosen is None:
         scope = (
             f"strategy {strategy!r} cannot" if decision.because == "forced" else "no strategy can"

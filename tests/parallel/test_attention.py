@@ -166,7 +166,7 @@ def recorded():
             outputs = [parallel.attention(*shards) for _ in range(2)]
         with ad.record() as later:
             outputs[0].sum().backward()
-    assert [call.args[1].chosen for call in info.call_args_list].count("ring") == 1
+    assert sum(call.args[1].startswith("chose ring") for call in info.call_args_list) == 1
     assert {decision.chosen for decision in later} == {"naive"}
     assert decisions[0].rejected["all_to_all"][0].code == "heads"
     return [decision.chosen for decision in decisions]
