@@ -63,7 +63,7 @@ def mamba_chunk_scan_combined(
         raise ValueError("return_varlen_states=True needs cu_seqlens")
 
     step = _step_size(dt, dt_bias, dt_softplus).clamp(*dt_limit)
-    value, decay = (x * step[..., None]).to(x.dtype), step * A
+    value, decay = x * step[..., None], step * A
     if seq_idx is not None:  # to count the sequences would be to wait for the device
         begins = pad(seq_idx[:, 1:] != seq_idx[:, :-1], (1, 0))[:, :length]
         decay = decay.masked_fill(begins[..., None], -math.inf)
@@ -72,7 +72,7 @@ def mamba_chunk_scan_combined(
         C, B, value, decay = end_to_end(C), end_to_end(B), end_to_end(value), end_to_end(decay)
         state = from_rows(state, packed, length)
     gated = Gated(decay, state=state, return_state=return_final_states or return_varlen_states)
-    scanned, states = recur(C, B, value, gated, 1.0, packed)
+    scanned, states = _scan(x.dtype, C, B, value, gated, packed)
     skip = D[:, None] if D is not None and D.ndim == 1 else D
     output = _finished(scanned.view(x.shape), x, skip, z)
     if states is None:
@@ -128,29 +128,47 @@ def selective_state_update(
     own = state if state_batch_indices is None else state[state_batch_indices.clamp(min=0)]
     if _is_expanded(A, 1) and _is_expanded(A, 2) and _is_expanded(dt) and _is_expanded(dt_bias):
         step = _step_size(dt[..., :1], None if dt_bias is None else dt_bias[..., :1], dt_softplus)
-        scanned = _advance(own, C, B, (x * step).to(x.dtype), step[..., 0] * A[:, 0, 0])
+        scanned = _advance(x.dtype, own, C, B, x * step, step[..., 0] * A[:, 0, 0])
     else:  # Mamba-1: each channel decays in its own way, so it is a head with a dim of 1
         step = _step_size(dt, dt_bias, dt_softplus)
-        value, decay = (x * step).to(x.dtype)[..., None], step[..., None] * A
+        value, decay = (x * step)[..., None], step[..., None] * A
         by_channel = own.contiguous()
-        scanned = _advance(
-            by_channel.flatten(1, 2)[:, :, None], C, B, value.flatten(1, 2), decay.flatten(1, 2)
-        )
+        as_heads = by_channel.flatten(1, 2)[:, :, None]
+        scanned = _advance(x.dtype, as_heads, C, B, value.flatten(1, 2), decay.flatten(1, 2))
         if not own.is_contiguous():
             own.copy_(by_channel)
     output = _finished(scanned.reshape(x.shape), x, D, z)
-    if state_batch_indices is not None:
+    if state_batch_indices is not None and batch:
         _write_rows(state, state_batch_indices, own)
         output = output.masked_fill(state_batch_indices[:, None, None] < 0, 0)
     return output.view(shape)
 
 
-def _advance(state: Tensor, C: Tensor, B: Tensor, value: Tensor, decay: Tensor) -> Tensor:
+def _scan(
+    dtype: torch.dtype,
+    C: Tensor,
+    B: Tensor,
+    value: Tensor,
+    gated: Gated,
+    packed: Packed | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """In `dtype`, unless that is float16: `dt * x` leaves its range on either side."""
+    device = "cpu" if value.is_meta else value.device.type
+    if torch.is_autocast_enabled(device) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+    dtype = torch.float32 if dtype == torch.float16 else dtype
+    with torch.autocast(device, enabled=False):
+        return recur(C.to(dtype), B.to(dtype), value.to(dtype), gated, 1.0, packed)
+
+
+def _advance(
+    dtype: torch.dtype, state: Tensor, C: Tensor, B: Tensor, value: Tensor, decay: Tensor
+) -> Tensor:
     """A step, on tensors with no length. It copies the state only for a backward pass."""
     q, k, v, decay = C[:, None], B[:, None], value[:, None], decay[:, None]
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in (state, q, k, v, decay))):
-        return recur(q, k, v, Gated(decay, state=state.mT, in_place=True), 1.0)[0]
-    output, after = recur(q, k, v, Gated(decay, state=state.mT.clone(), return_state=True), 1.0)
+        return _scan(dtype, q, k, v, Gated(decay, state=state.mT, in_place=True))[0]
+    output, after = _scan(dtype, q, k, v, Gated(decay, state=state.mT.clone(), return_state=True))
     assert after is not None
     state.copy_(after.mT)
     return output

@@ -259,3 +259,25 @@ def test_the_mamba_step_keeps_a_narrow_state_narrow():
     output, after = stepped(state, x, range(3))
     assert_agree([compat.selective_state_update(state, **x, dt_softplus=True)], [output])
     torch.testing.assert_close(state, after.bfloat16())
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("x", "dt", "gain"), [(2**11, 2**5, 2**-8), (2**-13, 2**-13, 2**6)])
+def test_in_float16_mambas_write_may_leave_the_range(x, dt, gain, autocast):
+    """One token's output is `dt * x * (B . C)`, and that fits."""
+    expected = torch.full((1, 1, 4), dt * x * 8 * gain**2, dtype=torch.float16)
+    x, dt = torch.full_like(expected, x), torch.full_like(expected, dt)
+    B, A = torch.full((1, 1, 8), gain, dtype=torch.float16), -torch.ones(1, 4, 8)
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        step = compat.selective_state_update(torch.zeros(1, 1, 4, 8), x, dt, A, B, B)
+        scan = compat.mamba_chunk_scan_combined(
+            x[None], dt[..., :1], A[:, 0, 0], B[None], B[None], 8
+        )
+    assert torch.equal(step, expected) and torch.equal(scan[0], expected)
+
+
+def test_the_mamba_step_on_an_empty_batch():
+    state, x, B = torch.ones(2, 1, 4, 8), torch.zeros(0, 1, 4), torch.zeros(0, 1, 8)
+    rows = torch.zeros(0, dtype=torch.int64)
+    output = compat.selective_state_update(state, x, x, -state[0], B, B, state_batch_indices=rows)
+    assert output.shape == x.shape and state.eq(1).all()
