@@ -62,7 +62,9 @@ def run(
         status = _execute([*command, *(arguments or ())], folder, _STDERR if json else None)
         report = journal.read(Path(folder))
     try:
-        if save is not None:  # first, as a closed terminal takes no report
+        if save is not None and save.exists() and not report:
+            print(f"No call was recorded, so {save} is left as it was.", file=sys.stderr)
+        elif save is not None:  # before the report, which a closed terminal does not take
             report.save_workloads(save)
     except OSError as error:
         raise UsageError(f"--save: {error}") from None
@@ -75,9 +77,11 @@ def run(
 
 
 def _command(program: str) -> list[str]:
-    if Path(program).is_file():
-        return [sys.executable, "--", program]
-    if Path(program).is_dir():
+    path = Path(program)
+    if path.is_file():
+        is_command = path.suffix.lower() != ".py" and os.access(path, os.X_OK)
+        return [str(path.absolute())] if is_command else [sys.executable, "--", program]
+    if path.is_dir():
         raise UsageError(f"{program} is a directory")
     found = shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program)
     if found is None:
@@ -91,11 +95,13 @@ def _execute(command: list[str], folder: str, stdout: int | None) -> int:
     Path(folder, "sitecustomize.py").write_text(source, encoding="utf-8")
     path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path}
-    child = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
+    try:
+        child = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
+    except OSError as error:
+        raise UsageError(f"cannot start {command[0]}: {error.strerror}") from None
 
     def pass_on(number: int, _: object) -> None:
-        is_from_keyboard = number == signal.SIGINT and (os.isatty(0) or os.isatty(_STDERR))
-        if not is_from_keyboard:  # which reaches the child by itself
+        if number != signal.SIGINT or not _has_the_keyboard():  # Ctrl-C reaches the child too
             child.send_signal(number)
 
     numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
@@ -104,3 +110,13 @@ def _execute(command: list[str], folder: str, stdout: int | None) -> int:
     for number, handler in handlers.items():
         signal.signal(number, handler)
     return status if status >= 0 else 128 - status
+
+
+def _has_the_keyboard() -> bool:
+    if sys.platform == "win32":
+        return True
+    try:
+        with open("/dev/tty", "rb") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

@@ -6,6 +6,7 @@ Any interpreter may run this, so it imports nothing of ours until the process im
 import importlib.machinery
 import importlib.util
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -13,22 +14,34 @@ from typing import Any
 def install(folder: str, prefix: str) -> None:
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     if sys.prefix == prefix:  # another environment may lack us
-        sys.meta_path.insert(0, _AfterTorch(folder))
+        # We import torch ourselves, and are of no use until that import has ended too.
+        sys.meta_path.insert(0, _After(("torch", "attn_dispatch"), lambda: _patch(folder)))
     hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if hidden is not None and hidden.loader is not None:
         sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(hidden)
         hidden.loader.exec_module(module)
 
 
-class _AfterTorch:
-    """Importing torch sooner would fix settings that a script makes first, in `os.environ`."""
+def _patch(folder: str) -> None:
+    from attn_dispatch.integrations import sdpa
+    from attn_dispatch.reporting import journal
 
-    def __init__(self, folder: str) -> None:
-        self._folder, self._is_finding = folder, False
+    journal.keep(folder)
+    sdpa.hold(folder)
+    sys.meta_path.insert(0, _After(("torch.nn.attention.bias",), sdpa.teach_causal_bias))
+
+
+class _After:
+    """Acts once the first of some modules has been imported.
+
+    Importing them ourselves would fix settings that a script has yet to make in `os.environ`.
+    """
+
+    def __init__(self, names: tuple[str, ...], action: Callable[[], None]) -> None:
+        self._names, self._action, self._is_finding = names, action, False
 
     def find_spec(self, name: str, *_: object, **__: object) -> Any:
-        # We import torch ourselves, and are of no use until that import has ended too.
-        if name not in ("torch", "attn_dispatch") or self._is_finding:
+        if name not in self._names or self._is_finding:
             return None
         self._is_finding = True
         try:
@@ -37,17 +50,13 @@ class _AfterTorch:
             self._is_finding = False
         execute = spec.loader.exec_module
 
-        def execute_and_patch(module: ModuleType) -> None:
-            if self not in sys.meta_path:
-                execute(module)
-                return
-            sys.meta_path.remove(self)
+        def execute_and_act(module: ModuleType) -> None:
+            is_first = self in sys.meta_path
+            if is_first:
+                sys.meta_path.remove(self)
             execute(module)
-            from attn_dispatch import patch_sdpa
-            from attn_dispatch.reporting import journal
+            if is_first:
+                self._action()
 
-            journal.keep(self._folder)
-            patch_sdpa()
-
-        spec.loader.exec_module = execute_and_patch
+        spec.loader.exec_module = execute_and_act
         return spec

@@ -24,7 +24,7 @@ from attn_dispatch.api import attention, makes_sense
 from attn_dispatch.contract.registry import REFERENCE
 from attn_dispatch.frontend import overrides, proxies
 
-_holders: set["patch_sdpa"] = set()
+_holders: set[object] = set()
 _restore = contextlib.ExitStack()
 _is_on = False
 
@@ -92,10 +92,8 @@ class patch_sdpa(contextlib.AbstractContextManager["patch_sdpa"]):
     """
 
     def __init__(self) -> None:
-        with overrides.lock.current:
-            if not _holders:
-                _switch_on()
-            _holders.add(self)
+        teach_causal_bias()
+        hold(self)
 
     def undo(self) -> None:
         with overrides.lock.current:
@@ -107,26 +105,38 @@ class patch_sdpa(contextlib.AbstractContextManager["patch_sdpa"]):
         self.undo()
 
 
-def _take_the_name() -> None:
-    from torch.nn.attention.bias import CausalBias  # slow to import
+def hold(holder: object) -> None:
+    """The patch without `teach_causal_bias`, which imports the compiler and Triton."""
+    with overrides.lock.current:
+        if not _holders:
+            _switch_on()
+        _holders.add(holder)
 
-    bias: Any = CausalBias
-    before, handler = functional.scaled_dot_product_attention, vars(bias)["__torch_function__"]
+
+@functools.cache
+def teach_causal_bias() -> None:
+    """It knows SDPA by the name that we take, and else passes for an empty tensor."""
+    from torch.nn.attention.bias import CausalBias
+
+    handler = vars(CausalBias)["__torch_function__"].__func__
 
     def recognise(cls: type, func: Any, *rest: Any, **named: Any) -> Any:
-        # CausalBias knows SDPA by the name that we take, and else passes for an empty tensor.
         func = functional.scaled_dot_product_attention if func is torch_private.sdpa else func
-        return handler.__func__(cls, func, *rest, **named)
+        return handler(cls, func, *rest, **named)
+
+    CausalBias.__torch_function__ = classmethod(recognise)  # type: ignore[assignment]
+
+
+def _take_the_name() -> None:
+    before = functional.scaled_dot_product_attention
 
     def give_back() -> None:
         # context_parallel keeps its wrapper, and will put back our function, which is then idle.
         if not overrides.context_parallel_on():
-            functional.scaled_dot_product_attention, bias.__torch_function__ = before, handler
-            overrides.stand_in = None
+            functional.scaled_dot_product_attention, overrides.stand_in = before, None
 
     if before is scaled_dot_product_attention:
         return
-    bias.__torch_function__ = classmethod(recognise)
     overrides.stand_in = scaled_dot_product_attention
     functional.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
     _restore.callback(give_back)

@@ -58,6 +58,9 @@ class Report:
         for decision in decisions:
             self.append(decision)
 
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
     def append(self, decision: Decision) -> None:
         with lock.current:
             self._count(decision)

@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import sys
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
@@ -47,6 +48,7 @@ def test_a_failed_scripts_threads_and_forks_are_reported_and_saved(run, tmp_path
         import importlib.util, threading
         assert importlib.util.find_spec("torch") and "torch" not in sys.modules
         from neighbour import attend
+        assert not {"torch._dynamo", "triton"} & sys.modules.keys()
         threads = [threading.Thread(target=attend, args=[n]) for n in (20, 21, 21)]
         [thread.start() for thread in threads], [thread.join() for thread in threads]
         if not os.fork():
@@ -83,6 +85,8 @@ def test_sigterm_reaches_the_program_and_its_calls_are_saved(run, tmp_path):
     body = """
         import signal, time
         from neighbour import attend
+        from torch.nn.attention.bias import CausalBias
+        assert CausalBias.__torch_function__.__name__ == "recognise"
         attend(), attend(), os.kill(os.getppid(), signal.SIGTERM), time.sleep(60)
     """
     result = run("--json --save calls.toml -m script", body)
@@ -102,6 +106,19 @@ def test_whatever_follows_the_program_is_the_programs(run, program):
 )
 def test_the_exit_status_is_the_programs(run, ending, status):
     assert run("script.py", ending).status == status
+
+
+def test_a_command_by_its_path(run):
+    Path("job.sh").write_text("#!/bin/sh\nexit 7")
+    Path("job.sh").chmod(0o700)
+    assert run("./job.sh", "").status == 7
+    assert run(f"{sys.executable} script.py", "sys.exit(5)").status == 5
+
+
+def test_a_run_with_no_calls_keeps_an_earlier_recording(run):
+    Path("calls.toml").write_text("# earlier")
+    result = run("--save calls.toml script.py", "1 / 0")
+    assert Path("calls.toml").read_text() == "# earlier" and "left as it was" in result.err
 
 
 def test_the_users_own_sitecustomize_still_runs(run, tmp_path, monkeypatch):
