@@ -208,6 +208,11 @@ def test_a_bias_is_refused_by_name():
         model(torch.tensor([[3, 4]]), **keywords)
 
 
+def test_a_model_that_computes_on_its_mask_is_refused():
+    with pytest.raises(ValueError, match="DogeForCausalLM does not run without a dense"):
+        batching_module._is_pageable(small("doge"))
+
+
 def test_the_server_takes_our_attention_and_no_unknown_one():
     from attn_dispatch.integrations.transformers.serve import Loader
 

@@ -2,13 +2,14 @@
 
 import copy
 import pickle
+import sys
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCTC, AutoModelForImageTextToText
 
 import attn_dispatch as ad
-from attn_dispatch.integrations.transformers import attend
+from attn_dispatch.integrations.transformers import attend, sources
 from tests.integrations.models import (
     OURS,
     SMALL,
@@ -138,6 +139,15 @@ def test_blocks_that_an_indexer_picks_keep_their_padding():
     inputs = padded((19, 12))
     assert_same_training(model, inputs, inputs["attention_mask"].bool())
     assert_same_generation(model, inputs, max_new_tokens=2)
+
+
+def test_an_unpickled_model_is_adapted_too(monkeypatch):
+    saved, adapted = pickle.dumps(small("llama")), []
+    monkeypatch.setattr(sources, "_adapt", adapted.append)
+    assert sys.modules[type(pickle.loads(saved)).__module__] in adapted
+    adapted.clear()
+    sources.watch_sources()
+    assert any(source.__name__.endswith("modeling_llama") for source in adapted)
 
 
 def test_picked_blocks_that_are_in_no_mask_are_refused():

@@ -131,7 +131,17 @@ def _is_pageable(model: Any) -> bool:
     can_gather = "kwargs" in update.parameters
     keywords = {STEP: probe, "cache": probe} if can_gather else {STEP: probe}
     mask = _no_mask(model.device)
-    model(input_ids=tokens, position_ids=tokens, attention_mask=mask, use_cache=False, **keywords)
+    try:
+        model(
+            input_ids=tokens, position_ids=tokens, attention_mask=mask, use_cache=False, **keywords
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(
+            f"{type(model).__name__} does not run without a dense attention mask, which our "
+            f"continuous batching never builds: use generate(), or 'sdpa'. It raised: {error}"
+        ) from error
     layers = list(range(model.config.get_text_config().num_hidden_layers))
     is_pageable = probe.is_unchanged and probe.attended == layers
     if not (is_pageable or can_gather):

@@ -31,21 +31,36 @@ _TAKE_A_MASK = ("eager", "sdpa")
 
 _adapting = threading.Lock()
 _check_name = PreTrainedModel.get_correct_attn_implementation
+_unpickle = PreTrainedModel.__setstate__
 
 
 def watch_sources() -> None:
     """A model checks the name before it makes its layers, and whenever the name is changed."""
     PreTrainedModel.get_correct_attn_implementation = _adapt_and_check  # type: ignore[assignment]
+    PreTrainedModel.__setstate__ = _adapt_and_unpickle  # type: ignore[assignment]
     vars(vision_utils)[get_max_seqlen.__name__] = _longest
+    kinds: list[type] = [PreTrainedModel]
+    for kind in kinds:  # a model may have been unpickled already
+        kinds += kind.__subclasses__()
+        _adapt_class(kind)
 
 
 def _adapt_and_check(self: PreTrainedModel, /, *arguments: Any, **keywords: Any) -> str:
     # Whatever the name is: a sub-config may have ours, with no model of its own to check it.
+    _adapt_class(type(self))
+    return _check_name(self, *arguments, **keywords)
+
+
+def _adapt_and_unpickle(self: PreTrainedModel, state: dict[str, Any]) -> None:
+    _adapt_class(type(self))
+    _unpickle(self, state)
+
+
+def _adapt_class(kind: type) -> None:
     with _adapting:
-        for base in type(self).__mro__:
+        for base in kind.__mro__:
             if issubclass(base, PreTrainedModel) and base.__module__ in sys.modules:
                 _adapt(sys.modules[base.__module__])
-    return _check_name(self, *arguments, **keywords)
 
 
 @functools.cache
