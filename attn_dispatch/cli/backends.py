@@ -56,7 +56,7 @@ def backends(
 def _describe(backend: Backend, machine: Machine) -> dict[str, list[str]]:
     plain = Call(
         device=machine.device, dtype=torch.float16, batch=1, heads=1, kv_heads=1,
-        q_len=1, kv_len=128, head_dim=64, value_dim=64,
+        q_len=128, kv_len=128, head_dim=64, value_dim=64,
     )  # fmt: skip
     reasons = backend.rejections(plain, machine)
     return {

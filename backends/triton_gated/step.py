@@ -36,7 +36,7 @@ def step(
         written = _features(x.value, batch, head, token, values, is_value)
         q = tl.expand_dims(q * problem.scale * inverse_norm(tl.sum(q * q), C), value_axis)
         k = tl.expand_dims(k * inverse_norm(tl.sum(k * k), C), value_axis)
-        decay, beta = 0.0, 1.0
+        decay, beta = tl.full([], 0.0, tl.float32), tl.full([], 1.0, tl.float32)
         if C.per_feature:
             decay = _features(x.decay, batch, head, token, keys, is_key)
             state *= tl.expand_dims(tl.exp(decay), value_axis)

@@ -2,9 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "docs" / "train_on_shards.py"
 
 
+@pytest.mark.any_torch
 def test_the_torchrun_example_learns():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command = [*torchrun, "--local-addr", "127.0.0.1", "--nproc-per-node", "2", EXAMPLE]

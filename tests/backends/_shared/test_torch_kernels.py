@@ -10,7 +10,7 @@ from torch.backends import cuda
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attn_dispatch as ad
-from attn_dispatch.contract import registry
+from attn_dispatch.contract import autograd, registry
 from tests.oracle import assert_matches
 from tests.problems import qkv
 
@@ -39,7 +39,8 @@ class FakeEfficientBackward(TorchDispatchMode):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", ALLOWED_BY_TORCH)
-def test_this_torchs_operators_take_our_calls(name, form):
+def test_this_torchs_operators_take_our_calls(name, form, monkeypatch):
+    monkeypatch.setattr(autograd, "is_readable", lambda _: True)  # so that the modes stay on
     backend, options = registry.backends()[name], dict(FORMS[form])
     tensors = qkv((1, 2, 80, 32), kv_len=96 if form == "bottom right" else 80, dtype=torch.float16)
     if form == "packed":

@@ -88,6 +88,7 @@ TOKENS = torch.arange(SPLIT.length)[:, None]
     [TOKENS / 8, 64 * (TOKENS > 700), 64 * (torch.arange(40) == 37), 32 * (TOKENS / 60).sin()],
     ids=["drifts", "comes late", "in one feature", "swings"],
 )
+@pytest.mark.any_torch
 def test_values_with_a_mean_that_varies(attention_on, mean):
     linear_cases.check_values_with_a_mean(attention_on(90), SPLIT, mean, 0)
 
@@ -104,6 +105,7 @@ def test_values_with_a_mean_and_a_loss_on_one_token_of_one_head(attention_on):
 
 
 @pytest.mark.parametrize(("mean", "earlier"), [(0, 0), (0, 10**9), (1, 0)])
+@pytest.mark.any_torch
 def test_only_values_with_a_mean_are_repaired(attention_on, monkeypatch, mean, earlier):
     tensors, options = Case(BF16, 150, 64, 64, None, batch=2, heads=2, layout="bshd").arguments()
     tensors[2] += mean

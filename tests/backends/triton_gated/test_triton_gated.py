@@ -68,6 +68,7 @@ INTERPRETED = {
     "many value heads": (Layer(beta=False, l2norm=False, heads=1, group=18), (17,), {}),
     "in place": (ONE, (40,), {"backward": False, "in_place": True}),
     "steps": (Layer(packed=True, group=2), (3, 0, 1), {"backward": False, "in_place": True}),
+    "steps without gates": (Layer(decay=None, beta=False), (2,), {"backward": False}),
     "flipped steps": (Layer(decay="feature"), (2,), {"backward": False, "flipped": True}),
 }
 
