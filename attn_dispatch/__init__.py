@@ -25,7 +25,9 @@ from attn_dispatch.merge import merge
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.favor import Favor
 from attn_dispatch.options.linear import Gated, Linear, LinearState
+from attn_dispatch.options.scaled import Scaled
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
+from attn_dispatch.options.top_k import TopK
 from attn_dispatch.reporting.recording import record
 from attn_dispatch.settings.config import configure
 from attn_dispatch.settings.forcing import use_backend
@@ -56,8 +58,10 @@ __all__ = [
     "Paged",
     "Rejection",
     "Requirement",
+    "Scaled",
     "SeqLen",
     "Sm",
+    "TopK",
     "attention",
     "configure",
     "explain",

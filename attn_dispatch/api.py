@@ -30,14 +30,17 @@ from attn_dispatch.frontend.arguments import (
     savable,
     with_linear,
     with_masks,
+    with_scales,
 )
 from attn_dispatch.frontend.arrange import arrange
 from attn_dispatch.frontend.describe import describe, wanted_gradients
 from attn_dispatch.frontend.frame import frame_of
 from attn_dispatch.options.linear import Gated, Linear
+from attn_dispatch.options.scaled import Scaled
 from attn_dispatch.options.seqlens import SeqLens
 from attn_dispatch.torch_private import PLAIN_TENSORS, dispatch_modes
 
+Cache = Tensor | Scaled
 Names = str | Sequence[str] | None
 Arguments = dict[str, Any]  # unchecked
 
@@ -63,26 +66,26 @@ class Keywords(TypedDict, total=False):
 
 @overload
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Masks = None, dropout_p: float = 0.0,
+    query: Tensor, key: Cache, value: Cache, attn_mask: Masks = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, linear: None = None, return_lse: Literal[False] = False,
     **keywords: Unpack[Keywords],
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Masks = None, dropout_p: float = 0.0,
+    query: Tensor, key: Cache, value: Cache, attn_mask: Masks = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, linear: None = None, return_lse: Literal[True],
     **keywords: Unpack[Keywords],
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Masks = None, dropout_p: float = 0.0,
+    query: Tensor, key: Cache, value: Cache, attn_mask: Masks = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, linear: Linear | Gated | None = None, return_lse: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any: ...  # fmt: skip
 def attention(
     query: Annotated[Tensor, "... heads q_len head_dim"],
-    key: Annotated[Tensor, "... kv_heads kv_len head_dim"],
-    value: Annotated[Tensor, "... kv_heads kv_len value_dim"],
+    key: Annotated[Cache, "... kv_heads kv_len head_dim"],
+    value: Annotated[Cache, "... kv_heads kv_len value_dim"],
     attn_mask: Masks = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
@@ -105,7 +108,8 @@ def attention(
     The arguments up to `enable_gqa` are those of `F.scaled_dot_product_attention`.
 
     Args:
-        attn_mask: Bool (True attends), additive float, a `BlockSparse`, or a tuple of these.
+        key, value: Tensors, or `Scaled` for a cache in 8 bits.
+        attn_mask: Bool (True attends), additive float, `BlockSparse`, `TopK`, or a tuple of these.
         layout: "bhsd" is (..., heads, length, dim) and "bshd" is (..., length, heads, dim).
         align: Query `i` sits at key `i` ("top_left") or `i + Lk - Lq` ("bottom_right").
         window: Keys seen to the (left, right) of that position. None is unbounded.
@@ -157,7 +161,7 @@ def parted(given: Arguments) -> tuple[Inputs, Options]:
     """All but `attn_mask` and `linear`, which `with_masks` and `with_linear` add."""
     x = Inputs(given["query"], given["key"], given["value"], seqlens=given["seqlens"])
     names = [name for name in OPERANDS if name not in x.operands() and given.get(name) is not None]
-    x = x.with_optional({name: given[name] for name in names})
+    x = with_scales(x.with_optional({name: given[name] for name in names}))
     return x, Options(*(given[name] for name in Options._fields))._replace(linear=None)
 
 
@@ -190,16 +194,16 @@ def _unusual(
     global _harmless_sdpa
     current = functional.scaled_dot_product_attention
     if overrides.context_parallel_on():
-        if not _is_nested_or_sharded(x):
+        if not _is_nested_or_sharded(with_scales(x)):
             given = _keywords(x, options, attn_mask, linear, backend)
             return torch_private.outside_dynamo(overrides.across_ranks)(*x.qkv, **given)
-        _refuse_split_dtensors(x, options)
+        _refuse_split_dtensors(with_scales(x), options)
     elif not is_compiling():
         _harmless_sdpa = current
         if tracer := proxies.tracer_of((*x.qkv, attn_mask)):
             given = _keywords(x, options, attn_mask, linear, backend)
             return proxies.recorded(tracer, attention, *x.qkv, **given)
-    return attend_sorted(*_sorted(x, options, attn_mask, linear), backend)
+    return attend_sorted(*_sorted(with_scales(x), options, attn_mask, linear), backend)
 
 
 def _keywords(

@@ -19,7 +19,7 @@ from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
 from attn_dispatch.options.linear import LinearState
 
-from ._shared import tiles
+from ._shared import gathering, tiles
 from ._shared.plain import (
     by_slices,
     grouped,
@@ -32,6 +32,7 @@ from ._shared.plain import (
 )
 from ._shared.recurrence import recurrence
 from ._shared.repairs import gather_pages, skip_padding, without_garbage
+from ._shared.scaled import unscaled, widened_cache
 from ._shared.unpacking import unpack_sequences
 
 
@@ -41,7 +42,7 @@ class Naive(Backend):
 
     name = "naive"
     features = SOFTMAX_FEATURES | LINEAR_FEATURES | GATED_FEATURES
-    features |= {Feature.EMPTY, Feature.TRANSFORM}
+    features |= {Feature.TOP_K, Feature.SCALED, Feature.EMPTY, Feature.TRANSFORM}
 
     def prepare(self, call: Call) -> Runner:
         if unlisted := sorted(call.features - self.features):  # checks and autograd do not ask
@@ -50,7 +51,10 @@ class Naive(Backend):
             return skip_padding(call, functools.partial(_unpacked, recurrence))
         if call.linear:
             return _unpacked(_attend, call)
-        if Feature.EMPTY in call.features and call.head_dim * call.value_dim:
+        has_pairs = call.batch * call.heads * call.q_len * call.picked_keys
+        if call.pick_block and has_pairs and (call.max_q * call.max_k or not call.seqlens):
+            return functools.partial(gathering.by_autograd, call)
+        if Feature.EMPTY in call.features and (call.head_dim * call.value_dim or call.pick_block):
             return functools.partial(nothing_to_attend, call)
         return gather_pages(call, lambda padded: functools.partial(_attend, padded))
 
@@ -64,6 +68,8 @@ class Naive(Backend):
                 32.0 * call.batch * call.q_len * call.value_heads * call.head_dim * call.value_dim
             )
             return seconds(call, machine, 0, copied, launches=30 + 10 * steps)
+        if call.pick_block:
+            return gathering.seconds(call, machine)
         pairs, copied = roofline.all_pairs(call), 5 * roofline.least_bytes(call)
         if call.seqlens == "packed":
             tiled = tiles.tiled_call(call, tiles.size_of(call))
@@ -76,6 +82,9 @@ def _unpacked(attend: Callable[[Call, Inputs], Outputs], call: Call) -> Runner:
 
 
 def _attend(call: Call, inputs: Inputs) -> Outputs:
+    if Feature.SCALED in call.features:
+        wide = torch.promote_types(call.dtype, torch.float32)
+        call, inputs = unscaled(call), widened_cache(inputs, wide)
     if call.linear:
         found = _linear(call, widened(call, inputs))
     elif call.seqlens == "packed" and Feature.EMPTY not in call.features:

@@ -14,12 +14,14 @@ from attn_dispatch.bench.gated import GatedProblem
 from attn_dispatch.bench.pattern import Pattern, random_lengths, seeded
 from attn_dispatch.bench.problem import QKV, Arguments, Entry, Problem
 from attn_dispatch.bench.workloads import UsageError
-from attn_dispatch.contract.call import Feature, Shape, operand
-from attn_dispatch.dispatch.problem import seqlens_of
+from attn_dispatch.contract.call import SCALES, Feature, Shape, operand
+from attn_dispatch.dispatch.problem import random_picks, seqlens_of
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.grids import checked_shape
 from attn_dispatch.options.linear import Gated, Linear, LinearState
+from attn_dispatch.options.scaled import Scaled
 from attn_dispatch.options.seqlens import SeqLens
+from attn_dispatch.options.top_k import TopK
 
 
 def problem_of(pattern: Pattern, training: bool) -> Problem:
@@ -56,16 +58,29 @@ class Recorded(Problem):
         found = dict(zip(QKV, map(self._strided, QKV, shapes, call.strides), strict=True))
         if call.bias_shape:
             found["bias"] = self.normal(*call.bias_shape).to(call.bias_dtype)
+        for name, shape in self._shapes.items():
+            if name != "picks":
+                dtype = getattr(call.gated, f"{name}_dtype", wide)
+                found[name] = operand(name).sample(self.normal(*shape).to(wide)).to(dtype)
+        return found
+
+    @cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        call = self.call
         sizes = vars(call) | {"sequences": call.sequences or call.batch}
         decay_dim = call.head_dim if Feature.FEATURE_DECAY in call.features else 1
         sizes |= {"value_heads": call.value_heads, "decay_dim": decay_dim, "beta_dim": 1}
-        for name, dims in call.operands:
-            drawn = self.normal(*(n if isinstance(n, int) else sizes[n] for n in dims))
-            dtype = getattr(call.gated, f"{name}_dtype", wide)
-            found[name] = operand(name).sample(drawn.to(wide)).to(dtype)
-        return found
+        return {
+            name: tuple(n if isinstance(n, int) else sizes[n] for n in dims)
+            for name, dims in call.operands
+        }
+
+    def _narrow_dtype(self, name: str) -> torch.dtype | None:
+        return {"k": self.call.key_dtype, "v": self.call.value_dtype}.get(name)
 
     def _learns(self, name: str) -> bool:
+        if self._narrow_dtype(name):
+            return False
         if name == "k_sum":  # which otherwise does not reach the output
             return bool(self.call.linear and self.call.linear.normalize)
         return name in QKV or operand(name).grad in self.call.features
@@ -78,11 +93,12 @@ class Recorded(Problem):
             storage.abs_().add_(0.1)
         if self.call.gated and name == "k":  # longer keys make the delta rule diverge
             storage.mul_(self.call.head_dim**-0.5)
+        storage = storage.to(self._narrow_dtype(name) or storage.dtype)
         return storage.as_strided(shape, strides, start).detach()
 
     def arguments_from(self, tensors: dict[str, Tensor]) -> Arguments:
         call, linear = self.call, self.call.linear
-        masks = (self._layout, self._mask, tensors.get("bias"))
+        masks = (self._layout, self._picks, self._mask, tensors.get("bias"))
         parts = tuple(part for part in masks if part is not None)
         options: dict[str, Any] = {
             "attn_mask": parts[0] if len(parts) == 1 else parts or None,
@@ -107,14 +123,20 @@ class Recorded(Problem):
                 return_state=gated.return_state,
                 in_place=gated.in_place,
             )
-        qkv, usual = super().arguments_from(tensors)
+        cache: dict[str, Any] = {
+            name: Scaled(tensors[name].to(dtype), tensors[scale].float())
+            for name, scale in zip(QKV[1:], SCALES, strict=True)
+            if (dtype := self._narrow_dtype(name))
+        }
+        qkv, usual = super().arguments_from(tensors | cache)
         return qkv, usual | {name: value for name, value in options.items() if value is not None}
 
     def dispatched(self, **extra: Any) -> Entry:
         qkv, options = self.arguments
         if self._first_state is not None:  # the contender before has written over it
             self.tensors["state"].copy_(self._first_state)
-        return Entry(partial(output_of, *qkv, **options, **extra), qkv, context=self.modes)
+        inputs = tuple(x for x in qkv if isinstance(x, Tensor))  # a Scaled has no gradient
+        return Entry(partial(output_of, *qkv, **options, **extra), inputs, context=self.modes)
 
     @contextmanager
     def modes(self) -> Iterator[None]:
@@ -148,6 +170,14 @@ class Recorded(Problem):
         shape = checked_shape((1 if math.isclose(live, round(live)) else call.batch, *grid))
         order = torch.randperm(math.prod(shape), generator=seeded(), dtype=torch.int32)
         return BlockSparse(order.view(shape) < round(live * shape[0]), call.block)
+
+    @cached_property
+    def _picks(self) -> TopK | None:
+        if (shape := self._shapes.get("picks")) is None:
+            return None
+        if self.call.pick_block < 1:
+            raise UsageError("recorded: picks need a pick_block of at least 1")
+        return TopK(random_picks(self.call, shape, seeded()).to(self.device), self.call.pick_block)
 
     @cached_property
     def _seqlens(self) -> SeqLens | None:

@@ -22,6 +22,7 @@ from pydantic import (
 
 from attn_dispatch.contract.call import Call, dtype_name
 from attn_dispatch.errors import choices
+from attn_dispatch.options.scaled import FLOAT8
 from attn_dispatch.settings.schema import parse_dtype
 
 CALL_MODES = ("forward", "backward")
@@ -208,7 +209,11 @@ class CallSpec(_Spec):
 
 
 def _with_dtypes(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: parse_dtype(v) if name.endswith("dtype") else v for name, v in fields.items()}
+    def dtype(name: str, given: Any) -> torch.dtype:
+        narrow = FLOAT8 if name in ("key_dtype", "value_dtype") else ()
+        return next((x for x in narrow if given in (x, dtype_name(x))), None) or parse_dtype(given)
+
+    return {name: dtype(name, v) if name.endswith("dtype") else v for name, v in fields.items()}
 
 
 class ModelSpec(_Spec):

@@ -1,6 +1,7 @@
 """What `FlopCounterMode` counts for the operators: the products of the pairs that are live.
 
-Causality, the window, `seqlens` and a block layout say which those are. A dense mask is not read.
+Causality, the window, `seqlens`, and picks or else a block layout say which those are. A dense mask
+is not read.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from torch import Tensor
 from attn_dispatch import torch_private
 from attn_dispatch.compiled.signature import Signature
 from attn_dispatch.contract import flat, roofline
+from attn_dispatch.contract.call import Feature
+from attn_dispatch.contract.picks import Picks
 from attn_dispatch.frontend.describe import describe
 from attn_dispatch.options import grids
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
@@ -48,6 +51,24 @@ def _linear(s: Signature) -> int:
 
 
 def _pairs(s: Signature) -> int:
+    return _picked_pairs(s) if "picks" in s.tensors() else _unpicked_pairs(s)
+
+
+def _picked_pairs(s: Signature) -> int:
+    """Picks that cannot be read are taken as all live, as far as there are keys."""
+    x = s.inputs()
+    call = describe(x, s.options(), (), s.query.device.type)
+    if Feature.EMPTY in call.features:
+        return 0
+    if not all(t is None or grids.is_readable(t) for t in flat.tensors(x)):
+        return min(_unpicked_pairs(s), int(call.batch * call.heads * call.q_len * call.picked_keys))
+    with torch_private.unobserved():
+        picks = Picks(call, x)
+        seen = (picks.of(queries).seen for queries in picks.slices(2**20))
+        return sum(int(part.sum()) * (call.heads // part.shape[1]) for part in seen)
+
+
+def _unpicked_pairs(s: Signature) -> int:
     given = [x for x in flat.seqlens_tensors(s.inputs().seqlens) if x is not None]
     layout = s.tensors().get("layout")
     has_lengths = all(map(grids.is_readable, given))

@@ -23,6 +23,8 @@ class Feature(enum.StrEnum):
     MASK = "mask"
     BIAS = "bias"
     BLOCK_SPARSE = "block_sparse"
+    TOP_K = "top_k"
+    SCALED = "scaled"  # keys or values are in 8 bits
     PACKED = "packed"
     KV_LENGTHS = "kv_lengths"
     PAGED = "paged"
@@ -81,8 +83,8 @@ class Operand(NamedTuple):
     grad: Feature | None = None  # and by wanting its gradient. With None, it takes none
     broadcasts: bool = False  # any size may be 1, and the first ones may be left out
     follows_layout: bool = False  # in "bshd", the length comes before the heads
-    # "float" follows autocast, "wide" arrives as float32 or float64, and "own" as it was passed.
-    dtype: Literal["bool", "float", "wide", "own"] = "wide"
+    # "float" follows autocast, "wide" arrives as float32 or float64, and the rest as passed.
+    dtype: Literal["bool", "index", "float", "wide", "own"] = "wide"
     contiguous: bool = False  # it arrives so, and with all its heads
     argument: str | None = None  # its name in errors, if that is not its own
     sample: Callable[[torch.Tensor], torch.Tensor] = torch.clone  # normal draws as likely values
@@ -97,6 +99,10 @@ _SCORES = Operand("batch heads q_len kv_len", broadcasts=True)
 _PER_HEAD = Operand("heads", broadcasts=True, contiguous=True)
 _STATE = Operand("", Feature.LINEAR_STATE, Feature.BACKWARD)
 _GATE = _ROWS._replace(dtype="own")
+_SCALE = Operand(
+    "sequences kv_heads", Feature.SCALED, broadcasts=True, sample=lambda x: 0.25 + x.sigmoid()
+)
+SCALES = ("key_scale", "value_scale")
 OPERANDS = {
     "query": _ROWS._replace(dims="batch heads q_len head_dim"),
     "key": _ROWS._replace(dims="batch kv_heads kv_len head_dim"),
@@ -112,6 +118,16 @@ OPERANDS = {
         sample=lambda x: abs(x) / 8,
     ),
     "sinks": _PER_HEAD._replace(feature=Feature.SINKS, grad=Feature.SINKS_GRAD),
+    # The last dimension only repeats each pick, with a stride of 0. Its size is `TopK.block`.
+    "picks": Operand(
+        "batch kv_heads q_len picks pick_block",
+        Feature.TOP_K,
+        broadcasts=True,
+        dtype="index",
+        argument="a TopK attn_mask",
+    ),
+    "key_scale": _SCALE._replace(argument="a Scaled key"),
+    "value_scale": _SCALE._replace(argument="a Scaled value"),
     "kv": _STATE._replace(dims="sequences kv_heads head_dim value_dim", argument="linear.state.kv"),
     "k_sum": _STATE._replace(
         dims="sequences kv_heads head_dim", argument="linear.state.k_sum", sample=abs
@@ -210,6 +226,10 @@ class Call:
     bias_dtype: torch.dtype | None = None
     block: int | None = None  # of the BlockSparse
     density: float = 1.0
+    picks: int = 0  # for each query, under a TopK
+    pick_block: int = 0  # keys in a pick; 0 without a TopK
+    key_dtype: torch.dtype | None = None  # of a Scaled key's data
+    value_dtype: torch.dtype | None = None
     seqlens: Literal["packed", "kv_lengths", "paged"] | None = None
     sequences: int = 0  # how many `seqlens` describes
     max_q: int = 0  # the longest sequence, with `seqlens`
@@ -255,6 +275,7 @@ class Call:
             self.training and self.return_lse and Feature.LSE_GRAD,
             self.deterministic and Feature.DETERMINISTIC,
             (0 in sizes or (self.seqlens and not self.max_q * self.max_k)) and Feature.EMPTY,
+            self.pick_block and not self.picks and Feature.EMPTY,
             self.transformed and Feature.TRANSFORM,
             *(self.gated.features() if self.gated else ()),
             *(operand(name).feature for name, _ in self.operands),
@@ -309,6 +330,11 @@ class Call:
     def value_heads(self) -> int:
         """As many as `kv_heads`, but in a gated call, whose output has these heads too."""
         return self.kv_heads * self.gated.group if self.gated else self.kv_heads
+
+    @property
+    def picked_keys(self) -> int:
+        """The keys that a query's picks stand for, padding and repeats included."""
+        return self.picks * min(self.pick_block, self.kv_len)
 
     @property
     def returns_state(self) -> bool:

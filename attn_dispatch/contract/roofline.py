@@ -13,7 +13,7 @@ def all_pairs(call: Call) -> float:
 
 
 def live_pairs(call: Call) -> float:
-    """Query-key pairs left by causality, the window, packing and the block layout."""
+    """Query-key pairs left by causality, the window, packing, picks and the block layout."""
     q_len, kv_len = float(call.q_len), float(call.kv_len)
     if call.packed_queries:
         q_len /= max(call.sequences, 1)
@@ -26,6 +26,8 @@ def live_pairs(call: Call) -> float:
         keys = kv_len - diagonal if call.align == "bottom_right" else diagonal
     if left is not None and right is not None:
         keys = min(keys, left + right + 1)
+    if call.pick_block:
+        keys = min(keys, call.picked_keys)
     return call.batch * call.heads * call.q_len * keys * call.density
 
 
@@ -49,8 +51,12 @@ def operations(call: Call, pairs: float | None = None) -> float:
 def key_bytes(call: Call) -> float:
     """The size of the keys and values."""
     batch = call.sequences if call.seqlens == "paged" else call.batch
-    width = (call.head_dim + call.value_dim) * call.dtype.itemsize
-    return batch * call.kv_heads * call.kv_len * width
+    width = call.head_dim * (call.key_dtype or call.dtype).itemsize
+    width += call.value_dim * (call.value_dtype or call.dtype).itemsize
+    keys = batch * call.kv_len
+    if call.pick_block:
+        keys = min(keys, call.batch * call.q_len * call.picked_keys)
+    return call.kv_heads * keys * width
 
 
 def least_bytes(call: Call) -> float:

@@ -27,6 +27,11 @@ def kind_of(call: Call) -> str:
         words.append(f"bias={_pattern(call.bias_shape)},{dtype_name(call.bias_dtype)}")
     if call.block:
         words.append(f"block={call.block}")
+    if call.pick_block:
+        words.append(f"pick_block={call.pick_block}")
+    if call.key_dtype or call.value_dtype:
+        cache = (call.key_dtype or call.dtype, call.value_dtype or call.dtype)
+        words.append(f"cache={','.join(map(dtype_name, cache))}")
     if call.seqlens:
         words.append(f"seqlens={call.packed_queries:d}{call.has_starts:d}{call.square:d}")
     if call.linear:
@@ -53,6 +58,9 @@ def bucket_of(call: Call, kind: str) -> str:
         words.append("x".join(str(_rounded(n)) for n in sizes))
     if call.block:
         words.append(f"density=2^{round(math.log2(max(call.density, 1e-6)))}")
+    if call.pick_block:
+        is_shared = dict(call.operands)["picks"][1] == 1
+        words.append(f"picks={_rounded(call.picks)}{',shared' * is_shared}")
     if not call.aligned:
         words.append("unaligned")
     return " ".join(words)

@@ -16,7 +16,7 @@ from attn_dispatch.options.seqlens import KVLengths, Packed, Paged, SeqLens
 def shrunk(call: Call, lengths: bool) -> Call:
     def shorter(length: int) -> int:
         # The remainder by 128 is kept, because kernels branch on it. Their loops go round twice.
-        least = max(256, 2 * (call.block or 0))
+        least = max(256, 2 * (call.block or 0), 2 * min(call.pick_block, 256))
         return min(length, least + length % 128) if lengths else length
 
     kv_heads = min(call.kv_heads, 2)
@@ -31,6 +31,7 @@ def shrunk(call: Call, lengths: bool) -> Call:
         gated=call.gated and dataclasses.replace(call.gated, group=min(call.gated.group, 2)),
         q_len=q_len,
         kv_len=kv_len,
+        picks=min(call.picks, max(160 // max(call.pick_block, 1), 3)),
         dropout_p=0.0,
         window=call.window and (left and min(left, 70), right and min(right, 70)),
         sequences=min(call.sequences, 3 if call.packed_queries else 2),
@@ -74,6 +75,7 @@ class Problem:
             blocks = (math.ceil(call.q_len / call.block), math.ceil(call.kv_len / call.block))
             sparse = BlockSparse(self._mask((1, call.heads, *blocks)), call.block)
         mask = self._mask(call.mask_shape) if call.mask_shape else None
+        key, value = key.to(call.key_dtype or key.dtype), value.to(call.value_dtype or value.dtype)
         x = Inputs(query, key, value, mask, bias, sparse, self._seqlens())
         return x.with_optional(x.optional() | {n: self._operand(n, s) for n, s in call.operands})
 
@@ -82,10 +84,23 @@ class Problem:
         sizes = vars(call) | {"sequences": call.sequences or call.batch}
         width = call.head_dim if Feature.FEATURE_DECAY in call.features else 1
         sizes |= {"value_heads": call.value_heads, "decay_dim": width, "beta_dim": 1}
-        x = row.sample(self.normal(*(n if isinstance(n, int) else sizes[n] for n in shape)))
+        dims = tuple(n if isinstance(n, int) else sizes[n] for n in shape)
+        if name == "picks":
+            return self._picks(dims)
+        x = row.sample(self.normal(*dims))
         if row.dtype == "own":
             return x.to(getattr(call.gated, f"{name}_dtype"))
         return x.to(torch.promote_types(call.dtype, torch.float32)) if row.dtype == "wide" else x
+
+    def _picks(self, shape: Shape) -> Tensor:
+        """With repeats, and padding of both kinds."""
+        picks = random_picks(self.call, shape, self.generator, strays=1)
+        rows = picks.view(-1, shape[3])
+        rows[:, -1] = rows[:, 0]
+        rows[0, 0] = 0
+        if len(rows) > 1:
+            rows[-1] = -1
+        return picks.to(self.device)[..., None].expand(shape)
 
     def probes(self, shape: Shape) -> Tensor:
         """Values whose every column is 1 at a key of its own, as far as the keys reach."""
@@ -93,7 +108,8 @@ class Problem:
         keys = torch.randperm(batch * length, generator=self.generator, device="cpu")[:width]
         values = torch.zeros(heads, batch * length, width, dtype=self.call.dtype, device="cpu")
         values[:, keys, torch.arange(len(keys), device="cpu")] = 1
-        return values.view(heads, batch, length, width).transpose(0, 1).contiguous().to(self.device)
+        values = values.view(heads, batch, length, width).transpose(0, 1).contiguous()
+        return values.to(self.device, self.call.value_dtype or self.call.dtype)
 
     def _mask(self, shape: Shape) -> Tensor:
         mask = self.normal(*shape) > -0.5
@@ -109,6 +125,12 @@ class Problem:
             return None
         lengths = -(-call.kv_len // torch.arange(1, count + 1, device=self.device))
         return seqlens_of(call, lengths, lambda pages: torch.arange(pages, device="cpu").flip(0))
+
+
+def random_picks(call: Call, shape: Shape, generator: torch.Generator, strays: int = 0) -> Tensor:
+    """Indices for the operand of this shape, on the CPU. They reach `strays` past either end."""
+    end = math.ceil((call.max_k or call.kv_len) / call.pick_block) + strays
+    return torch.randint(-strays, end, shape[:4], generator=generator, device="cpu").int()
 
 
 def seqlens_of(call: Call, lengths: Tensor, shuffle: Callable[[int], Tensor]) -> SeqLens:

@@ -44,7 +44,11 @@ def as_leaves(call: Call, inputs: Inputs) -> Inputs:
     """
     if Feature.IN_PLACE in call.features:
         inputs = inputs._replace(extras={**inputs.extras, "state": inputs.extras["state"].clone()})
-    return inputs.map(lambda row, x: x.detach().requires_grad_(row.grad in call.features))
+    leaves = inputs.map(lambda row, x: x.detach().requires_grad_(row.grad in call.features))
+    for data, dtype in (leaves.key, call.key_dtype), (leaves.value, call.value_dtype):
+        if dtype:
+            data.requires_grad_(False)
+    return leaves
 
 
 def results_of(call: Call, outputs: flat.Tensors) -> flat.Tensors:

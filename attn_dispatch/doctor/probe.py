@@ -8,7 +8,7 @@ import torch
 
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.backend import Backend
-from attn_dispatch.contract.call import Call, GatedSpec, LinearSpec, operand
+from attn_dispatch.contract.call import SCALES, Call, GatedSpec, LinearSpec, operand
 from attn_dispatch.contract.machine import Machine, machine_of
 from attn_dispatch.contract.requirements import packages
 from attn_dispatch.dispatch import trial
@@ -26,6 +26,9 @@ _GATED = GatedSpec(
     return_state=True,
 )
 _GATES = tuple((name, tuple(operand(name).order())) for name in ("decay", "beta"))
+_PICKS, _SCALES = (
+    tuple((name, tuple(operand(name).order())) for name in names) for names in (["picks"], SCALES)
+)
 
 
 def plan() -> Iterator[Finding]:
@@ -107,6 +110,9 @@ def _calls(device: torch.device) -> Iterator[Call]:
         yield dense.but(linear=LinearSpec("elu", True, 1e-6, False, False), scale=1.0)
         yield dense.but(gated=_GATED, operands=_GATES, is_causal=True)
         yield dense.but(q_len=1, square=False, is_causal=False)
+        yield dense.but(picks=8, pick_block=4, operands=_PICKS)
+        narrow = torch.float8_e4m3fn
+        yield dense.but(key_dtype=narrow, value_dtype=narrow, operands=_SCALES)
 
 
 def _idle(backend: Backend, device: torch.device) -> Finding:

@@ -14,12 +14,14 @@ from torch import Tensor
 from attn_dispatch import torch_private
 from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import Window, operand
+from attn_dispatch.contract.call import SCALES, Window, operand
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import Gated, Linear, LinearState
+from attn_dispatch.options.scaled import FLOAT8, Scaled
+from attn_dispatch.options.top_k import TopK
 from attn_dispatch.torch_private import surely
 
-Mask = Tensor | BlockSparse
+Mask = Tensor | BlockSparse | TopK
 Masks = Mask | tuple[Mask | None, ...] | None
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -98,7 +100,7 @@ def refuse_unlisted(x: Inputs, options: Options, listed: Sequence[str], route: s
 
 
 def with_masks(x: Inputs, options: Options, masks: Masks) -> tuple[Inputs, Options]:
-    """Merge `attn_mask` into at most one bool mask, one bias and one BlockSparse."""
+    """Merge `attn_mask` into at most one bool mask, one bias, one BlockSparse and one TopK."""
     mask = bias = sparse = None
     for part in masks if isinstance(masks, (tuple, list)) else (masks,):
         if part is None:
@@ -107,11 +109,14 @@ def with_masks(x: Inputs, options: Options, masks: Masks) -> tuple[Inputs, Optio
             sparse = part if sparse is None else _intersection(sparse, part)
             continue
         if type(part) is not Tensor:
+            if isinstance(part, TopK):
+                x = _with_picks(x, part)
+                continue
             if torch_private.is_instance(part, "torch.nn.attention.bias", "CausalBias"):
                 options, part = _from_causal_bias(x, options, part)
                 if part is None:
                     continue
-            check_tensor("attn_mask", part, "a tensor, a BlockSparse or a tuple of these")
+            check_tensor("attn_mask", part, "a tensor, a BlockSparse, a TopK or a tuple of these")
         if part.dtype == torch.bool:
             mask = part if mask is None else _combinable(mask, part) & part
         elif part.dtype in FLOATS:
@@ -119,6 +124,41 @@ def with_masks(x: Inputs, options: Options, masks: Masks) -> tuple[Inputs, Optio
         else:
             raise TypeError(f"attn_mask must be bool (True attends) or float, got {part.dtype}")
     return Inputs(x.query, x.key, x.value, mask, bias, sparse, *x[6:]), options
+
+
+def _with_picks(x: Inputs, top: TopK) -> Inputs:
+    if (earlier := x.extras.get("picks")) is not None:
+        top = TopK(earlier[..., 0], earlier.shape[-1]) & top
+    picks = top.indices.unsqueeze(-1).expand(*top.indices.shape, top.block)
+    return Inputs(*x[:10], {**x.extras, "picks": picks})
+
+
+def with_scales(x: Inputs) -> Inputs:
+    """Split a `Scaled` key or value into its data and its scale."""
+    cache: list[Any] = [x.key, x.value]
+    extras = dict(x.extras)
+    for place, name in enumerate(("key", "value")):
+        if isinstance(given := cache[place], Scaled):
+            cache[place], extras[SCALES[place]] = given.data, _scale(f"a Scaled {name}", given)
+    return Inputs(x.query, cache[0], cache[1], *x[3:10], extras)
+
+
+def _scale(name: str, given: Scaled) -> Tensor:
+    data, scale = given.data, given.scale
+    check_tensor(f"{name}'s data", data)
+    if data.dtype not in FLOAT8:
+        raise TypeError(f"{name}'s data must be {FLOAT8[0]} or {FLOAT8[1]}, got {data.dtype}")
+    if data.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} takes no gradient: detach it")
+    if not isinstance(scale, Tensor):
+        one = torch.ones((), dtype=torch.float32, device=data.device)
+        return one * _number(f"{name}'s scale", scale)  # `torch.full` would compile the number in
+    if scale.dtype != torch.float32:
+        raise TypeError(
+            f"{name}'s scale must be a number, or a float32 tensor shaped (), (key heads,) or "
+            f"(batch, key heads), got {scale.dtype}"
+        )
+    return scale
 
 
 def _intersection(first: BlockSparse, second: BlockSparse) -> BlockSparse:

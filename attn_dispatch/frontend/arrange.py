@@ -16,6 +16,7 @@ from attn_dispatch.frontend.arguments import Options
 from attn_dispatch.frontend.frame import Frame
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import LinearState
+from attn_dispatch.options.scaled import FLOAT8
 from attn_dispatch.options.seqlens import KVLengths, Paged, SeqLens
 from attn_dispatch.torch_private import surely
 
@@ -58,7 +59,7 @@ def restore(frame: Frame, options: Options, outputs: Outputs) -> Any:
 
 
 def _cast(frame: Frame, x: Tensor) -> Tensor:
-    return x.to(frame.dtype) if frame.autocast and x.dtype != torch.float64 else x
+    return x.to(frame.dtype) if frame.autocast and x.dtype not in (torch.float64, *FLOAT8) else x
 
 
 def _ranked(frame: Frame, x: Tensor, dims: int, transposed: bool) -> Tensor:
@@ -80,6 +81,8 @@ def _operand(frame: Frame, row: Operand, x: Tensor) -> Tensor:
         x = _ranked(frame, x, len(dims) - batched, frame.bshd and row.follows_layout)
         x = _flattened(frame, x) if row.broadcasts else x.flatten(0, len(frame.batch) - 1)
         x = x if batched else x[0]
+    if row.broadcasts and "kv_heads" in dims and x.shape[1] != 1 and x.shape[1] != frame.kv_heads:
+        x = x.repeat_interleave(frame.kv_heads // x.shape[1], 1)  # as `_keys` does
     if not row.contiguous:
         return x
     heads = frame.heads * math.prod([frame.batch[i] for i in frame.shared if not frame.as_rows])

@@ -25,6 +25,7 @@ def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
     batch, heads, q_len, head_dim = x.query.shape
     lengths = _lengths(x)
     linear = options.linear if isinstance(options.linear, LinearOptions) else None
+    picks, pick_block = x.extras["picks"].shape[3:] if "picks" in x.extras else (0, 0)
     scale = max(head_dim, 1) ** -0.5 if options.scale is None else abs(options.scale) or 1.0
     return Call(
         device=device,
@@ -43,6 +44,10 @@ def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
         bias_dtype=None if x.bias is None else x.bias.dtype,
         block=None if x.sparse is None else x.sparse.block,
         density=1.0 if x.sparse is None else x.sparse.density,
+        picks=picks,
+        pick_block=pick_block,
+        key_dtype=x.key.dtype if "key_scale" in x.extras else None,
+        value_dtype=x.value.dtype if "value_scale" in x.extras else None,
         operands=tuple(_specs(x)),
         linear=linear and LinearSpec(*linear[:3], x.state is not None, linear.return_state),
         gated=_gated(x, options.linear) if isinstance(options.linear, GatedOptions) else None,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attn_dispatch import torch_private
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import BATCH_DIMS, DECODE_QUERIES, Shape, operand
+from attn_dispatch.contract.call import BATCH_DIMS, DECODE_QUERIES, SCALES, Shape, operand
 from attn_dispatch.frontend.arguments import (
     FLOATS,
     SOFTMAX_ARGUMENTS,
@@ -23,8 +23,12 @@ from attn_dispatch.frontend.arguments import (
     clash,
     unlisted,
 )
+from attn_dispatch.options import top_k
+from attn_dispatch.options.scaled import FLOAT8
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
 from attn_dispatch.torch_private import surely
+
+_DTYPES: dict[str, tuple[torch.dtype, ...]] = {"bool": (torch.bool,), "index": top_k.INDEX_DTYPES}
 
 
 class Frame(NamedTuple):
@@ -53,7 +57,7 @@ def frame_of(x: Inputs, options: Options) -> Frame:
     """Check the tensors of a call whose options have been checked."""
     bshd = options.layout == "bshd"
     for name, tensor in (("query", x.query), ("key", x.key), ("value", x.value)):
-        _check_beside(x, name, tensor, FLOATS)
+        _check_beside(x, name, tensor, FLOAT8 if f"{name}_scale" in x.extras else FLOATS)
         if tensor.ndim < 2 + bshd:
             dims = "length, heads, dim" if bshd else "length, dim"
             raise ValueError(f"{name} must be (..., {dims}), got shape {tuple(tensor.shape)}")
@@ -89,7 +93,7 @@ def frame_of(x: Inputs, options: Options) -> Frame:
     positional = options.is_causal or options.window is not None or x.alibi_slopes is not None
     as_rows = bool(shared) and not positional and surely(q[-2] == 1)
     sequences = batch
-    if isinstance(x.seqlens, Packed):
+    if isinstance(x.seqlens, (Packed, Paged)) and x.seqlens.cu_q is not None:
         sequences = (*batch[:-1], x.seqlens.cu_q.shape[0] - 1)
     sizes = (batch, sequences, heads, kv_heads, q[-2], kv_len, q[-1], v[-1], value_heads)
     traced = torch.compiler.is_compiling() or type(x.query) not in torch_private.PLAIN_TENSORS
@@ -121,7 +125,9 @@ def _padded_shape(x: Tensor, rank: int, bshd: bool) -> Shape:
 def _check_beside(x: Inputs, name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
     check_tensor(name, tensor)
     if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+        wanted, is_cache = " or ".join(map(str, dtypes)), name in ("key", "value")
+        fix = f": pass Scaled({name}, scale)" if is_cache and tensor.dtype in FLOAT8 else ""
+        raise TypeError(f"{name} must be {wanted}, got {tensor.dtype}{fix}")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got {tensor.layout}")
     if tensor.device != x.query.device:
@@ -130,7 +136,7 @@ def _check_beside(x: Inputs, name: str, tensor: Tensor, dtypes: tuple[torch.dtyp
 
 def _dtype(x: Inputs) -> tuple[torch.dtype, bool]:
     device = x.query.device.type
-    dtypes = [x.query.dtype, x.key.dtype, x.value.dtype]
+    dtypes = [x.query.dtype if t.dtype in FLOAT8 else t.dtype for t in x.qkv]
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     if autocast:
         low = torch.get_autocast_dtype(device)
@@ -197,8 +203,7 @@ def _broadcast(x: Inputs, first: Shape, second: Shape) -> Shape:
 
 
 def _check_broadcasts(name: str, shape: Shape, target: Shape, meaning: str) -> None:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    if len(shape) > len(target) or any(surely(a != b) and surely(a != 1) for a, b in pairs):
+    if not _fits(shape, target):
         raise ValueError(
             f"{name} of shape {tuple(shape)} does not broadcast to ({meaning}) = {target}"
         )
@@ -206,10 +211,15 @@ def _check_broadcasts(name: str, shape: Shape, target: Shape, meaning: str) -> N
 
 def _check_operand(x: Inputs, frame: Frame, name: str, tensor: Tensor) -> None:
     row = operand(name)
-    name, dims = row.argument or name, row.order(frame.bshd)
-    _check_beside(x, name, tensor, (torch.bool,) if row.dtype == "bool" else FLOATS)
+    own, name, dims = name, row.argument or name, row.order(frame.bshd)
+    _check_beside(x, name, tensor, _DTYPES.get(row.dtype, FLOATS))
     if row.grad is None and tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} takes no gradient: detach it")
+    if own == "picks" or own in SCALES:
+        cache = x.value if own == "value_scale" else x.key
+        heads = _padded_shape(cache, max(cache.ndim, 3), frame.bshd)[-3]
+        (_check_picks if own == "picks" else _check_scale)(name, tensor.shape, frame, heads)
+        return
     shape: Shape = ()
     is_gate = dims[-1:] in (["decay_dim"], ["beta_dim"])
     for dim in dims[:-1] if is_gate else dims:
@@ -220,6 +230,33 @@ def _check_operand(x: Inputs, frame: Frame, name: str, tensor: Tensor) -> None:
         _check_broadcasts(name, tensor.shape, shape, ", ".join(dims))
     elif dims and (1,) * (len(shape) - tensor.ndim) + tuple(tensor.shape) != shape:
         raise ValueError(f"{name} must be {shape}, got {tuple(tensor.shape)}")
+
+
+def _fits(shape: Shape, target: Shape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and not any(
+        surely(a != b) and surely(a != 1) for a, b in pairs
+    )
+
+
+def _check_picks(name: str, shape: Shape, frame: Frame, heads: int) -> None:
+    """Without its heads, (batch, Lq, picks) could broadcast, and mean something else."""
+    rows, wanted = tuple(shape[:-2]), (*frame.batch, heads, frame.q_len)
+    has_rank = len(rows) in (len(wanted), frame.rank - 1)
+    if not (has_rank and _fits(rows, wanted)) or surely(rows[-1] != frame.q_len):
+        sizes = (*frame.batch, 1 if heads == 1 else f"1 or {heads}", frame.q_len, "picks")
+        raise ValueError(
+            f"{name}'s indices must be {top_k.SHAPE} = ({', '.join(map(str, sizes))}), "
+            f"got {tuple(shape[:-1])}"
+        )
+
+
+def _check_scale(name: str, shape: Shape, frame: Frame, heads: int) -> None:
+    if not _fits(shape, (*frame.sequences, heads)):
+        raise ValueError(
+            f"{name}'s scale must be (), (key heads,) = {(heads,)} or (batch, key heads) = "
+            f"{(*frame.sequences, heads)}, got {tuple(shape)}"
+        )
 
 
 def _check_gate(name: str, gate: Tensor, rows: Shape, width: int) -> None:

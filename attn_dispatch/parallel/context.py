@@ -13,6 +13,8 @@ from torch import Tensor
 
 from attn_dispatch import torch_private
 from attn_dispatch.api import Arguments
+from attn_dispatch.options.scaled import Scaled
+from attn_dispatch.options.top_k import TopK
 from attn_dispatch.parallel import api
 from attn_dispatch.parallel.agreement import agree, length_of
 from attn_dispatch.parallel.peers import Peers
@@ -24,6 +26,7 @@ _REFUSALS = (
     "linear attention: the convolutions beside it in a model would each see one shard",
     "a dense attn_mask for this rank's queries and keys alone",
     "is_causal, a window or ALiBi with more or fewer keys than queries, as after a KV cache",
+    "a TopK attn_mask, or a Scaled key or value",
 )
 
 
@@ -34,14 +37,16 @@ def attention(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> Any:
     lengths = length_of(query, dim), length_of(key, dim)
     is_padding = _is_padding(mask, lengths[1])
     # A model drops the padding mask, or finds documents, on some ranks only. All must act alike.
-    own = (*lengths, is_padding, mask is None, peers.size > 1 and _refusal(given, *lengths))
+    refusal = peers.size > 1 and _refusal(given, (key, value), *lengths)
+    own = (*lengths, is_padding, mask is None, refusal)
     q_sizes, kv_sizes, padded, unmasked, refusals = agree(
         peers, {"the function": "attention under context_parallel"}, own
     )
     if refused := max(refusals):
+        fix = ". Use ad.parallel.shard and ad.parallel.attention in its place"
         raise RuntimeError(
-            f"under PyTorch's context_parallel, attention() cannot take {_REFUSALS[refused - 1]}. "
-            "Use ad.parallel.shard and ad.parallel.attention in its place"
+            f"under PyTorch's context_parallel, attention() cannot take {_REFUSALS[refused - 1]}"
+            + fix * (refused < len(_REFUSALS))
         )
     if any(padded) and all(a or b for a, b in zip(padded, unmasked, strict=True)):
         real = mask[:, 0, 0] if is_padding else key.new_ones(1, lengths[1], dtype=torch.bool)
@@ -71,12 +76,14 @@ def _is_padding(mask: object, kv_len: int) -> bool:
     return isinstance(mask, Tensor) and (mask.dtype, mask.shape[1:]) == (torch.bool, (1, 1, kv_len))
 
 
-def _refusal(given: Arguments, q_len: int, kv_len: int) -> int:
+def _refusal(given: Arguments, cache: Sequence[object], q_len: int, kv_len: int) -> int:
     """A place in `_REFUSALS`, counted from 1; or 0."""
     masks = given["attn_mask"]
+    parts = masks if isinstance(masks, (tuple, list)) else [masks]
+    if any(isinstance(part, (TopK, Scaled)) for part in (*parts, *cache)):
+        return len(_REFUSALS)
     is_local = any(
-        type(part) is Tensor and kv_len > 1 and part.shape[-2:] == (q_len, kv_len)
-        for part in (masks if isinstance(masks, (tuple, list)) else [masks])
+        type(part) is Tensor and kv_len > 1 and part.shape[-2:] == (q_len, kv_len) for part in parts
     )
     positional = given["is_causal"] or given["window"] or "alibi_slopes" in given
     faults = (

@@ -19,6 +19,7 @@ from attn_dispatch.frontend.arrange import arrange
 from attn_dispatch.frontend.describe import describe, wanted_gradients
 from attn_dispatch.frontend.frame import Frame, frame_of
 from attn_dispatch.options.linear import Gated
+from attn_dispatch.options.scaled import Scaled
 from attn_dispatch.options.seqlens import Paged
 from attn_dispatch.parallel.job import ShardedJob
 
@@ -44,6 +45,8 @@ def checked_lengths(given: Arguments) -> list[int]:
     """Those of the `sharded` arguments."""
     shards = sharded(given)
     for name, (tensor, dim) in shards.items():
+        if isinstance(tensor, Scaled):
+            raise TypeError(f"attention across ranks cannot take a Scaled {name}")
         check_tensor(name, tensor)
         if tensor.is_nested or hasattr(tensor, "device_mesh"):
             raise TypeError(f"{name} must be a plain tensor: neither nested nor a DTensor")
@@ -71,7 +74,8 @@ def checked(given: Arguments, lengths: Sequence[int], ranks: int) -> Checked:
         whole, options = with_masks(whole, options, given["attn_mask"])
     options = checked_options(whole, options)
     frame = frame_of(whole, options)._replace(shared=(), as_rows=False)
-    shards = arrange(frame, options, whole.with_qkv(*x.qkv)._replace(extras=x.extras))
+    extras = {**whole.extras, **x.extras}
+    shards = arrange(frame, options, whole.with_qkv(*x.qkv)._replace(extras=extras))
     whole = at_full_length(shards, lengths, 2)
     call = describe(whole, options, wanted_gradients(shards), x.query.device.type)
     plain = options._replace(

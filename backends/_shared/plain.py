@@ -44,7 +44,7 @@ def recomputed(call: Call, function: Callable[..., Result]) -> Callable[..., Res
 def nothing_to_attend(call: Call, x: Inputs) -> Outputs:
     # Sums of empty slices are exact zeros that keep every input in the graph.
     parts = (part[None][:0] for part in x.operands().values())
-    zero = sum(part.sum().to(call.dtype) for part in parts)
+    zero = sum(part.to(call.dtype).sum() for part in parts)
     rows = (call.batch, call.heads, call.q_len)
     lse = x.query.new_full(rows, -math.inf, dtype=torch.promote_types(call.dtype, torch.float32))
     if x.sinks is not None:

@@ -227,6 +227,19 @@ def gather_pages(call: Call, inner: Inner) -> Runner:
     """Copy a paged cache into a padded batch, and packed queries with it."""
     if call.seqlens != "paged":
         return inner(call)
+    run = inner(padded_call(call))
+
+    def gathered(x: Inputs) -> Outputs:
+        assert isinstance(x.seqlens, Paged)
+        pages = x.seqlens.block_table.clamp(0, x.key.shape[0] - 1)
+        key, value = (pool[pages].transpose(1, 2).flatten(2, 3) for pool in (x.key, x.value))
+        return run_padded(call, run, x._replace(key=key, value=value))
+
+    return gathered
+
+
+def padded_call(call: Call) -> Call:
+    """A paged call as a batch of its sequences, with `KVLengths`."""
     refuse_unlisted(call, "gather_pages", "batch", "q_len", "kv_len")
     padded = call.but(seqlens="kv_lengths", page_size=0, packed_queries=False, aligned=False)
     if call.packed_queries:
@@ -237,19 +250,20 @@ def gather_pages(call: Call, inner: Inner) -> Runner:
         padded = padded.but(
             batch=call.sequences, q_len=call.max_q, mask_shape=mask, bias_shape=bias
         )
-    skips_pages = call.packed_queries or call.band != (None, None)
-    run = inner(padded.but(has_starts=skips_pages))
+    return padded.but(has_starts=_skips_pages(call))
 
-    def gathered(x: Inputs) -> Outputs:
-        paged = x.seqlens
-        assert isinstance(paged, Paged)
-        pages = paged.block_table.clamp(0, x.key.shape[0] - 1)
-        key, value = (pool[pages].transpose(1, 2).flatten(2, 3) for pool in (x.key, x.value))
-        lengths = _keys_in_use(call, paged) if skips_pages else KVLengths(paged.lengths)
-        x = x._replace(key=key, value=value, seqlens=lengths)
-        return run(x) if paged.cu_q is None else _run_unpacked(call, run, x, paged.cu_q)
 
-    return gathered
+def run_padded(call: Call, run: Runner, x: Inputs) -> Outputs:
+    """Give `run` the queries and lengths of `padded_call(call)`. Keys pass as they are."""
+    paged = x.seqlens
+    assert isinstance(paged, Paged)
+    lengths = _keys_in_use(call, paged) if _skips_pages(call) else KVLengths(paged.lengths)
+    x = x._replace(seqlens=lengths)
+    return run(x) if paged.cu_q is None else _run_unpacked(call, run, x, paged.cu_q)
+
+
+def _skips_pages(call: Call) -> bool:
+    return call.packed_queries or call.band != (None, None)
 
 
 def _keys_in_use(call: Call, paged: Paged) -> KVLengths:
