@@ -8,7 +8,9 @@ import torch
 
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import Gated, LinearState
+from attn_dispatch.options.scaled import Scaled
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
+from attn_dispatch.options.top_k import TopK
 
 
 def formula(
@@ -18,19 +20,23 @@ def formula(
 ):  # fmt: skip
     """`attention()` on 4-D tensors, computed in their own dtype."""
     assert dropout_p == 0
+    scales = [x.scale if isinstance(x, Scaled) else None for x in (key, value)]
+    key, value = (x.data.to(query.dtype) if isinstance(x, Scaled) else x for x in (key, value))
     if layout == "bshd":
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     batch, heads, q_len, dim = query.shape
     kv_len = key.shape[2] * (seqlens.block_table.shape[1] if isinstance(seqlens, Paged) else 1)
     shape, device = (batch, heads, q_len, kv_len), query.device
     allowed = torch.ones((), dtype=torch.bool, device=device)
-    added = query.new_zeros(())
+    added, picks = query.new_zeros(()), []
     for part in attn_mask if isinstance(attn_mask, tuple) else (attn_mask,):
         if isinstance(part, BlockSparse):
             blocks = part.layout.to(device)
             rows = torch.arange(q_len, device=device) // part.block
             columns = torch.arange(kv_len, device=device) // part.block
             allowed = allowed & blocks[..., rows, :][..., columns]
+        elif isinstance(part, TopK):
+            picks.append(part)
         elif part is not None and part.dtype == torch.bool:
             allowed = allowed & part
         elif part is not None:
@@ -52,8 +58,10 @@ def formula(
         extra = query.new_full((batch, heads, q_len), -math.inf)
         if sinks is not None:
             extra = sinks.to(query.dtype)[:, None].expand_as(extra).clone()
-        for b, rows, columns, k, v, first, length in _sequences(query, key, value, seqlens):
+        sequences = enumerate(_sequences(query, key, value, seqlens))
+        for s, (b, rows, columns, k, v, first, length) in sequences:
             q = query[b, :, rows]
+            k, v = _scaled(k, scales[0], s), _scaled(v, scales[1], s)
             k, v = (x.repeat_interleave(heads // x.shape[0], 0) for x in (k, v))
             p = torch.arange(q.shape[1], device=device)[:, None]
             p = p + (length - q.shape[1] if align == "bottom_right" else 0)
@@ -66,6 +74,10 @@ def formula(
                 score = score - (slopes[:, None, None] * (p - j).abs()).to(score.dtype)
             score = (score + added[b, :, rows, columns]).to(score.dtype)
             seen = allowed[b, :, rows, columns] & (added[b, :, rows, columns] != -math.inf)
+            for top in picks:
+                own = top.indices[b % len(top.indices), :, rows]
+                listed = (own[..., None] == j // top.block).any(2)
+                seen = seen & listed.repeat_interleave(heads // len(listed), 0)
             left, right = window or (None, None)
             if is_causal:
                 seen = seen & (j <= p)
@@ -77,6 +89,14 @@ def formula(
         wants_extra = return_lse
     out = out.transpose(1, 2) if layout == "bshd" else out
     return (out, extra) if wants_extra else out
+
+
+def _scaled(rows, scale, sequence):
+    """One sequence's keys or values, (heads, length, dim), times their scale."""
+    if scale is None:
+        return rows
+    scale = torch.atleast_2d(torch.as_tensor(scale, dtype=torch.float32, device=rows.device))
+    return (rows.double() * scale[sequence % len(scale), :, None, None]).to(rows.dtype)
 
 
 def _sequences(query, key, value, seqlens):
@@ -283,16 +303,17 @@ def assert_gated_matches(function, query, key, value, *, backward=True, **option
         assert error <= limit, f"{what}: error {error:.3g} over the limit of {limit:.3g}"
 
 
-def assert_matches(function, query, key, value, *, backward=True, **options):
+def assert_matches(function, query, key, value, *, backward=True, reference=formula, **options):
     """Check `function(query, key, value, **options)` against the formula.
 
     It covers the LSE, the state, and the gradients of query, key, value, the state and any
     option that requires one. `function` is typically `partial(ad.attention, backend=...)`.
+    `reference` is for a `function` that rearranges its arguments: the formula, wrapped alike.
     """
     tensors = (query, key, value)
     got = _evaluate(function, tensors, options, lambda x: x, backward)
-    exact = _evaluate(formula, tensors, options, lambda x: x.double(), backward)
-    plain = _evaluate(formula, tensors, options, lambda x: x, backward)
+    exact = _evaluate(reference, tensors, options, lambda x: x.double(), backward)
+    plain = _evaluate(reference, tensors, options, lambda x: x, backward)
     assert got.keys() == exact.keys()
     assert got["output"].dtype == query.dtype
     for what in exact:

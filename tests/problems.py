@@ -11,7 +11,7 @@ import torch
 import attn_dispatch as ad
 from attn_dispatch.contract import registry
 from tests.oracle import assert_matches
-from tests.refusals import has_gradients
+from tests.refusals import has_gradients, leaves
 
 
 def qkv(shape=(1, 2, 16, 8), kv_len=None, kv_heads=None, value_dim=None, **options):
@@ -23,9 +23,9 @@ def qkv(shape=(1, 2, 16, 8), kv_len=None, kv_heads=None, value_dim=None, **optio
 
 
 def targets(*leaving_out):
-    """Parametrize a test over each backend but the gated ones, on each device that can run it."""
-    gated = _gated_backends() - {registry.REFERENCE}
-    return _on_devices(registry.backends().keys() - gated - set(leaving_out), ("cpu", "cuda"))
+    """Parametrize a test over each backend for ordinary calls, on each device that can run it."""
+    special = (_gated_backends() | {"gather_picked", "chunked_scaled"}) - {registry.REFERENCE}
+    return _on_devices(registry.backends().keys() - special - set(leaving_out), ("cpu", "cuda"))
 
 
 def gated_targets(*devices):
@@ -52,7 +52,7 @@ def _on_devices(names, devices):
 
 
 def is_eligible(backend, query, key, value, backward=True, **options):
-    tensors = [x.detach().requires_grad_(backward) for x in (query, key, value)]
+    tensors = leaves((query, key, value), backward)
     with torch.set_grad_enabled(backward):
         return ad.explain(*tensors, backend=backend, **options).chosen == backend
 
@@ -214,3 +214,36 @@ def random_problem(seed, device):
     elif storage == "strided":
         tensors = [x.repeat_interleave(2, -1)[..., ::2] for x in tensors]
     return tensors, options
+
+
+def serving_problem(seed, device):
+    """A softmax `random_problem` with picked keys, a cache in 8 bits, or both."""
+    rng = random.Random(seed)
+    problems = (random_problem(rng.randrange(2**31), device) for _ in itertools.count())
+    wants_seqlens = rng.random() < 0.5
+    (query, *cache), options = next(
+        p for p in problems if "linear" not in p[1] and ("seqlens" in p[1]) == wants_seqlens
+    )
+    call = ad.explain(query, *cache, **options).call
+    has_picks, is_scaled = rng.choice([(True, False), (True, True), (False, True)])
+
+    def top_k():
+        block = rng.choice([1, 1, 3, 16, 64])
+        rows = (rng.choice([1, call.batch, call.batch]), rng.choice([1, call.kv_heads]), call.q_len)
+        end = math.ceil((call.max_k or call.kv_len) / block) + 2
+        picks = torch.randint(-2, end, (*rows, rng.choice([1, 4, 33 // block + 2])))
+        picks = picks.masked_fill(torch.rand(*rows, 1) < 0.1, -1)
+        return ad.TopK(picks.to(device, rng.choice([torch.int32, torch.int64])), block)
+
+    def scaled(x):
+        shape = rng.choice(
+            [None, (), (call.kv_heads,), (call.sequences or call.batch, call.kv_heads)]
+        )
+        scale = 0.3 if shape is None else (torch.rand(shape) + 0.25).to(device)
+        return ad.Scaled(x.to(rng.choice([torch.float8_e4m3fn, torch.float8_e5m2])), scale)
+
+    if has_picks:
+        options["attn_mask"] += tuple(top_k() for _ in range(rng.choice([1] * 7 + [2])))
+    for place in rng.choice([(0, 1)] * 4 + [(0,), (1,)]) if is_scaled else ():
+        cache[place] = scaled(cache[place])
+    return (query, *cache), options

@@ -33,6 +33,9 @@ def _beyond_cudnn(call):
 EXPECTED = {
     "chunked_gated": lambda call: call.kind != "gated",
     "chunked_linear": lambda call: call.kind != "linear",
+    "chunked_scaled": lambda call: (
+        not has(call, "scaled") or has(call, "top_k dropout packed block_sparse")
+    ),
     "chunked_softmax": lambda call: (
         not (has(call, "softcap sinks") and has(call, "causal window packed kv_lengths paged"))
     ),
@@ -60,6 +63,7 @@ EXPECTED = {
         or call.has_starts
         or call.batch > 65535
     ),
+    "gather_picked": lambda call: not has(call, "top_k") or has(call, "dropout"),
     "gather_sparse": lambda call: call.kind != "sparse",
     "torch_efficient": _beyond_torch,
     "torch_flash": lambda call: _beyond_flash(call) or has(call, "softcap sinks kv_lengths paged"),
@@ -72,9 +76,13 @@ EXPECTED = {
 }
 
 
+def leaves(tensors, backward):
+    return [x if isinstance(x, ad.Scaled) else x.detach().requires_grad_(backward) for x in tensors]
+
+
 def takes(backend, query, key, value, backward=True, **options):
     """Whether the backend takes the call. It may refuse only what is expected of it."""
-    tensors = [x.detach().requires_grad_(backward) for x in (query, key, value)]
+    tensors = leaves((query, key, value), backward)
     with torch.set_grad_enabled(backward):
         decision = ad.explain(*tensors, backend=backend, **options)
         if decision.chosen == backend:

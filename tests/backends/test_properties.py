@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.backends._shared import pieces
+from attn_dispatch.backends._shared import pieces, plain
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.requirements import Installed
 from tests.disguises import disguised, harder_problem
 from tests.oracle import assert_matches
-from tests.problems import check_if_eligible, on, random_problem, targets
+from tests.problems import check_if_eligible, on, random_problem, serving_problem, targets
 
 SHARDS = 8
 SEEDS = 400  # for each shard
@@ -45,6 +45,14 @@ def test_backend_matches_the_formula(backend, device, shard):
 def test_sweep_of_options_strides_and_values(backend, device, shard):
     quota = CPU_SWEEP_QUOTA if device == "cpu" else QUOTA
     check_shard(backend, device, shard, quota, harder_problem, disguised)
+
+
+@pytest.mark.parametrize("shard", range(2))
+@pytest.mark.parametrize("backend", ["naive", "gather_picked", "chunked_scaled"])
+def test_picked_keys_and_8_bit_caches(backend, device, shard, monkeypatch):
+    if shard:  # many slices
+        monkeypatch.setitem(plain.SLICE_SCORES, device, 2**15)
+    check_shard(backend, device, shard, 12, serving_problem, on)
 
 
 def test_sweep_of_the_repairs_that_a_gpu_uses(monkeypatch):

@@ -20,7 +20,7 @@ from attn_dispatch.reporting.report import Report
 from tests.backends.gated_cases import changed
 from tests.backends.test_chunked_gated import random_case
 from tests.plugins import plugin
-from tests.problems import qkv, random_problem
+from tests.problems import qkv, random_problem, serving_problem
 
 CPU = torch.device("cpu")
 
@@ -59,6 +59,13 @@ def test_every_call_comes_back_whole(path, device):
             decision = ad.explain(*tensors, **changed(options, in_place=in_place))
         assert made_again(*saved(path, decision))[1] == decision.call, seed
         seen |= decision.call.features
+    for seed in range(30):
+        (query, *cache), options = serving_problem(seed, device)
+        decision = ad.explain(query.requires_grad_(seed % 2 == 0), *cache, **options)
+        if ad.Feature.EMPTY not in decision.call.features:
+            (case,) = saved(path, decision)
+            assert made_again(case, torch.device(device))[1] == decision.call, seed
+            seen |= decision.call.features
     assert set(ad.Feature) - seen <= {"empty", "transform", "deterministic", "alibi_grad"}
 
 
@@ -98,6 +105,17 @@ def test_bench_times_it_beside_sdpa(path, options, status):
     result = time_call(Track(CPU), job, Ceilings(copy_bandwidth=1e9, matmul={"float32": 1e9}))
     assert [timing.status for timing in result.timings] == ["ok", status]
     assert workloads.parse(json.loads(result.model_dump_json())["spec"], "") == case.spec
+
+
+@pytest.mark.any_torch
+def test_bench_checks_and_times_picked_keys_in_8_bits(path):
+    query, key, value = qkv(requires_grad=True)
+    key = ad.Scaled(key.detach().to(torch.float8_e5m2), 0.5)
+    picks = ad.TopK(torch.zeros(1, 1, 16, 3, dtype=torch.int64), 2)
+    (case,) = saved(path, ad.explain(query, key, value, picks))
+    job = BenchJob(case, "backward", Lineup(("attention", "sdpa")), seconds=0)
+    result = time_call(Track(CPU), job, Ceilings(copy_bandwidth=1e9, matmul={"float32": 1e9}))
+    assert [timing.status for timing in result.timings] == ["ok", "unsupported"]
 
 
 def test_tune_prepares_a_growing_cache_for_a_later_program(path, empty_cache):
