@@ -11,15 +11,22 @@ import torch
 from attn_dispatch.contract import roofline
 from attn_dispatch.contract.autograd import Backward
 from attn_dispatch.contract.backend import Inputs, Runner
-from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.call import DECODE_QUERIES, Call, Feature
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
-from attn_dispatch.contract.requirements import HeadDim
+from attn_dispatch.contract.requirements import HeadDim, Rule
 
+from .._shared.scaled import widen_cache
 from .._tiled.backend import FEATURES, REQUIRES, TiledBackend, seconds
 
 if TYPE_CHECKING:
     from .._tiled.host.passes import TiledPlan
+
+
+def _decodes_scaled(call: Call, machine: Machine) -> str | None:
+    """A copy of the whole cache pays only where many queries read it."""
+    is_step = call.q_len <= DECODE_QUERIES and Feature.SCALED in call.features
+    return f"{call.q_len} queries" if is_step else None
 
 
 @register
@@ -27,8 +34,13 @@ class TritonFused(TiledBackend):
     """Our fused kernel: every softmax option, skipping the tiles that a mask hides."""
 
     name = "triton_fused"
-    requires = (*REQUIRES, HeadDim(max=512))
-    features = FEATURES | {Feature.PACKED, Feature.KV_LENGTHS}
+    requires = (
+        *REQUIRES,
+        HeadDim(max=512),
+        Rule("seqlen", f"with Scaled, more than {DECODE_QUERIES} queries", _decodes_scaled),
+    )
+    features = FEATURES | {Feature.PACKED, Feature.KV_LENGTHS, Feature.SCALED}
+    repairs = (widen_cache, *TiledBackend.repairs)
     asserts_lengths = True
 
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
@@ -47,6 +59,9 @@ class TritonFused(TiledBackend):
         if call.mask_shape:  # nobody knows how much it hides; padding often hides this much
             pairs *= 0.6
         launches = 7 if call.mask_shape or call.bias_shape else 5
+        if Feature.SCALED in call.features:  # its copy is made, then scaled
+            copied = 7 * roofline.key_bytes(call) / machine.bandwidth
+            return seconds(call, machine, pairs, 1.0, launches + 8) + copied
         return seconds(call, machine, pairs, 1.0, launches)
 
 

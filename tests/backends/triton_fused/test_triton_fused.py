@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from attn_dispatch.options.scaled import Scaled
 from attn_dispatch.options.seqlens import KVLengths
 from tests import oracle
 from tests.backends.triton_cases import (
@@ -41,6 +42,13 @@ def a_mask_changed_in_place_is_read_again(device):
     for hidden in (slice(0, 200), slice(130, 320)):
         mask.data.fill_(True)[..., hidden] = False  # `data` leaves the version counter alone
         oracle.assert_matches(attention, *qkv, attn_mask=mask, backward=False)
+
+
+def a_scaled_cache_is_widened_first(device):
+    (query, *cache), _ = SMALL.build(device)
+    scales = torch.tensor([[0.3], [1.7]], device=device)
+    cache = [Scaled(x.detach().to(torch.float8_e4m3fn), scales) for x in cache]
+    oracle.assert_matches(attention, query, *cache)
 
 
 def rows_of_the_lowest_bias_are_padding(device):
@@ -149,6 +157,7 @@ BEHAVIOURS = pytest.mark.parametrize(
         dropout_uses_one_mask,
         dropout_of_one_gives_zeros,
         a_mask_changed_in_place_is_read_again,
+        a_scaled_cache_is_widened_first,
         rows_of_the_lowest_bias_are_padding,
         a_nan_query_reaches_its_row_alone,
         any_strides_will_do,
