@@ -47,7 +47,7 @@ def test_sweep_of_options_strides_and_values(backend, device, shard):
     check_shard(backend, device, shard, quota, harder_problem, disguised)
 
 
-@pytest.mark.parametrize("shard", range(2))
+@pytest.mark.parametrize("shard", [0, pytest.param(1, marks=pytest.mark.any_torch)])
 @pytest.mark.parametrize("backend", ["naive", "gather_picked", "chunked_scaled"])
 def test_picked_keys_and_8_bit_caches(backend, device, shard, monkeypatch):
     if shard:  # many slices

@@ -123,6 +123,7 @@ def test_what_does_not_list_it_refuses_it_by_name(option):
         assert {decision.rejected[name][0].got for name in ("ring", "all_to_all")} == {option}
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize("option", ["top_k", "scaled"])
 def test_an_onnx_export_refuses_it(option):
     class Model(torch.nn.Module):

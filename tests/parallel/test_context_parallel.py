@@ -87,9 +87,12 @@ def refusals():
             "seqlens": {"seqlens": on_one_rank},
             "linear attention": {"linear": ad.Linear()},
             "a dense attn_mask": {"attn_mask": torch.ones(8, 8, dtype=torch.bool)},
+            "a TopK": {"attn_mask": ad.TopK(torch.zeros(1, 1, 8, 2, dtype=torch.int64))},
         }.items():
             with pytest.raises(RuntimeError, match=f"context_parallel.* cannot take {named}"):
                 ad.attention(query, key, value, **options)
+        with pytest.raises(RuntimeError, match="a Scaled key"):
+            ad.attention(query, ad.Scaled(key.to(torch.float8_e5m2), 1.0), value)
         with pytest.raises(RuntimeError, match="KV cache"):
             ad.attention(query[:, :, :4], key, value, is_causal=True)
         mesh = dist.init_device_mesh("cpu", (2,))
