@@ -40,6 +40,11 @@ def _too_wide(call: Call, machine: Machine) -> int:
     return widest if call.dtype == torch.float32 and widest > 256 else 0
 
 
+def _unaligned_bytes(call: Call, machine: Machine) -> int:
+    dims = (call.head_dim, call.value_dim) if Feature.SCALED in call.features else ()
+    return next((dim for dim in dims if dim % 16), 0)
+
+
 def _too_many_sequences(call: Call, machine: Machine) -> int:
     return call.sequences if call.packed_queries and call.sequences > MAX_PACKED_SEQUENCES else 0
 
@@ -61,6 +66,7 @@ class TritonDecode(KernelBackend):
         BF16_NEEDS_SM80,
         HeadDim(max=512),
         Rule("head_dim", "head dim at most 256 in float32", _too_wide),
+        Rule("head_dim", "with Scaled, head dims that are multiples of 16", _unaligned_bytes),
         SeqLen(max=MAX_LENGTH),
         Rule(
             "seqlen",
@@ -78,6 +84,7 @@ class TritonDecode(KernelBackend):
         Feature.BIAS,
         Feature.KV_LENGTHS,
         Feature.PAGED,
+        Feature.SCALED,
         Feature.SOFTCAP,
         Feature.ALIBI,
         Feature.SINKS,

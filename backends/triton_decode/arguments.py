@@ -30,6 +30,8 @@ class Variant(NamedTuple):
     scan_keys: int  # of the mask, looked at in one step
     slot_size: int
     merge_step: int
+    key_encoding: str  # of a Scaled one's bytes, as `widen.widened` names it; else ""
+    value_encoding: str
     precision: str
     warps: int
     stages: int
@@ -62,3 +64,5 @@ class Options(NamedTuple):
     mask: Strided | None
     bias: Strided | None
     sinks: tl.tensor | None
+    key_scale: Strided | None  # by sequence and key head
+    value_scale: Strided | None

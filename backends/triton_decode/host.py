@@ -7,12 +7,12 @@ from torch import Tensor
 
 from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs, Outputs, Runner
-from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.call import SCALES, Call
 from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.contract.strides import rows_like
 
 from .._runtime import launch
-from .._runtime.launch import View, view
+from .._runtime.launch import Strided, View, view
 from .._runtime.replay import Recordings
 from .._tiled.arguments import scoring_of
 from .._tiled.host.lengths import assert_lengths
@@ -26,8 +26,10 @@ def runner_for(call: Call, device: torch.device) -> Runner:
     recordings = Recordings()
 
     def run(x: Inputs) -> Outputs:
-        query, key, value, mask, bias, _, seqlens, slopes, sinks, _, _ = x
+        query, key, value, mask, bias, _, seqlens, slopes, sinks, _, extras = x
         rest = (mask, bias, slopes, sinks, *flat.seqlens_tensors(seqlens))
+        if extras:
+            rest += tuple(map(extras.get, SCALES))
         found = recordings.run((query, key, value, *rest))
         if found is None:
             found = launch.run(recordings, (*map(_viewable, (query, key, value)), *rest), body)
@@ -37,7 +39,12 @@ def runner_for(call: Call, device: torch.device) -> Runner:
 
 
 def _viewable(x: Tensor) -> Tensor:
+    x = x.view(torch.uint8) if x.itemsize == 1 else x
     return x if launch.is_viewable(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def _by_sequence_and_head(scale: Tensor | None) -> Strided | None:
+    return None if scale is None else Strided._make((scale, *launch.broadcast_strides(scale), 0, 0))
 
 
 def _attend(
@@ -50,9 +57,10 @@ def _attend(
     bias: Tensor | None,
     slopes: Tensor | None,
     sinks: Tensor | None,
-    *seqlens: Tensor | None,
+    *rest: Tensor | None,
 ) -> flat.Tensors:
     variant, sizes, programs, slots = plan
+    seqlens, scales = rest[:3], map(_by_sequence_and_head, rest[3:] or (None, None))
     rows = (call.batch, call.heads, call.q_len)
     output = rows_like(query, call.value_dim)
     lse = query.new_empty(rows, dtype=torch.float32) if call.return_lse else None
@@ -62,7 +70,7 @@ def _attend(
     first, second, third = seqlens
     cache = Cache(second, None, third, first, len(key)) if call.page_size else Cache(first, second)
     added = (None if each is None else launch.strided(each) for each in (mask, bias))
-    options = Options._make((scoring_of(call, slopes), *added, sinks))
+    options = Options._make((scoring_of(call, slopes), *added, sinks, *scales))
     launch.launch(
         *(decode, (programs, 1, 1), variant, view(query), view(key), view(value), view(output)),
         *(lse, View(scratch, 0, slots * variant.slot_size, 0), cache, options, sizes),

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .._tiled.device.scores import NEG_INF, Positions, score_step
 from .._tiled.device.softmax import normalize, online_softmax
-from . import masks, merge, schedule
+from . import masks, merge, schedule, widen
 
 
 class Tile(NamedTuple):
@@ -94,6 +94,9 @@ def _attend(query, key, value, tile, first, end, cache, options, sizes, variant:
             first, end, options, tile.batch, scan_head, scan_token, variant
         )
 
+    if options.key_scale is not None:
+        key_scale = widen.scale_of(options.key_scale, tile, sizes)
+
     out = tl.zeros((variant.rows, variant.value_width), tl.float32)
     row_max = tl.full((variant.rows,), NEG_INF, tl.float32)
     row_sum = tl.zeros((variant.rows,), tl.float32)
@@ -104,7 +107,11 @@ def _attend(query, key, value, tile, first, end, cache, options, sizes, variant:
         key_rows, value_rows = _locate(key, value, tile, start, end, cache, sizes, variant)
         k = _load(key_rows, keys < end, variant.head_dim, variant.head_width)  # (keys, head_width)
         v = _load(value_rows, keys < end, variant.value_dim, variant.value_width)  # (keys, width)
+        k = widen.widened(k, q.dtype, variant.key_encoding)
+        v = widen.widened(v, q.dtype, variant.value_encoding)
         products = tl.dot(q, k.T, input_precision=variant.precision)  # (rows, keys)
+        if options.key_scale is not None:
+            products *= key_scale
         at = Positions(
             tile.batch, head[:, None], token[:, None], keys[None, :], tile.origin - tile.q_begin
         )
@@ -121,6 +128,8 @@ def _attend(query, key, value, tile, first, end, cache, options, sizes, variant:
             scores, row_max, row_sum, options.scoring, variant
         )
         out = tl.dot(p.to(v.dtype), v, out * alpha[:, None], input_precision=variant.precision)
+    if options.value_scale is not None:
+        out *= widen.scale_of(options.value_scale, tile, sizes)
     return out, row_max, row_sum
 
 

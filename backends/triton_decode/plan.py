@@ -47,7 +47,7 @@ def plan_for(call: Call, machine: Machine) -> DecodePlan:
         call.page_size > 0,
         machine.shared_memory,
     )
-    variant = _variant(call, tiles, min(_power_of_two(rows), tiles.rows))
+    variant = _variant(call, machine, tiles, min(_power_of_two(rows), tiles.rows))
     sequences = call.sequences if call.packed_queries else call.batch
     row_tiles = _ceil(call.group * call.q_len, tiles.rows)
     wave = max(machine.multiprocessors * tiles.residents // call.kv_heads, 1)
@@ -98,7 +98,7 @@ def splits_for(call: Call, variant: Variant, units: int, wave: int) -> int:
     return max(min(wanted, math.isqrt(keys // variant.live_rows), keys // variant.keys, 1024), 1)
 
 
-def _variant(call: Call, tiles: Tiles, live_rows: int) -> Variant:
+def _variant(call: Call, machine: Machine, tiles: Tiles, live_rows: int) -> Variant:
     value_width = width_of(call.value_dim)
     shapes = (call.mask_shape, call.bias_shape)
     by_row = any(shape and shape[1:3] != (1, 1) for shape in shapes)
@@ -122,10 +122,18 @@ def _variant(call: Call, tiles: Tiles, live_rows: int) -> Variant:
         scan_keys=min(8 * threads, 32 * threads // mask_rows),
         slot_size=_ceil(live_rows * (value_width + 2), 32) * 32 + 32,
         merge_step=min(max(64 * threads // (live_rows * value_width), 1), 8),
+        key_encoding=_encoding(call.key_dtype, machine),
+        value_encoding=_encoding(call.value_dtype, machine),
         precision="tf32" if call.allow_tf32 or call.dtype != torch.float32 else "ieee",
         warps=tiles.warps,
         stages=tiles.stages,
     )
+
+
+def _encoding(dtype: torch.dtype | None, machine: Machine) -> str:
+    if dtype == torch.float8_e4m3fn:  # before sm89, neither the card nor Triton has this type
+        return "e4m3" if (machine.sm or 0) >= 89 else "e4m3 by bits"
+    return "e5m2" if dtype else ""
 
 
 def _power_of_two(size: int) -> int:

@@ -11,13 +11,14 @@ import attn_dispatch as ad
 from attn_dispatch.backends.triton_decode import TritonDecode
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.machine import imagined
-from attn_dispatch.frontend.arguments import Options, checked_options, with_masks
+from attn_dispatch.frontend.arguments import Options, checked_options, with_masks, with_scales
 from attn_dispatch.frontend.arrange import arrange, restore
 from attn_dispatch.frontend.describe import Wanted, describe
 from attn_dispatch.frontend.frame import frame_of
 from tests.oracle import assert_matches
 
 FROM_THE_END = {"is_causal": True, "align": "bottom_right"}
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def attention(
@@ -25,7 +26,7 @@ def attention(
 ):
     """`ad.attention` on `triton_decode`, without the dispatcher, which would refuse the CPU."""
     x = Inputs(query, key, value, seqlens=seqlens, alibi_slopes=alibi_slopes, sinks=sinks)
-    x, options = with_masks(x, Options(**options | {"enable_gqa": True}), attn_mask)
+    x, options = with_masks(with_scales(x), Options(**options | {"enable_gqa": True}), attn_mask)
     options = checked_options(x, options)
     frame = frame_of(x, options)
     inputs = arrange(frame, options, x)
@@ -57,6 +58,8 @@ class Case:
     bias: bool = False
     alibi: bool = False
     sinks: bool = False
+    narrow: tuple = (None, None)  # the dtypes of a Scaled key and value
+    scale_dims: int = 2
     seed: int = 0
 
     def build(self, device):
@@ -75,6 +78,10 @@ class Case:
         tensors = [x.to(device, self.dtype) for x in (query, *cache)]
         if self.options.get("layout") == "bshd":
             tensors = [x.transpose(1, 2).contiguous() for x in tensors]
+        for place, dtype in enumerate(self.narrow, 1):
+            if dtype:
+                scale = torch.rand((sequences, kv_heads)[2 - self.scale_dims :]) + 0.25
+                tensors[place] = ad.Scaled(tensors[place].to(dtype), scale.to(device))
         return tensors, options | self.options
 
     def _masks(self):
@@ -138,6 +145,20 @@ CASES = {
     ),
     "wide heads": Case((1, 2, 1, 1, 100, 512)),
 }
+SCALED = {
+    "pages in e4m3": Case(
+        (3, 8, 2, 1, 512, 128), lengths=(512, 17, 0), page=16, narrow=(E4M3, E4M3)
+    ),
+    "keys alone in e5m2": Case(
+        (2, 4, 2, 2, 300, 48),
+        FROM_THE_END | {"layout": "bshd", "softcap": 2.0, "return_lse": True},
+        lengths=(300, 90),
+        sinks=True,
+        narrow=(E5M2, None),
+        scale_dims=1,
+    ),
+    "prefill in 8 bits": replace(CASES["prefill beside decode"], narrow=(E4M3, E5M2)),
+}
 
 
 def check(case, device):
@@ -148,6 +169,18 @@ def check(case, device):
 def check_interpreted(case):
     with planned_for(90):
         check(case, "cpu")
+
+
+def check_every_byte(sm, device):
+    """With one key, the output is its value. In the interpreter, Triton's own e4m3 has no NaN."""
+    codes = torch.arange(256, dtype=torch.uint8, device=device).view(1, 1, 1, 256)
+    query = torch.zeros(codes.shape, dtype=torch.float16, device=device)
+    key = ad.Scaled(query.to(E4M3), 1.0)
+    for dtype in (E4M3, E5M2) if device == "cpu" else (E4M3,):
+        with planned_for(sm):
+            found = attention(query, key, ad.Scaled(codes.view(dtype), 0.5))
+        wanted = (codes.view(dtype).float() * 0.5).half()
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 def run_for(sm, case):

@@ -9,7 +9,7 @@ import torch
 
 import attn_dispatch as ad
 from tests.backends.triton_decode import cases
-from tests.backends.triton_decode.cases import CASES, FROM_THE_END, Case
+from tests.backends.triton_decode.cases import CASES, E4M3, FROM_THE_END, SCALED, Case
 from tests.oracle import assert_matches
 from tests.problems import on, qkv
 
@@ -29,6 +29,26 @@ LONG = {
 @pytest.mark.parametrize("name", CASES | LONG)
 def test_matches_the_formula(name):
     cases.check((CASES | LONG)[name], "cuda")
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_scaled_matches_the_formula(name):
+    has_bfloat16 = name == "pages in e4m3" and torch.cuda.get_device_capability() >= (8, 0)
+    case = replace(SCALED[name], dtype=torch.bfloat16 if has_bfloat16 else torch.float16)
+    tensors, options = case.build("cuda")
+    for _ in range(2):  # the second replays the launch
+        assert_matches(decode, *tensors, backward=False, **options)
+
+
+@pytest.mark.parametrize("by_bits", [True, False])
+def test_scaled_widens_every_byte_exactly(by_bits):
+    major, minor = torch.cuda.get_device_capability()
+    cases.check_every_byte(75 if by_bits else 10 * major + minor, "cuda")
+
+
+def test_scaled_sums_131072_keys_exactly():
+    cache = ad.Scaled(torch.full((1, 1, 131072, 256), 1.5, **HALF).to(E4M3), 0.5)
+    assert (cases.attention(torch.zeros(1, 1, 1, 256, **HALF), cache, cache) == 0.75).all()
 
 
 def test_splits_merge_alike_every_time_whatever_the_scratch_held(nan_before_kernels):

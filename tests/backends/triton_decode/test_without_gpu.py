@@ -7,16 +7,20 @@ import torch
 
 import attn_dispatch as ad
 from tests.backends.triton_decode import cases
-from tests.backends.triton_decode.cases import CASES, FROM_THE_END, Case
+from tests.backends.triton_decode.cases import CASES, E4M3, FROM_THE_END, SCALED, Case
 from tests.backends.triton_workers import SHARED_MEMORY, interpreted, shared_memory_used
 from tests.oracle import assert_matches
 
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | SCALED)
 def test_interpreted_kernel_matches_the_formula(name):
-    interpreted(cases.check_interpreted, CASES[name])
+    interpreted(cases.check_interpreted, (CASES | SCALED)[name])
+
+
+def test_every_byte_is_widened_exactly_without_an_e4m3_type():
+    interpreted(cases.check_every_byte, 80, "cpu")
 
 
 def attend_before_nan():
@@ -43,6 +47,8 @@ COMPILED = [
     *((sm, PREFILL) for sm in (75, 86, 90, 100)),
     (75, CASES["wide heads"]),
     (75, WIDEST_FLOAT32),
+    (80, replace(PAGED, narrow=(E4M3, E4M3))),
+    pytest.param(90, SCALED["pages in e4m3"], marks=pytest.mark.any_torch),
     (89, replace(CASES["holes and bias"], shape=(3, 8, 1, 8, 64, 256), value_dim=None)),
 ]
 
@@ -93,3 +99,11 @@ def test_prefill_that_fills_the_gpu_is_left_to_the_fused_kernels(batch, q_len, s
 def test_limits_are_refused(code, dim, options):
     decision = _explain((1, 4, 1, dim), (1, 1, 512, dim), **options)
     assert {reason.code for reason in decision.rejected["triton_decode"]} == {code}
+
+
+@pytest.mark.parametrize(("dim", "served"), [(48, True), (40, False)])
+def test_rows_of_bytes_must_start_on_16(dim, served):
+    query = torch.empty(1, 1, 1, dim, dtype=torch.float16, device="meta")
+    cache = ad.Scaled(torch.empty(1, 1, 4096, dim, dtype=E4M3, device="meta"), 1.0)
+    decision = ad.explain(query, cache, cache, gpu="sm80")
+    assert decision.chosen == ("triton_decode" if served else "chunked_scaled")
