@@ -29,6 +29,11 @@ def _decodes_scaled(call: Call, machine: Machine) -> str | None:
     return f"{call.q_len} queries" if is_step else None
 
 
+def _may_overflow(call: Call, machine: Machine) -> str | None:
+    """The copy holds `data * scale`, for which float16 lacks the range."""
+    return "float16" if Feature.SCALED in call.features and call.dtype == torch.float16 else None
+
+
 @register
 class TritonFused(TiledBackend):
     """Our fused kernel: every softmax option, skipping the tiles that a mask hides."""
@@ -38,6 +43,7 @@ class TritonFused(TiledBackend):
         *REQUIRES,
         HeadDim(max=512),
         Rule("seqlen", f"with Scaled, more than {DECODE_QUERIES} queries", _decodes_scaled),
+        Rule("dtype", "with Scaled, bfloat16 or float32", _may_overflow),
     )
     features = FEATURES | {Feature.PACKED, Feature.KV_LENGTHS, Feature.SCALED}
     repairs = (widen_cache, *TiledBackend.repairs)

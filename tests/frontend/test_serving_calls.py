@@ -196,3 +196,11 @@ def test_fx_vmap_and_second_derivatives():
         assert torch.autograd.gradgradcheck(
             function, (query.requires_grad_(), *rest, own), fast_mode=True
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_no_cache_is_widened_into_float16(dtype):
+    query = torch.zeros(1, 2, 512, 64, dtype=dtype)
+    cache = ad.Scaled(query.to(torch.float8_e4m3fn), 1e3)
+    eligible = ad.explain(query, cache, cache, gpu="sm90").eligible
+    assert ("triton_fused" in eligible) == (dtype == torch.bfloat16)

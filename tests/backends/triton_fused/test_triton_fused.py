@@ -48,7 +48,7 @@ def a_scaled_cache_is_widened_first(device):
     (query, *cache), _ = SMALL.build(device)
     scales = torch.tensor([[0.3], [1.7]], device=device)
     cache = [Scaled(x.detach().to(torch.float8_e4m3fn), scales) for x in cache]
-    oracle.assert_matches(attention, query, *cache)
+    oracle.assert_matches(attention, query.detach().float(), *cache)
 
 
 def rows_of_the_lowest_bias_are_padding(device):
