@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import operator as operators
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
@@ -355,3 +357,39 @@ def context_parallel_layout() -> tuple[Any, bool]:
             "and would see only this rank's shard: use ad.parallel.shard and ad.parallel.attention"
         )
     return mesh, bool(options.enable_load_balance)
+
+
+def constant_to_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which takes seconds to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def source_of_abs(x: Tensor, candidates: list[Tensor]) -> int:
+    """The place of the one candidate whose `abs()` is `x` in Dynamo's graph, or -1.
+
+    In torch 2.16, Dynamo shows a function mode every operator but the builtin `abs`.
+    """
+    torch.atleast_1d([x, *candidates])  # a node that names them all
+    return _source_in_last_node()
+
+
+@constant_to_dynamo
+def _source_in_last_node() -> int:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    last: Any = next(reversed(InstructionTranslator.current_tx().output.graph.nodes))
+    node, *candidates = last.args[0]
+    while node.target is operators.abs:
+        node = node.args[0]
+        if candidates.count(node) == 1:
+            return candidates.index(node)
+    return -1
+
+
+def own_saved_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Keep what autograd saves inside from the caller's hooks."""
+    if not saved_tensor_hooks():
+        return contextlib.nullcontext()
+    # Detaching keeps a saved output from holding its own graph alive.
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
