@@ -378,8 +378,8 @@ def source_of_abs(x: Tensor, candidates: list[Tensor]) -> int:
 def _source_in_last_node() -> int:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    last: Any = next(reversed(InstructionTranslator.current_tx().output.graph.nodes))
-    node, *candidates = last.args[0]
+    nodes: Any = InstructionTranslator.current_tx().output.graph.nodes
+    node, *candidates = next(x for x in reversed(nodes) if x.target is torch.atleast_1d).args[0]
     while node.target is operators.abs:
         node = node.args[0]
         if candidates.count(node) == 1:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.contract.backend import Inputs, Outputs
-from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.call import SCALES, Call
 from attn_dispatch.contract.program import parse
 from attn_dispatch.options.seqlens import Paged
 
@@ -22,6 +22,7 @@ class Places:
 
     def __init__(self, call: Call, x: Inputs, sequences: Sequences, part: Slice) -> None:
         self.call, device = call, part.top.device
+        self._wide = torch.promote_types(call.dtype, torch.float32)
         own, top = sequences.at(part.sequence[:, None]), part.top[:, None]
         place = top + torch.arange(part.height, device=device)
         low, high = own.reach(call, top, part.height)
@@ -58,13 +59,24 @@ class Places:
         return tuple(each % size for each, size in zip(index, shape, strict=True))
 
     def queries_of(self, x: Tensor) -> Tensor:
-        return _taken(x, self.entry, self.rows, self.has_row)
+        return self._taken(x, self.entry, self.rows, self.has_row)
 
     def taken(self, x: Inputs) -> Inputs:
         """Widened copies of the slice's queries, keys, values and bias."""
-        key, value = (_taken(part, *self.stored, self.has_key) for part in (x.key, x.value))
-        bias = None if x.bias is None else x.bias[self.in_scores(x.bias.shape)].to(key.dtype)
-        return x._replace(query=self.queries_of(x.query), key=key, value=value, bias=bias)
+        cache = []
+        for name, data in zip(SCALES, (x.key, x.value), strict=True):
+            rows = self._taken(data, *self.stored, self.has_key)
+            if (scale := x.extras.get(name)) is not None:
+                factor = scale[self.indices["b"].flatten() % len(scale)][..., None, None]
+                rows = rows * factor
+            cache.append(rows)
+        bias = None if x.bias is None else x.bias[self.in_scores(x.bias.shape)].to(self._wide)
+        return x.with_qkv(self.queries_of(x.query), *cache)._replace(bias=bias)
+
+    def _taken(self, x: Tensor, entry: Tensor, index: Tensor, exists: Tensor) -> Tensor:
+        """Rows that do not exist are zeros: a weight of 0 does not stop a NaN."""
+        rows = x.transpose(1, 2)[entry, index].to(self._wide)
+        return rows.where(exists[..., None, None], 0).transpose(1, 2)
 
     def seen(self, x: Inputs) -> Tensor:
         """The pairs that no restriction hides, but for a bias and `score_mod`."""
@@ -80,9 +92,18 @@ class Places:
         if x.sparse is not None:
             grid = x.sparse.grid(p.device)
             parts.append(grid[self.in_scores(grid.shape, x.sparse.block)])
+        if call.pick_block:
+            parts.append(self._picked(x.extras["picks"][..., 0]))
         if call.mask_mod:
             parts.append(programs.evaluate(parse(call.mask_mod), self.indices, x.extras))
         return functools.reduce(torch.logical_and, parts)
+
+    def _picked(self, picks: Tensor) -> Tensor:
+        own = picks.transpose(1, 2)[self.entry % len(picks), self.rows].transpose(1, 2)
+        own = own.long().contiguous().sort().values
+        wanted = (self.indices["j"] // self.call.pick_block).expand(*own.shape[:3], -1).contiguous()
+        found = own.gather(3, torch.searchsorted(own, wanted).clamp_max(own.shape[3] - 1)) == wanted
+        return found if own.shape[1] == 1 else found.repeat_interleave(self.call.group, 1)
 
     def kept(self, seed: Tensor) -> Tensor:
         """Dropout's mask: a hash of the pair, so that it can be found again in any slice."""
@@ -92,12 +113,6 @@ class Places:
         row = _mixed(_mixed(row + seed[0]) + (row >> 32))
         draw = _mixed(row + _mixed(self.columns[:, None, None] + seed[1]))
         return draw >= round(call.dropout_p * 2**32)
-
-
-def _taken(x: Tensor, entry: Tensor, index: Tensor, exists: Tensor) -> Tensor:
-    """Rows that do not exist are zeros: a weight of 0 does not stop a NaN."""
-    rows = x.transpose(1, 2)[entry, index].to(torch.promote_types(x.dtype, torch.float32))
-    return rows.where(exists[..., None, None], 0).transpose(1, 2)
 
 
 def _mixed(x: Tensor) -> Tensor:
@@ -121,6 +136,9 @@ def with_summable_operands(call: Call, x: Inputs) -> Inputs:
 def attend(at: Places, x: Inputs, seed: Tensor | None) -> tuple[Tensor, Tensor]:
     """The output and the LSE of inputs that `at` has taken."""
     call, seen = at.call, at.seen(x)
+    if call.pick_block:  # a key that none of these queries picks may hold anything
+        used = seen.any(2).expand(-1, call.heads, -1).unflatten(1, (call.kv_heads, -1)).any(2)
+        x = x.with_qkv(x.query, *(t.where(used[..., None], 0) for t in (x.key, x.value)))
     scores = plain.grouped(x.query * call.scale, x.key.mT)
     if call.softcap:
         scores = call.softcap * torch.tanh(scores / call.softcap)
@@ -144,7 +162,7 @@ def blank_rows(call: Call, x: Inputs) -> tuple[Tensor, Tensor]:
     lse = x.query.new_full((rows, call.heads), -math.inf, dtype=wide)
     if x.sinks is not None:
         lse = x.sinks.to(wide).repeat(rows, 1)
-    return x.query.new_zeros(rows, call.heads, call.value_dim), lse
+    return x.query.new_zeros(rows, call.heads, call.value_dim, dtype=call.dtype), lse
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -162,13 +180,13 @@ def by_formula(call: Call, x: Inputs) -> Outputs:
     sequences, seed = sequences_of(call, x), seed_for(call, x.query.device)
     x = with_summable_operands(call, x)
     if call.training:  # strips share keys, whose gradients are summed in float32
-        x = plain.widened(call, x)
-        x = x if x.bias is None else x._replace(bias=x.bias.to(x.query.dtype))
+        wide = torch.promote_types(call.dtype, torch.float32)
+        x = x.map(lambda row, t: t.to(wide) if row.dtype == "float" and t.requires_grad else t)
 
     def rows_of(part: Slice) -> tuple[Tensor, Tensor, Tensor]:
         at = Places(call, x, sequences, part)
         output, lse = attend(at, at.taken(x), seed)
-        return at.flat_rows(), as_rows(output).to(x.query.dtype), as_rows(lse)
+        return at.flat_rows(), as_rows(output).to(call.dtype), as_rows(lse)
 
     slices = list(every_slice(call, sequences))
     function = plain.recomputed(call.but(dropout_p=0.0), rows_of) if slices[1:] else rows_of
@@ -177,4 +195,4 @@ def by_formula(call: Call, x: Inputs) -> Outputs:
         from_rows(blank.index_put((rows,), part), x.query)
         for blank, part in zip(blank_rows(call, x), found, strict=True)
     )
-    return Outputs(output.to(call.dtype), lse)
+    return Outputs(output, lse)

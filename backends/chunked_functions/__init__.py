@@ -1,6 +1,7 @@
 """`mask_mod` and `score_mod` in plain PyTorch, on the tiles that some query sees."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import Rule
+from attn_dispatch.options.scaled import FLOAT8
 
 from .._shared import plain, strips
 from .._shared.strip_softmax import (
@@ -38,7 +40,7 @@ class ChunkedFunctions(KernelBackend):
     """Plain PyTorch that runs a function in slices, and skips the tiles that it hides."""
 
     name = "chunked_functions"
-    features = SOFTMAX_FEATURES | FUNCTION_FEATURES
+    features = SOFTMAX_FEATURES | FUNCTION_FEATURES | {Feature.TOP_K, Feature.SCALED}
     requires = (
         Rule(
             "feature",
@@ -92,7 +94,7 @@ class _Sums:
     def __init__(self, call: Call, x: Inputs, grads: Outputs) -> None:
         self._x, self._totals = x, {}
         for name, t in x.operands().items():
-            if (row := operand(name)).grad in call.features:
+            if (row := operand(name)).grad in call.features and t.dtype not in FLOAT8:
                 shape = t.shape
                 if row.follows_layout:
                     shape = torch.Size((shape[0] * shape[2] + 1, shape[1], shape[3]))
@@ -124,4 +126,5 @@ class _Sums:
                 total = from_rows(total, x) if operand(name).follows_layout else total
                 found[name] = total.to(x.dtype)
         extras = {name: found.pop(name) for name in inputs.extras if name in found}
-        return Gradients(**found, state=None, extras=extras)
+        common: list[Any] = [found.get(name) for name in Gradients._fields[:6]]
+        return Gradients._make([*common, None, extras])

@@ -30,7 +30,7 @@ def may_read(device: torch.device) -> bool:
 
 def live_slices(call: Call, x: Inputs, sequences: Sequences) -> Iterator[Slice]:
     device = x.query.device
-    hides = call.mask_mod or call.mask_shape or call.block or call.seqlens or call.is_causal
+    hides = call.mask_mod or _has_tables(call) or call.seqlens or call.band != (None, None)
     if not (hides and (call.max_k or call.kv_len) > TILE and may_read(device)):
         yield from strips.every_slice(call, sequences)
         return
@@ -114,7 +114,7 @@ class _Search:
                 yield from self._within(strip, run, level - 1)
                 continue
             tile = run - self._base[strip]
-            live = sure & (self._x.mask is None and self._x.sparse is None)
+            live = sure & (not _has_tables(self._call))
             if not live.all():
                 live[~live] = self._evaluated(strip[~live], tile[~live])
             yield strip[live], tile[live]
@@ -130,6 +130,11 @@ class _Search:
             seen = Places(call, self._x, self._sequences, part).seen(self._x)
             found.append(seen.flatten(1).any(1))
         return torch.cat(found).cpu()
+
+
+def _has_tables(call: Call) -> bool:
+    """Whether a tensor hides pairs, which only evaluating a tile can tell."""
+    return bool(call.mask_shape or call.block or call.pick_block)
 
 
 def _tiles_for(keys: Tensor) -> Tensor:
