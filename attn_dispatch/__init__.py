@@ -25,6 +25,7 @@ from attn_dispatch.merge import merge
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.favor import Favor
 from attn_dispatch.options.linear import Gated, Linear, LinearState
+from attn_dispatch.options.mask_mods import and_masks, or_masks
 from attn_dispatch.options.scaled import Scaled
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
 from attn_dispatch.options.top_k import TopK
@@ -62,10 +63,12 @@ __all__ = [
     "SeqLen",
     "Sm",
     "TopK",
+    "and_masks",
     "attention",
     "configure",
     "explain",
     "merge",
+    "or_masks",
     "parallel",
     "patch_sdpa",
     "record",

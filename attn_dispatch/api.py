@@ -28,6 +28,7 @@ from attn_dispatch.frontend.arguments import (
     check_tensor,
     checked_options,
     savable,
+    with_functions,
     with_linear,
     with_masks,
     with_scales,
@@ -36,6 +37,7 @@ from attn_dispatch.frontend.arrange import arrange
 from attn_dispatch.frontend.describe import describe, wanted_gradients
 from attn_dispatch.frontend.frame import frame_of
 from attn_dispatch.options.linear import Gated, Linear
+from attn_dispatch.options.mask_mods import MaskMod, ScoreMod
 from attn_dispatch.options.scaled import Scaled
 from attn_dispatch.options.seqlens import SeqLens
 from attn_dispatch.torch_private import PLAIN_TENSORS, dispatch_modes
@@ -61,6 +63,8 @@ class Keywords(TypedDict, total=False):
     softcap: float | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    mask_mod: MaskMod | None
+    score_mod: ScoreMod | None
     backend: Names
 
 
@@ -99,6 +103,8 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Annotated[Tensor, "... heads"] | None = None,
     sinks: Annotated[Tensor, "heads"] | None = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
     linear: Linear | Gated | None = None,
     return_lse: bool = False,
     backend: str | Sequence[str] | None = None,
@@ -109,7 +115,8 @@ def attention(
 
     Args:
         key, value: Tensors, or `Scaled` for a cache in 8 bits.
-        attn_mask: Bool (True attends), additive float, `BlockSparse`, `TopK`, or a tuple of these.
+        attn_mask: Bool (True attends), additive float, `BlockSparse`, `TopK`, FlexAttention's
+            `BlockMask`, or a tuple of these.
         layout: "bhsd" is (..., heads, length, dim) and "bshd" is (..., length, heads, dim).
         align: Query `i` sits at key `i` ("top_left") or `i + Lk - Lq` ("bottom_right").
         window: Keys seen to the (left, right) of that position. None is unbounded.
@@ -117,6 +124,8 @@ def attention(
         softcap: Scores become `softcap * tanh(score / softcap)`.
         alibi_slopes: (heads,) or (..., heads). Subtracts `slope * distance` from each score.
         sinks: (heads,). A logit that joins the softmax's denominator and has no value.
+        mask_mod: `(b, h, p, j) -> bool` on scalar tensors: whether the query at `p` sees key `j`.
+        score_mod: `(score, b, h, p, j) -> score`. It comes after the cap, ALiBi and additive mask.
         linear: `Linear` or `Gated` linear attention in place of softmax.
         return_lse: Also return each row's log-sum-exp, (..., heads, Lq).
         backend: A name, or names in order of preference, to force.
@@ -126,7 +135,8 @@ def attention(
     """
     tensors: Any = (query, key, value, None, None, None, seqlens, alibi_slopes, sinks, None, {})
     options: Any = (
-        dropout_p, is_causal, scale, enable_gqa, layout, align, window, softcap, return_lse, None
+        dropout_p, is_causal, scale, enable_gqa, layout, align, window, softcap, return_lse,
+        mask_mod, score_mod, None,
     )  # fmt: skip
     # This runs on every call, so it is written flat.
     if is_compiling() or not (
@@ -134,6 +144,8 @@ def attention(
         and type(key) in PLAIN_TENSORS
         and type(value) in PLAIN_TENSORS
         and functional.scaled_dot_product_attention is _harmless_sdpa
+        and mask_mod is None
+        and score_mod is None
     ):
         return _unusual(Inputs(*tensors), Options(*options), attn_mask, linear, backend)
     if attn_mask is None and linear is None:
@@ -162,7 +174,8 @@ def parted(given: Arguments) -> tuple[Inputs, Options]:
     x = Inputs(given["query"], given["key"], given["value"], seqlens=given["seqlens"])
     names = [name for name in OPERANDS if name not in x.operands() and given.get(name) is not None]
     x = with_scales(x.with_optional({name: given[name] for name in names}))
-    return x, Options(*(given[name] for name in Options._fields))._replace(linear=None)
+    options = Options(*(given[name] for name in Options._fields))._replace(linear=None)
+    return with_functions(x, options)
 
 
 def attend_sorted(x: Inputs, options: Options, backend: Names) -> Any:
@@ -190,7 +203,7 @@ def makes_sense(*arguments: Any, **keywords: Any) -> bool:
 def _unusual(
     x: Inputs, options: Options, attn_mask: Masks, linear: Linear | Gated | None, backend: Names
 ) -> Any:
-    """A call that is being traced, is not on plain tensors, or finds SDPA's name taken anew."""
+    """A call with a function, under a trace, not on plain tensors, or with SDPA's name retaken."""
     global _harmless_sdpa
     current = functional.scaled_dot_product_attention
     if overrides.context_parallel_on():
@@ -203,7 +216,8 @@ def _unusual(
         if tracer := proxies.tracer_of((*x.qkv, attn_mask)):
             given = _keywords(x, options, attn_mask, linear, backend)
             return proxies.recorded(tracer, attention, *x.qkv, **given)
-    return attend_sorted(*_sorted(with_scales(x), options, attn_mask, linear), backend)
+    x, options = with_functions(with_scales(x), options)
+    return attend_sorted(*_sorted(x, options, attn_mask, linear), backend)
 
 
 def _keywords(

@@ -9,6 +9,7 @@ from torch import Tensor
 from attn_dispatch.contract import geometry, roofline
 from attn_dispatch.contract.backend import Backend, Inputs, Outputs, Runner
 from attn_dispatch.contract.call import (
+    FUNCTION_FEATURES,
     GATED_FEATURES,
     LINEAR_FEATURES,
     SOFTMAX_FEATURES,
@@ -19,7 +20,7 @@ from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
 from attn_dispatch.options.linear import LinearState
 
-from ._shared import gathering, tiles
+from ._shared import gathering, strip_softmax, tiles
 from ._shared.plain import (
     by_slices,
     grouped,
@@ -41,7 +42,7 @@ class Naive(Backend):
     """Plain PyTorch: every option, dtype and device."""
 
     name = "naive"
-    features = SOFTMAX_FEATURES | LINEAR_FEATURES | GATED_FEATURES
+    features = SOFTMAX_FEATURES | LINEAR_FEATURES | GATED_FEATURES | FUNCTION_FEATURES
     features |= {Feature.TOP_K, Feature.SCALED, Feature.EMPTY, Feature.TRANSFORM}
 
     def prepare(self, call: Call) -> Runner:
@@ -51,6 +52,8 @@ class Naive(Backend):
             return skip_padding(call, functools.partial(_unpacked, recurrence))
         if call.linear:
             return _unpacked(_attend, call)
+        if call.mask_mod or call.score_mod:
+            return functools.partial(strip_softmax.by_formula, call)
         has_pairs = call.batch * call.heads * call.q_len * call.picked_keys
         if call.pick_block and has_pairs and (call.max_q * call.max_k or not call.seqlens):
             return functools.partial(gathering.by_autograd, call)

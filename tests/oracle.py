@@ -1,6 +1,7 @@
 """The formula, one sequence at a time, and the tolerance. It shares no code with `naive`."""
 
 import dataclasses
+import functools
 import itertools
 import math
 
@@ -16,7 +17,7 @@ from attn_dispatch.options.top_k import TopK
 def formula(
     query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None,
     enable_gqa=False, layout="bhsd", align="top_left", window=None, seqlens=None, softcap=None,
-    alibi_slopes=None, sinks=None, linear=None, return_lse=False,
+    alibi_slopes=None, sinks=None, mask_mod=None, score_mod=None, linear=None, return_lse=False,
 ):  # fmt: skip
     """`attention()` on 4-D tensors, computed in their own dtype."""
     assert dropout_p == 0
@@ -85,6 +86,12 @@ def formula(
                 seen = seen & (j >= p - left)
             if right is not None:
                 seen = seen & (j <= p + right)
+            at = p.new_full((1, 1, 1), s), torch.arange(heads, device=device)[:, None, None], p, j
+            if mask_mod is not None and seen.numel():
+                seen = seen & mask_mod(*at)
+            if score_mod is not None and seen.numel():
+                score = score_mod(score.masked_fill(~seen, 0), *at).to(score.dtype).expand_as(seen)
+                seen = seen & (score != -math.inf)
             out[b, :, rows], extra[b, :, rows] = _softmax(score, seen, v, sinks)
         wants_extra = return_lse
     out = out.transpose(1, 2) if layout == "bshd" else out
@@ -243,6 +250,9 @@ def _evaluate(function, tensors, options, convert, backward):
         options["attn_mask"] = tuple(
             leaf(f"mask {i}", x) for i, x in enumerate(options["attn_mask"])
         )
+    if isinstance(score_mod := options.get("score_mod"), functools.partial):  # of captured tensors
+        captured = {name: leaf(name, x) for name, x in score_mod.keywords.items()}
+        options["score_mod"] = functools.partial(score_mod.func, **captured)
     if isinstance(linear := options.get("linear"), Gated):
         own = {name: leaf(name, getattr(linear, name), True) for name in ("decay", "beta", "state")}
         if linear.in_place:

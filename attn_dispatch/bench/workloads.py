@@ -201,6 +201,8 @@ class CallSpec(_Spec):
         for option in self.uses(*excluded):
             if clash := self.uses(*excluded[option]):
                 raise ValueError(f"{option} does not combine with {clash[0]}")
+        for name in sorted(self.recorded.keys() & {"mask_mod", "score_mod"}):
+            raise ValueError(f"a {name} cannot be made again: what it captured is not recorded")
         if self.recorded:
             call = self.call("cpu")
             if [len(s) for s in call.strides if min(s, default=0) >= 0] != [4, 4, 4]:

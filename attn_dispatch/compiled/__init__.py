@@ -13,6 +13,7 @@ from attn_dispatch.compiled.signature import LENGTHS, Signature
 from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs, Outputs
 from attn_dispatch.frontend.arguments import (
+    FUNCTIONS,
     SOFTMAX_ARGUMENTS,
     GatedOptions,
     LinearOptions,
@@ -31,7 +32,7 @@ def attention(
 ) -> Any:
     """Check and arrange the arguments, and call the operator."""
     options = checked_options(x, options)
-    carried = (*SOFTMAX_ARGUMENTS, "sparse", "linear")  # and every operand
+    carried = (*SOFTMAX_ARGUMENTS, *FUNCTIONS, "sparse", "linear")  # and every operand
     refuse_unlisted(x.with_optional({}), options, carried, "a compiled graph")
     frame = frame_of(x, options)
     given, x = x.extras.get("state"), arrange(frame, options, x)
@@ -65,7 +66,7 @@ def attention(
         scale if scale is None or scale > 0 else -scale if scale < 0 else 1.0,
         options.align, left, right, options.softcap, options.return_lse,
         options.linear is not None, linear.feature_map, linear.normalize, linear.eps,
-        gated is not None, gated is not None and gated.l2norm,
+        gated is not None, gated is not None and gated.l2norm, options.mask_mod, options.score_mod,
         _joined(backend), _joined(thread_state.mirror),
     )  # fmt: skip
     if written is not None:

@@ -98,7 +98,7 @@ def by_kernel(plan: CallPlan, has_lse: bool, saved: flat.Tensors = ()) -> Backwa
 
 
 def _by_graph(plan: CallPlan, x: Inputs) -> tuple[CallPlan, flat.Tensors, Backward]:
-    with torch_private.autograd_restored(), trial.unhooked():
+    with torch_private.autograd_restored(), torch_private.own_saved_tensors():
         leaves = trial.as_leaves(plan.choice.call, x)
         plan, outputs = plan.run(leaves)
     ends = flat.results(outputs)

@@ -17,7 +17,7 @@ SCHEMA = (
     "int block, str? seqlens, SymInt? max_q, SymInt max_k, "
     "float dropout_p, bool is_causal, float? scale, str align, SymInt? left, SymInt? right, "
     "float? softcap, bool return_lse, bool linear, str? feature_map, bool normalize, float eps, "
-    "bool gated, bool l2norm, str? backend, str? enclosing"
+    "bool gated, bool l2norm, str? mask_mod, str? score_mod, str? backend, str? enclosing"
 )
 LENGTHS = ("lengths0", "lengths1", "lengths2")
 
@@ -50,6 +50,8 @@ class Signature(NamedTuple):
     eps: float
     gated: bool
     l2norm: bool
+    mask_mod: str | None
+    score_mod: str | None
     backend: str | None
     enclosing: str | None  # only so that each `use_backend` block gets a graph of its own
 
@@ -76,7 +78,7 @@ class Signature(NamedTuple):
         window = None if self.left is None and self.right is None else (self.left, self.right)
         return Options(
             self.dropout_p, self.is_causal, self.scale, True, "bhsd", self.align, window,
-            self.softcap, self.return_lse, linear,
+            self.softcap, self.return_lse, self.mask_mod, self.score_mod, linear,
         )  # fmt: skip
 
     def output_order(self) -> tuple[int, ...]:

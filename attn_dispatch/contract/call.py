@@ -31,6 +31,8 @@ class Feature(enum.StrEnum):
     SOFTCAP = "softcap"
     ALIBI = "alibi"
     SINKS = "sinks"
+    MASK_MOD = "mask_mod"
+    SCORE_MOD = "score_mod"
     DROPOUT = "dropout"
     LSE = "lse"
     GQA = "gqa"  # fewer key and value heads than query heads
@@ -48,6 +50,7 @@ class Feature(enum.StrEnum):
     BIAS_GRAD = "bias_grad"
     SINKS_GRAD = "sinks_grad"
     ALIBI_GRAD = "alibi_grad"
+    CAPTURED_GRAD = "captured_grad"  # of a tensor that `score_mod` captures
     LSE_GRAD = "lse_grad"
     DETERMINISTIC = "deterministic"  # torch.use_deterministic_algorithms is on
     EMPTY = "empty"  # some dimension is 0
@@ -71,6 +74,7 @@ GATED_FEATURES = frozenset(
     | {Feature.VALUE_HEADS, Feature.LINEAR_STATE, Feature.IN_PLACE, Feature.CAUSAL, Feature.MASK}
     | {Feature.PACKED, Feature.VALUE_DIM, Feature.DETERMINISTIC, Feature.BACKWARD}
 )
+FUNCTION_FEATURES = frozenset({Feature.MASK_MOD, Feature.SCORE_MOD, Feature.CAPTURED_GRAD})
 
 
 class Operand(NamedTuple):
@@ -143,6 +147,10 @@ OPERANDS = {
     "state": _STATE._replace(
         dims="sequences value_heads head_dim value_dim", dtype="own", argument="linear.state"
     ),
+    # What functions read, of any dtype: see `program`.
+    "captured": Operand("", grad=Feature.CAPTURED_GRAD, argument="score_mod"),
+    "fixed": Operand("", argument="a function's tensor"),
+    "number": Operand("", argument="a function's number", sample=lambda x: 100 + x),
 }
 BATCH_DIMS = ("batch", "sequences")
 
@@ -221,6 +229,8 @@ class Call:
     window: Window | None = None  # its right side is 0 when causal
     dropout_p: float = 0.0
     softcap: float | None = None
+    mask_mod: str | None = None  # the text of a `program`
+    score_mod: str | None = None
     mask_shape: Shape | None = None  # 4-D, with 1 where it broadcasts
     bias_shape: Shape | None = None
     bias_dtype: torch.dtype | None = None
@@ -265,6 +275,8 @@ class Call:
             self.block and Feature.BLOCK_SPARSE,
             self.seqlens and Feature(self.seqlens),
             self.softcap and Feature.SOFTCAP,
+            self.mask_mod and Feature.MASK_MOD,
+            self.score_mod and Feature.SCORE_MOD,
             self.dropout_p and Feature.DROPOUT,
             self.return_lse and Feature.LSE,
             self.heads != self.kv_heads and Feature.GQA,

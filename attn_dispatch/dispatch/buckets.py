@@ -1,6 +1,7 @@
 """Coarser views of a `Call`: its kind, which is checked once, and its bucket, timed once."""
 
 import math
+import zlib
 
 from torch.nn.attention import current_flash_attention_impl
 
@@ -61,6 +62,8 @@ def bucket_of(call: Call, kind: str) -> str:
     if call.pick_block:
         is_shared = dict(call.operands)["picks"][1] == 1
         words.append(f"picks={_rounded(call.picks)}{',shared' * is_shared}")
+    if call.mask_mod or call.score_mod:
+        words.append(f"functions={zlib.crc32(f'{call.mask_mod} {call.score_mod}'.encode()):x}")
     if not call.aligned:
         words.append("unaligned")
     return " ".join(words)

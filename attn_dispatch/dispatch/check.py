@@ -11,6 +11,7 @@ from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.dispatch import draws, trial
 from attn_dispatch.dispatch.problem import Problem, shrunk
+from attn_dispatch.dispatch.stand_ins import with_stand_ins
 
 DROPOUT = 0.25  # enough to show, and a share that every kernel can represent
 DROPOUT_TOLERANCE = 0.05  # of the norm; a mask that is wrong or not made up for is off by 0.25
@@ -22,6 +23,7 @@ class DisagreementError(RuntimeError):
 
 def check(backend: Backend, call: Call, machine: Machine, device: torch.device) -> None:
     """Raise if the backend fails or disagrees. Run it inside `trial.shielded`."""
+    call = with_stand_ins(call)
     smaller = (shrunk(call, lengths=True), shrunk(call, lengths=False))
     plain = next((c for c in smaller if backend.serves(c, machine)), call.but(dropout_p=0.0))
     _check_plain(backend, plain, device)

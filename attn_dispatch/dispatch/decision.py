@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from attn_dispatch.contract.call import Call, dtype_name
 from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.program import parse
 from attn_dispatch.contract.requirements import Rejection
 
 Because = Literal["forced", "rule", "measured", "estimated"]
@@ -42,6 +43,11 @@ class Decision:
             groups.setdefault(why, []).append(name)
         return groups
 
+    def beyond_pointwise(self) -> dict[str, tuple[str, ...]]:
+        """The operations of `mask_mod` and of `score_mod` that are outside the pointwise set."""
+        texts = {"mask_mod": self.call.mask_mod, "score_mod": self.call.score_mod}
+        return {name: x for name, text in texts.items() if text and (x := parse(text).beyond)}
+
     def summary(self) -> str:
         """All in one line."""
         others = (f"{', '.join(names)}: {why}" for why, names in self.passed_over().items())
@@ -53,6 +59,8 @@ class Decision:
 
     def __str__(self) -> str:
         lines = [f"{self.call} on {self.machine.name}", self._verdict()]
+        for name, operations in self.beyond_pointwise().items():
+            lines.append(f"{name} runs in plain PyTorch, since it uses {', '.join(operations)}")
         width = max(map(len, [*self.eligible, *self.rejected]))
         for name, seconds in self.eligible.items():
             status = "chosen" if name == self.chosen else "eligible"

@@ -20,16 +20,9 @@ def shielded(training: bool) -> Iterator[None]:
         torch_private.unobserved(),
         torch_private.no_autocast(),
         torch_private.autograd_restored() if training else torch.no_grad(),
-        unhooked(),
+        torch_private.own_saved_tensors(),
     ):
         yield
-
-
-def unhooked() -> contextlib.AbstractContextManager[Any]:
-    if not torch_private.saved_tensor_hooks():
-        return contextlib.nullcontext()
-    # Detaching keeps a saved output from holding its own graph alive.
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
 def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -14,6 +14,7 @@ from attn_dispatch.contract.requirements import packages
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.check import check
 from attn_dispatch.dispatch.remedies import package_of
+from attn_dispatch.dispatch.stand_ins import MASK_MOD, SCORE_MOD
 from attn_dispatch.doctor.findings import Finding, failure
 from attn_dispatch.errors import ConfigError
 from attn_dispatch.settings import config
@@ -111,6 +112,7 @@ def _calls(device: torch.device) -> Iterator[Call]:
         yield dense.but(gated=_GATED, operands=_GATES, is_causal=True)
         yield dense.but(q_len=1, square=False, is_causal=False)
         yield dense.but(picks=8, pick_block=4, operands=_PICKS)
+        yield dense.but(mask_mod=MASK_MOD, score_mod=SCORE_MOD)
         narrow = torch.float8_e4m3fn
         yield dense.but(key_dtype=narrow, value_dtype=narrow, operands=_SCALES)
 

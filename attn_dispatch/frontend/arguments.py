@@ -6,7 +6,7 @@ Dynamo traces this module, so it keeps to plain Python.
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Union
 
 import torch
 from torch import Tensor
@@ -15,13 +15,18 @@ from attn_dispatch import torch_private
 from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.call import SCALES, Window, operand
+from attn_dispatch.frontend.block_masks import as_mask_mod, is_block_mask
+from attn_dispatch.frontend.tracing import Trace
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import Gated, Linear, LinearState
 from attn_dispatch.options.scaled import FLOAT8, Scaled
 from attn_dispatch.options.top_k import TopK
 from attn_dispatch.torch_private import surely
 
-Mask = Tensor | BlockSparse | TopK
+if TYPE_CHECKING:  # slow to import
+    from torch.nn.attention.flex_attention import BlockMask
+
+Mask = Union[Tensor, BlockSparse, TopK, "BlockMask"]
 Masks = Mask | tuple[Mask | None, ...] | None
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -51,6 +56,8 @@ class Options(NamedTuple):
     window: Window | None = None
     softcap: float | None = None
     return_lse: bool = False
+    mask_mod: Any = None  # a function, until `with_functions` makes it a program's text
+    score_mod: Any = None
     linear: LinearOptions | GatedOptions | None = None  # stays last
 
     def returned(self) -> tuple[str, ...]:
@@ -71,6 +78,7 @@ SOFTMAX_ARGUMENTS: tuple[str, ...] = (
     "return_lse",
 )
 SOFTMAX_ARGUMENTS += ("alibi_slopes", "sinks")
+FUNCTIONS = ("mask_mod", "score_mod")
 _GATED_ARGUMENTS = (
     *("linear", "decay", "beta", "state", "mask", "seqlens"),
     *("is_causal", "scale", "align", "enable_gqa", "layout"),
@@ -95,14 +103,17 @@ def unlisted(x: Inputs, options: Options, listed: Sequence[str]) -> list[str]:
 
 def refuse_unlisted(x: Inputs, options: Options, listed: Sequence[str], route: str) -> None:
     for name in unlisted(x, options, listed):
-        got = f", got {getattr(options, name)}" if name in Options._fields else ""
+        is_shown = name in Options._fields and name not in FUNCTIONS
+        got = f", got {getattr(options, name)}" if is_shown else ""
         raise ValueError(f"{route} cannot take {name}{got}")
 
 
 def with_masks(x: Inputs, options: Options, masks: Masks) -> tuple[Inputs, Options]:
     """Merge `attn_mask` into at most one bool mask, one bias, one BlockSparse and one TopK."""
     mask = bias = sparse = None
-    for part in masks if isinstance(masks, (tuple, list)) else (masks,):
+    block_masks: tuple[Any, ...] = ()
+    parts: Sequence[Any] = masks if isinstance(masks, (tuple, list)) else (masks,)
+    for part in parts:
         if part is None:
             continue
         if isinstance(part, BlockSparse):
@@ -111,6 +122,9 @@ def with_masks(x: Inputs, options: Options, masks: Masks) -> tuple[Inputs, Optio
         if type(part) is not Tensor:
             if isinstance(part, TopK):
                 x = _with_picks(x, part)
+                continue
+            if is_block_mask(part):
+                block_masks += (part,)
                 continue
             if torch_private.is_instance(part, "torch.nn.attention.bias", "CausalBias"):
                 options, part = _from_causal_bias(x, options, part)
@@ -123,7 +137,36 @@ def with_masks(x: Inputs, options: Options, masks: Masks) -> tuple[Inputs, Optio
             bias = part if bias is None else _combinable(bias, part) + part
         else:
             raise TypeError(f"attn_mask must be bool (True attends) or float, got {part.dtype}")
+    for part in block_masks:  # last, since a CausalBias may change the alignment
+        check_tensor("query", x.query)
+        check_tensor("key", x.key)
+        function = as_mask_mod(part, x, options.layout, options.align)
+        x, text = _traced("mask_mod", function, x, options.mask_mod)
+        options = Options(*options._replace(mask_mod=text))
     return Inputs(x.query, x.key, x.value, mask, bias, sparse, *x[6:]), options
+
+
+def with_functions(x: Inputs, options: Options) -> tuple[Inputs, Options]:
+    """Turn `mask_mod` and `score_mod` into programs, and what they capture into operands."""
+    if options.mask_mod is None and options.score_mod is None:
+        return x, options
+    x, mask_mod = _traced("mask_mod", options.mask_mod, x)
+    x, score_mod = _traced("score_mod", options.score_mod, x)
+    return x, Options(*options._replace(mask_mod=mask_mod, score_mod=score_mod))
+
+
+def _traced(
+    name: str, function: Any, x: Inputs, earlier: str | None = None
+) -> tuple[Inputs, str | None]:
+    if function is None:
+        return x, None
+    if not callable(function):
+        hint = ": pass it as attn_mask" if isinstance(function, Tensor) or is_block_mask(function) else ""
+        raise TypeError(f"{name} must be a function or None, got {type(function).__name__}{hint}")
+    check_tensor("query", x.query)
+    extras = dict(x.extras)
+    text = Trace(name, x.query, extras, earlier).program_of(function)
+    return Inputs(*x[:10], extras), text
 
 
 def _with_picks(x: Inputs, top: TopK) -> Inputs:
@@ -188,6 +231,7 @@ def _from_causal_bias(x: Inputs, options: Options, bias: Any) -> tuple[Options, 
     axis = -3 if options.layout == "bshd" else -2
     fits = (x.query.shape[axis:][0], x.key.shape[axis:][0]) == lengths
     positional = options.is_causal or options.window or x.alibi_slopes is not None
+    positional = positional or options.mask_mod or options.score_mod
     if align == "top_left" and options.align == align:
         return options._replace(is_causal=True), None
     if fits and x.seqlens is None and not positional:

@@ -39,6 +39,8 @@ def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
         scale=1.0 if linear else scale,
         dropout_p=options.dropout_p,
         softcap=options.softcap,
+        mask_mod=options.mask_mod,
+        score_mod=options.score_mod,
         mask_shape=None if x.mask is None else tuple(x.mask.shape),
         bias_shape=None if x.bias is None else tuple(x.bias.shape),
         bias_dtype=None if x.bias is None else x.bias.dtype,
@@ -121,6 +123,7 @@ def _band(x: Inputs, options: Options, lengths: dict[str, Any]) -> dict[str, Any
         left = None if left is None or left >= behind - 1 else left
         right = None if right is None or right >= ahead - 1 else right
     positional = left is not None or right is not None or x.alibi_slopes is not None
+    positional = positional or bool(options.mask_mod or options.score_mod)
     matters = from_the_end and positional and not lengths.get("square")
     return {
         "is_causal": right == 0,

@@ -212,7 +212,7 @@ def _check_broadcasts(name: str, shape: Shape, target: Shape, meaning: str) -> N
 def _check_operand(x: Inputs, frame: Frame, name: str, tensor: Tensor) -> None:
     row = operand(name)
     own, name, dims = name, row.argument or name, row.order(frame.bshd)
-    _check_beside(x, name, tensor, _DTYPES.get(row.dtype, FLOATS))
+    _check_beside(x, name, tensor, _DTYPES.get(row.dtype, FLOATS) if dims else (tensor.dtype,))
     if row.grad is None and tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} takes no gradient: detach it")
     if own == "picks" or own in SCALES:

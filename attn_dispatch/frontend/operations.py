@@ -79,7 +79,7 @@ def word_for(dtype: torch.dtype) -> str:
 
 @torch_private.constant_to_dynamo
 def result_type(call: str, reads: tuple[Read, ...]) -> Any:
-    """The dtype and shape of a step's result, or such a pair for each of several."""
+    """The dtype and shape of a step's result, or the name of its tuple and a pair for each part."""
     return _result_type(call, reads)
 
 
@@ -101,5 +101,6 @@ def _result_type(call: str, reads: tuple[Read, ...]) -> Any:
         is_scalar = is_pointwise and not any(shape for *_, shape in reads)
         return found.dtype, () if is_scalar else tuple(found.shape)
     if isinstance(found, (tuple, list)) and found and all(isinstance(x, Tensor) for x in found):
-        return tuple((x.dtype, tuple(x.shape)) for x in found)
+        kind = type(found).__name__ if type(found).__module__ == "torch.return_types" else ""
+        return kind, *((x.dtype, tuple(x.shape)) for x in found)
     raise ValueError(f"a mask_mod or score_mod cannot use {step.operation}: it gives no tensor")

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Proxy
 
+from attn_dispatch.frontend.arguments import FUNCTIONS
+from attn_dispatch.frontend.block_masks import is_block_mask
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import Linear
 
@@ -17,6 +19,12 @@ def tracer_of(values: Iterable[object]) -> Any:
 
 
 def recorded(tracer: Any, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    masks = keywords.get("attn_mask")
+    parts = masks if isinstance(masks, (tuple, list)) else (masks,)
+    refused = [name for name in FUNCTIONS if keywords.get(name) is not None]
+    for name in refused + ["a BlockMask"] * any(map(is_block_mask, parts)):
+        # What it captures would stay the original module's, or a proxy.
+        raise ValueError(f"torch.fx.symbolic_trace cannot take {name}: use torch.export")
     named = {name: _spelled(tracer, value) for name, value in keywords.items()}
     return tracer.create_proxy("call_function", function, _spelled(tracer, arguments), named)
 

@@ -44,8 +44,14 @@ class Trace(TorchFunctionMode):
 
     def program_of(self, function: Any) -> str:
         """A mask is joined to the earlier one."""
-        with self:
-            result = function(*self._arguments)
+        try:
+            with self:
+                result = function(*self._arguments)
+        except TypeError as error:
+            if "positional argument" in str(error):
+                given = ("score, " if self._argument == "score_mod" else "") + ", ".join(INDICES)
+                raise TypeError(f"{self._argument} is called with ({given}): {error}") from error
+            raise
         if not isinstance(result, (Tensor, *_NUMBERS)):
             raise TypeError(f"{self._argument} must return a scalar, got {type(result).__name__}")
         dtype, rank = _dtype_of(result), result.ndim if isinstance(result, Tensor) else 0
@@ -174,8 +180,9 @@ class Trace(TorchFunctionMode):
             self._steps.append(f"{name}: {operations.word_for(result[0])} = {call}")
             return self._symbol(name, *result)
         self._steps.append(f"{name}: several = {call}")
-        parts = enumerate(result)
-        return tuple([self._step(f"torch.Tensor.__getitem__({name}, {n})", x) for n, x in parts])
+        kind, parts = result[0], enumerate(result[1:])
+        found = [self._step(f"torch.Tensor.__getitem__({name}, {n})", x) for n, x in parts]
+        return getattr(torch.return_types, kind)(found) if kind else tuple(found)
 
     def _symbol(self, name: str, dtype: torch.dtype, shape: Sequence[int] = ()) -> Tensor:
         placeholder = torch.empty(shape, dtype=dtype, device="meta")

@@ -12,7 +12,7 @@ from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.dispatch.decision import Decision
 
 _BEYOND_SDPA = {Feature.SOFTCAP, Feature.ALIBI, Feature.SINKS, Feature.LINEAR, Feature.LSE}
-_BEYOND_SDPA |= {Feature.GATED, Feature.TOP_K, Feature.SCALED}
+_BEYOND_SDPA |= {Feature.GATED, Feature.TOP_K, Feature.SCALED, Feature.MASK_MOD, Feature.SCORE_MOD}
 VECTOR = 8  # GPU kernels take head dims in multiples of this
 
 

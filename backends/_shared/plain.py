@@ -106,13 +106,16 @@ def softmax(call: Call, x: Inputs, places: geometry.Rows, restricted: bool) -> O
             seen.append(geometry.layout_sees(x.sparse, index.flatten(), keys))
         if seen:
             scores = scores.where(functools.reduce(torch.logical_and, seen), -math.inf)
-        return _weighted_sum(call, scores, x)
+        return weighted_sum(call, scores, x)
 
     index = torch.arange(call.q_len, device=keys.device)[None, None]
     return by_slices(call, attend, x.query, x.mask, x.bias, index, *places)
 
 
-def _weighted_sum(call: Call, scores: Tensor, x: Inputs) -> tuple[Tensor, Tensor]:
+def weighted_sum(
+    call: Call, scores: Tensor, x: Inputs, kept: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE. Dropout draws its own mask, unless it is given as `kept`."""
     peak = scores.new_full((*scores.shape[:3], 1), -math.inf)
     if call.kv_len:
         peak = scores.detach().amax(-1, keepdim=True)
@@ -126,7 +129,9 @@ def _weighted_sum(call: Call, scores: Tensor, x: Inputs) -> tuple[Tensor, Tensor
     if sinks is not None:
         total = total + (sinks - peak).exp()
     weights = weights / total
-    if call.dropout_p:
+    if kept is not None:
+        weights = weights * kept / ((1 - call.dropout_p) or 1)
+    elif call.dropout_p:
         weights = torch.nn.functional.dropout(weights, call.dropout_p)
     lse = (total.log() + peak).masked_fill(empty, -math.inf)
     return grouped(weights, x.value), lse[..., 0]

@@ -177,6 +177,9 @@ def from_rows(rows: Tensor, like: Tensor) -> Tensor:
 
 def by_formula(call: Call, x: Inputs) -> Outputs:
     """The whole call, with nothing skipped, differentiated by autograd."""
+    longest = call.max_q * call.max_k if call.seqlens else call.q_len * call.kv_len
+    if not call.batch * call.heads * longest or (call.pick_block and not call.picks):
+        return plain.nothing_to_attend(call, x)
     sequences, seed = sequences_of(call, x), seed_for(call, x.query.device)
     x = with_summable_operands(call, x)
     if call.training:  # strips share keys, whose gradients are summed in float32

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from attn_dispatch.contract import roofline
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.contract.call import Call, Feature
-from attn_dispatch.contract.kernel_backend import KernelBackend
+from attn_dispatch.contract.kernel_backend import KernelBackend, Repair
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.requirements import BF16_NEEDS_SM80, DTypes, Installed, Rule, Sm
 
@@ -61,7 +62,7 @@ FEATURES = frozenset(
 class TiledBackend(KernelBackend):
     """The shared kernels, walking the tiles that a subclass names."""
 
-    repairs = (pad_head_dim(8),)
+    repairs: Sequence[Repair] = (pad_head_dim(8),)
 
     @abc.abstractmethod
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:

@@ -16,6 +16,7 @@ from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import HeadDim
 
+from .._shared.mask_mod import MASK_MOD_FITS, seconds_to_write, write_mask_mod
 from .._tiled.backend import FEATURES, REQUIRES, TiledBackend, seconds
 
 if TYPE_CHECKING:
@@ -27,8 +28,9 @@ class TritonFused(TiledBackend):
     """Our fused kernel: every softmax option, skipping the tiles that a mask hides."""
 
     name = "triton_fused"
-    requires = (*REQUIRES, HeadDim(max=512))
-    features = FEATURES | {Feature.PACKED, Feature.KV_LENGTHS}
+    requires = (*REQUIRES, HeadDim(max=512), MASK_MOD_FITS)
+    features = FEATURES | {Feature.PACKED, Feature.KV_LENGTHS, Feature.MASK_MOD}
+    repairs = (write_mask_mod, *TiledBackend.repairs)
     asserts_lengths = True
 
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
@@ -44,10 +46,10 @@ class TritonFused(TiledBackend):
 
     def estimate(self, call: Call, machine: Machine) -> float:
         pairs = roofline.live_pairs(call)
-        if call.mask_shape:  # nobody knows how much it hides; padding often hides this much
+        if call.mask_shape or call.mask_mod:  # nobody knows how much it hides; padding often hides this much
             pairs *= 0.6
         launches = 7 if call.mask_shape or call.bias_shape else 5
-        return seconds(call, machine, pairs, 1.0, launches)
+        return seconds(call, machine, pairs, 1.0, launches) + seconds_to_write(call, machine)
 
 
 def _plans_of(call: Call) -> Callable[[torch.device], TiledPlan]:

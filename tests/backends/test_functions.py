@@ -1,0 +1,264 @@
+"""The backends that take `mask_mod` and `score_mod`, against the float64 formula."""
+
+import functools
+import math
+import random
+
+import pytest
+import torch
+
+import attn_dispatch as ad
+from attn_dispatch.backends._shared import mask_mod, strip_softmax, strips
+from attn_dispatch.backends.chunked_functions import bounds, search
+from attn_dispatch.contract import registry
+from attn_dispatch.contract.program import parse
+from attn_dispatch.frontend.tracing import Trace
+from tests.functions import function_problem, random_mask_mod, window_of
+from tests.oracle import assert_matches, formula
+from tests.problems import check_if_eligible, on, qkv
+
+PLAIN = ["naive", "chunked_functions"]
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Each random problem is of a new kind, and its first-use check costs more than it does."""
+    monkeypatch.setattr("attn_dispatch.dispatch.rank.Contest._has_passed", lambda *_: True)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Short calls then have several slices, and several levels of tiles."""
+    for module in (strips, search):
+        monkeypatch.setattr(module, "TILE", 32)
+    monkeypatch.setattr(search, "FAN", 2)
+    monkeypatch.setattr(strips, "MOST_SCORES", {"cpu": 2**15})
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """A backend that runs `naive` behind the repair that `triton_fused` has."""
+    monkeypatch.setattr(mask_mod, "SLICE_PAIRS", 2**13)
+
+    @ad.register
+    class Written(ad.Backend):
+        name = "written"
+        features = registry.backends()["triton_fused"].features
+
+        def run(self, call, inputs):
+            return mask_mod.write_mask_mod(call, registry.reference().prepare)(inputs)
+
+
+def check(backend, seeds, device, quota=None, **keywords):
+    checked = 0
+    for seed in seeds:
+        tensors, options = function_problem(seed, device, **keywords)
+        try:
+            checked += check_if_eligible(backend, *tensors, **options)
+        except Exception as error:
+            error.add_note(f"seed {seed}: {ad.explain(*tensors, **options).call}")
+            raise
+        if checked == quota:
+            break
+    assert checked
+
+
+@pytest.mark.parametrize("route", ["naive", "skipping", "small tiles", "as in a CUDA graph"])
+def test_random_functions_match_the_formula(route, device, unchecked, request, monkeypatch):
+    if route in ("small tiles", "as in a CUDA graph"):
+        request.getfixturevalue("small_tiles")
+    if route == "as in a CUDA graph":
+        monkeypatch.setattr(search, "may_read", lambda _: False)
+    first = 100 * len(route)
+    check(PLAIN[route != "naive"], range(first, first + 12), device)
+
+
+def test_a_written_mask_matches_the_formula(device, written, unchecked):
+    check("written", range(14), device, scores=False)
+
+
+@pytest.mark.gpu
+def test_triton_fused_matches_the_formula():
+    check("triton_fused", range(40), "cuda", quota=4, scores=False)
+
+
+@pytest.mark.any_torch
+def test_triton_fused_takes_a_mask_up_to_its_limit():
+    def decision(length, **functions):
+        q = torch.empty(4, 8, length, 64, dtype=torch.bfloat16, device="meta")
+        return ad.explain(q, q, q, gpu="sm90", **functions)
+
+    assert decision(2**14, mask_mod=window_of(256)).chosen == "triton_fused"
+    for refused, why in [
+        (decision(2**14 + 1, mask_mod=window_of(256)), "2^28"),
+        (decision(2**14, mask_mod=lambda b, h, p, j: p - j < h), "2^28"),
+        (decision(256, score_mod=lambda score, b, h, p, j: score * 2), "without score_mod"),
+    ]:
+        assert refused.chosen == "chunked_functions"
+        assert why in str(refused.rejected["triton_fused"][0])
+
+
+@pytest.mark.any_torch
+def test_bounds_never_contradict_the_function():
+    rng, decided = random.Random(0), 0
+    torch.manual_seed(0)
+    b, h = torch.ones(12, 1, 1, 1, dtype=torch.int64), torch.arange(2).view(1, 2, 1, 1)
+    p = torch.arange(-32, 160).view(12, 1, 16, 1)
+    j = torch.arange(192).view(12, 1, 1, 16)
+    strip, tile = torch.cartesian_prod(torch.arange(12), torch.arange(12)).T
+    for _ in range(120):
+        function, operands = random_mask_mod(rng, "cpu"), {}
+        program = parse(Trace("mask_mod", torch.empty(0), operands).program_of(function))
+        own = bounds.Bounds(program, operands)
+        known = {k: x.at(strip) for k, x in own.extremes({"b": b, "h": h, "p": p}).items()}
+        known |= {k: x.at(tile) for k, x in own.extremes({"b": b, "h": h, "j": j}).items()}
+        sure, possible = own.result(known)
+        shown = function(b[strip], h, p[strip], j[tile]).flatten(1)
+        assert shown[sure].all() and not shown[~possible].any()
+        decided += (sure | ~possible).sum()
+    assert decided > 0.4 * 120 * 144
+
+
+@pytest.mark.parametrize("kind", ["window", "documents", "beyond the pointwise set"])
+def test_work_follows_the_live_tiles(kind, device, monkeypatch):
+    length = 1024 if kind.startswith("beyond") else 8192
+    document = torch.arange(length, device=device) // 256
+    function = {
+        "window": window_of(129),
+        "documents": lambda b, h, p, j: document[p] == document[j],
+        "beyond the pointwise set": lambda b, h, p, j: torch.sinc(document[p] - document[j]) > 0.5,
+    }[kind]
+    tensors = qkv((1, 1, length, 8), device=device)
+    expected = ad.attention(*tensors, mask_mod=function, backend="chunked_functions")
+    evaluated, attended = [], []
+    seen, weighted_sum = strip_softmax.Places.seen, strip_softmax.plain.weighted_sum
+
+    def counting(self, x):
+        evaluated.append(self.rows.numel() * self.columns.shape[1])
+        return seen(self, x)
+
+    def summing(call, scores, *rest):
+        attended.append(scores.numel())
+        return weighted_sum(call, scores, *rest)
+
+    monkeypatch.setattr(strip_softmax.Places, "seen", counting)
+    monkeypatch.setattr(strip_softmax.plain, "weighted_sum", summing)
+    found = ad.attention(*tensors, mask_mod=function, backend="chunked_functions")
+    assert torch.equal(found, expected)
+    assert 0 < sum(attended) <= 256 * length
+    assert kind.startswith("beyond") or sum(evaluated) <= 2 * 256 * length
+
+
+@pytest.mark.parametrize("backend", PLAIN)
+def test_the_backward_pass_keeps_no_scores(backend, small_tiles):
+    tensors, kept = qkv((1, 1, 512, 8), requires_grad=True), []
+    ad.attention(*tensors, mask_mod=window_of(300), backend=backend)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        ad.attention(*tensors, mask_mod=window_of(300), backend=backend)
+    assert 0 < sum(x.numel() for x in kept) < 16 * 512 * 8
+
+
+@pytest.mark.parametrize("route", [*PLAIN, "written", "as in a CUDA graph"])
+@pytest.mark.parametrize("kind", ["dense", "packed", "lengths", "paged"])
+def test_no_index_is_outside_the_call(kind, route, written, unchecked, monkeypatch):
+    """On a CPU, where a bad index is an error that can be caught."""
+    if route == "as in a CUDA graph":
+        monkeypatch.setattr(search, "may_read", lambda _: False)
+    tensors, options = qkv((1, 2, 129, 8)), {}
+    queries = keys = [range(129)]
+    if kind == "packed":  # with spare rows, and sequences that lack queries or keys
+        tensors = qkv((1, 2, 150, 8), kv_len=160)
+        cu_q, cu_k = torch.tensor([0, 0, 4, 133, 140]), torch.tensor([0, 9, 9, 139, 142])
+        options["seqlens"] = ad.Packed(cu_q, cu_k, 150, 160)
+        queries, keys = [[], [], range(129), range(7)], [[], [], range(130), range(3)]
+    elif kind != "dense":
+        lengths, first = torch.tensor([0, 131, 5]), 2 * (kind == "lengths")
+        tensors = qkv((3, 2, 3, 8), kv_len=200)
+        options = {"seqlens": ad.KVLengths(lengths, lengths.clamp_max(first))}
+        if kind == "paged":
+            options = {"seqlens": ad.Paged(torch.tensor([[-1], [2], [0]]), lengths)}
+        options["align"] = "bottom_right"
+        queries, keys = [[], range(128, 131), range(2, 5)], [[], range(first, 131), range(first, 5)]
+    strays = torch.ones(2, len(keys), 256, dtype=torch.int64)
+    for side, spans in zip(strays, (queries, keys), strict=True):
+        for row, span in zip(side, spans, strict=True):
+            row[list(span)] = 0
+    only = torch.ones(1, dtype=torch.bool)
+
+    def function(b, h, p, j):
+        return only[strays[0, b, p] + strays[1, b, j]] & (j <= p)
+
+    backend = "chunked_functions" if route == "as in a CUDA graph" else route
+    assert check_if_eligible(backend, *tensors, mask_mod=function, **options) or route == "written"
+
+
+@pytest.mark.parametrize("backend", PLAIN)
+def test_nan_at_a_hidden_pair_reaches_no_gradient(backend, device):
+    def score_mod(score, b, h, p, j, *, gain, slopes, least=-math.inf):
+        distance = (p - j + 1.0).clamp(min=least)
+        return score / distance.sqrt() + (gain + slopes[h]) * distance.log()
+
+    def guarded(*tensors, score_mod, **options):
+        return formula(*tensors, score_mod=functools.partial(score_mod, least=1), **options)
+
+    gain, slopes = (torch.rand(n, device=device, requires_grad=True) for n in ((), (2,)))
+    function = functools.partial(score_mod, gain=gain, slopes=slopes)
+    options = {"score_mod": function, "is_causal": True, "reference": guarded}
+    assert_matches(on(backend), *qkv(device=device), **options)
+
+
+@pytest.mark.parametrize("backend", PLAIN)
+def test_sequences_are_strangers(backend, device):
+    offsets = torch.tensor([0, 5, 140, 150], device=device)
+    weights = torch.tensor([1.0, math.nan, 2.0], device=device, requires_grad=True)
+    tensors = qkv((1, 2, 160, 8), device=device)
+    for x in tensors:
+        x[:, :, 5:140] = x[:, :, 150:] = math.nan
+        x.requires_grad_()
+    out = ad.attention(
+        *tensors, seqlens=ad.Packed(offsets, offsets, 135, 135), backend=backend,
+        score_mod=lambda score, b, h, p, j: score * weights[b],
+    )  # fmt: skip
+    *grads, of_weights = torch.autograd.grad(out, (*tensors, weights), torch.ones_like(out))
+    assert all(x[:, :, :5].isfinite().all() and x[:, :, 140:].isfinite().all() for x in (out, *grads))
+    assert of_weights.isfinite().tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("backend", PLAIN)
+def test_dropout_has_one_mask_in_both_passes(backend, device, small_tiles):
+    q, k, _ = qkv((2, 2, 96, 8), device=device)
+    v = torch.eye(96, device=device).repeat(2, 2, 1, 1).requires_grad_()
+    attend = functools.partial(ad.attention, q, k, v, mask_mod=window_of(40), backend=backend)
+    weights, dropped = attend(), attend(dropout_p=0.25)
+    kept = dropped != 0
+    assert abs(kept[weights != 0].float().mean() - 0.75) < 0.02
+    assert not torch.equal(kept[0], kept[1]) and not torch.equal(kept[:, 0], kept[:, 1])
+    assert not torch.equal(dropped, attend(dropout_p=0.25))
+    torch.testing.assert_close(dropped, weights * kept / 0.75)
+    (grad,) = torch.autograd.grad(dropped.sum(), v)
+    torch.testing.assert_close(grad[..., 0], dropped.sum(2))
+
+
+def test_a_wrong_evaluation_fails_the_first_use_check(empty_cache, monkeypatch):
+    monkeypatch.setattr(search._Search, "_evaluated", lambda _, strip, tile: tile == 0)
+    with pytest.raises(RuntimeError, match="disagrees with naive"):
+        ad.attention(*qkv((1, 1, 300, 8)), mask_mod=window_of(5), backend="chunked_functions")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [*PLAIN, "triton_fused"])
+def test_a_cuda_graph_reads_captured_tensors_anew(backend):
+    tensors = qkv((2, 2, 300, 64), device="cuda", dtype=torch.float16)
+    width, lengths = torch.tensor(5, device="cuda"), torch.tensor([300, 9], device="cuda")
+    options = {"mask_mod": window_of(width), "seqlens": ad.KVLengths(lengths)}
+    if backend != "triton_fused":
+        options["score_mod"] = lambda score, b, h, p, j: score * 0.5 + j / width
+    ad.attention(*tensors, backend=backend, **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = ad.attention(*tensors, backend=backend, **options)
+    width.fill_(200)
+    lengths.fill_(250)
+    graph.replay()
+    expected = ad.attention(*tensors, backend="naive", **options)
+    torch.testing.assert_close(out, expected, atol=4e-3, rtol=4e-3)
