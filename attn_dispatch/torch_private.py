@@ -383,7 +383,7 @@ def _source_in_last_node() -> int:
     while node.target is operators.abs:
         node = node.args[0]
         if candidates.count(node) == 1:
-            return candidates.index(node)
+            return int(candidates.index(node))
     return -1
 
 
@@ -393,3 +393,23 @@ def own_saved_tensors() -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     # Detaching keeps a saved output from holding its own graph alive.
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+
+
+@contextlib.contextmanager
+def vmap_restored() -> Iterator[None]:
+    """Let `torch.vmap` work even in an operator that a dispatch mode has called."""
+    names = ("DynamicLayerFrontMode", "DynamicLayerBackMode", "Batched", "VmapMode")
+    with contextlib.ExitStack() as stack:
+        for name in () if functorch_active() else names:
+            key = getattr(_C.DispatchKey, f"FuncTorch{name}")
+            stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+def despite_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Inside a checkpoint, Dynamo takes entering a function mode for a lasting side effect."""
+    if not torch.compiler.is_dynamo_compiling():
+        return function(*arguments)
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+    return _disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_dispatch import torch_private
 from attn_dispatch.contract import flat

@@ -6,7 +6,7 @@ Dynamo traces this module, so it keeps to plain Python.
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Union
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,8 +25,10 @@ from attn_dispatch.torch_private import surely
 
 if TYPE_CHECKING:  # slow to import
     from torch.nn.attention.flex_attention import BlockMask
+else:
+    BlockMask = Any
 
-Mask = Union[Tensor, BlockSparse, TopK, "BlockMask"]
+Mask = Tensor | BlockSparse | TopK | BlockMask
 Masks = Mask | tuple[Mask | None, ...] | None
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -161,7 +163,11 @@ def _traced(
     if function is None:
         return x, None
     if not callable(function):
-        hint = ": pass it as attn_mask" if isinstance(function, Tensor) or is_block_mask(function) else ""
+        hint = (
+            ": pass it as attn_mask"
+            if isinstance(function, Tensor) or is_block_mask(function)
+            else ""
+        )
         raise TypeError(f"{name} must be a function or None, got {type(function).__name__}{hint}")
     check_tensor("query", x.query)
     extras = dict(x.extras)

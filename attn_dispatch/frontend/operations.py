@@ -23,8 +23,9 @@ _OPERATORS = {
     "truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "and": "bitwise_and",
     "or": "bitwise_or", "xor": "bitwise_xor", "lshift": "bitwise_left_shift",
     "rshift": "bitwise_right_shift", "invert": "bitwise_not", "pos": "positive",
-    **{name: name for name in "add sub mul div pow matmul abs neg eq ne lt le gt ge".split()},
 }  # fmt: skip
+_NAMED_ALIKE = "add sub mul div pow matmul abs neg eq ne lt le gt ge"
+_OPERATORS |= {name: name for name in _NAMED_ALIKE.split()}
 _ALIASES = {
     "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub", "negative": "neg",
     "absolute": "abs", "clip": "clamp", "greater": "gt", "less": "lt", "greater_equal": "ge",

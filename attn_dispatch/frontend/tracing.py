@@ -31,7 +31,7 @@ class Trace(TorchFunctionMode):
         super().__init__()
         self._argument, self._device, self._operands = argument, query.device, operands
         self._steps = [] if earlier is None else earlier.split(SEPARATOR)
-        self._symbols: list[tuple[Any, str]] = []  # placeholders and their names, newest last
+        self._symbols: list[tuple[Tensor, str]] = []  # placeholders and their names, newest last
         self._captured: list[tuple[Tensor, str]] = []
         self._rows: list[tuple[Tensor, tuple[Any, ...]]] = []  # a tensor and its indices so far
         self._with_grad = torch.is_grad_enabled()
@@ -45,8 +45,9 @@ class Trace(TorchFunctionMode):
     def program_of(self, function: Any) -> str:
         """A mask is joined to the earlier one."""
         try:
-            with self:
-                result = function(*self._arguments)
+            result = torch_private.despite_side_effects(
+                _called_under, self, function, self._arguments
+            )
         except TypeError as error:
             if "positional argument" in str(error):
                 given = ("score, " if self._argument == "score_mod" else "") + ", ".join(INDICES)
@@ -88,6 +89,7 @@ class Trace(TorchFunctionMode):
         found = self._emit(path, arguments, keywords) if found is None else found
         if kind != "in place":
             return found
+        self._rows = [entry for entry in self._rows if entry[0] is not arguments[0]]
         self._symbols.append((arguments[0], self._name_of(self._cast(found, arguments[0].dtype))))
         return arguments[0]
 
@@ -156,7 +158,10 @@ class Trace(TorchFunctionMode):
         for x in indices:
             if _dtype_of(x) not in (torch.int32, torch.int64):
                 raise IndexError(f"{self._argument} indexes with {_dtype_of(x)}: use .long()")
-        call = ", ".join([self._spelled(x, [], torch.float32) for x in (table, *indices)])
+        # Not through `_emit`, which would compile the table's sizes in.
+        call = ", ".join(
+            [self._capture(table), *[self._spelled(x, [], torch.float32) for x in indices]]
+        )
         found = self._step(f"index({call})", (table.dtype, table.shape[len(indices) :]))
         self._rows.append((found, (table, *indices)))
         return found
@@ -195,9 +200,11 @@ class Trace(TorchFunctionMode):
             if known is x:
                 return name
         if x.is_meta and torch.compiler.is_dynamo_compiling():
-            place = torch_private.source_of_abs(x, [known for known, _ in self._symbols])
+            place: int = torch_private.source_of_abs(x, [known for known, _ in self._symbols])
             if place >= 0:
-                self._symbols.append((x, self._name_of(self._emit("abs", self._symbols[place][:1]))))
+                self._symbols.append(
+                    (x, self._name_of(self._emit("abs", self._symbols[place][:1])))
+                )
                 return self._symbols[-1][1]
         return ""
 
@@ -212,9 +219,7 @@ class Trace(TorchFunctionMode):
         """With `floats`, a number becomes an operand."""
         if isinstance(x, Tensor):
             name = self._name_of(x) or self._capture(x)
-            sized = floats is None or self._name_of(x) != ""  # to ask for a size compiles it in
-            shape = tuple([operator.index(n) if sized else 1 for n in x.shape])
-            reads.append((name, x.dtype, shape))
+            reads.append((name, x.dtype, tuple([operator.index(n) for n in x.shape])))
             return name
         if isinstance(x, _NUMBERS):
             dtype = _dtype_of(x)
@@ -272,6 +277,11 @@ class Trace(TorchFunctionMode):
         if isinstance(value, Tensor) or (dtype.is_floating_point and torch.compiler.is_compiling()):
             return torch.ones((), dtype=dtype, device=self._device) * value
         return torch.full((), value, dtype=dtype, device=self._device)
+
+
+def _called_under(trace: Trace, function: Any, arguments: list[Tensor]) -> Any:
+    with trace:
+        return function(*arguments)
 
 
 def _dtype_of(x: Any) -> torch.dtype:

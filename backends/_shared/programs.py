@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
+from attn_dispatch import torch_private
 from attn_dispatch.contract.program import Program, Step
 
 
@@ -28,7 +29,7 @@ def evaluate(
 
 
 def broadcastable(program: Program, operands: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A captured scalar gets dimensions, so that it promotes as an index does. A number has none."""
+    """A captured scalar gets dimensions, to promote as an index does. A number has none."""
     return {
         name: x if x.ndim or name.startswith("number") else x.view(1, 1, 1, 1)
         for name, x in ((name, operands[name]) for name in program.operands)
@@ -83,4 +84,5 @@ def _over_the_grid(function: Callable[..., Tensor], tensors: list[Tensor]) -> Te
         x.squeeze([dim for dim in range(4) if not span[dim]])
         for x, span in zip(tensors, spans, strict=True)
     )
-    return function(*squeezed)
+    with torch_private.vmap_restored():
+        return function(*squeezed)

@@ -172,7 +172,7 @@ def as_rows(x: Tensor) -> Tensor:
 
 def from_rows(rows: Tensor, like: Tensor) -> Tensor:
     """Flat rows, less the last, with the batch and length of `like`."""
-    return rows[:-1].unflatten(0, (like.shape[0], like.shape[2])).transpose(1, 2)
+    return rows[:-1].view(like.shape[0], like.shape[2], *rows.shape[1:]).transpose(1, 2)
 
 
 def by_formula(call: Call, x: Inputs) -> Outputs:

@@ -153,7 +153,9 @@ def _size(x: Interval) -> Interval:
 def _either(condition: Interval, a: Interval, b: Interval) -> Interval:
     hull = a.low.minimum(b.low), a.high.maximum(b.high)
     ends = zip(a, b, hull, strict=True)
-    return Interval(*(x.where(condition.low > 0, z.where(condition.high > 0, y)) for x, y, z in ends))
+    return Interval(
+        *(x.where(condition.low > 0, z.where(condition.high > 0, y)) for x, y, z in ends)
+    )
 
 
 def _entries(table: Tensor, indices: list[Interval]) -> Interval:

@@ -30,7 +30,7 @@ def may_read(device: torch.device) -> bool:
 
 def live_slices(call: Call, x: Inputs, sequences: Sequences) -> Iterator[Slice]:
     device = x.query.device
-    hides = call.mask_mod or _has_tables(call) or call.seqlens or call.band != (None, None)
+    hides = call.mask_mod or _has_tables(call) or call.seqlens or call.band.count(None) == 1
     if not (hides and (call.max_k or call.kv_len) > TILE and may_read(device)):
         yield from strips.every_slice(call, sequences)
         return
@@ -123,13 +123,14 @@ class _Search:
         """Whether each of these tiles shows a pair."""
         call, device = self._call, self.top.device
         step = max(1, strips.slice_scores(call) // (call.heads * self.height * TILE))
-        offsets, found = torch.arange(TILE, device=device), []
-        for own, tiles in zip(*(t.to(device).split(step) for t in (strip, tile)), strict=True):
-            keys = tiles[:, None] * TILE + offsets
+        strip, tile, offsets = strip.to(device), tile.to(device), torch.arange(TILE, device=device)
+        found = torch.empty_like(strip, dtype=torch.bool)
+        for some in (slice(start, start + step) for start in range(0, len(strip), step)):
+            own, keys = strip[some], tile[some, None] * TILE + offsets
             part = Slice(self.sequence[own], self.top[own], self.height, keys)
             seen = Places(call, self._x, self._sequences, part).seen(self._x)
-            found.append(seen.flatten(1).any(1))
-        return torch.cat(found).cpu()
+            found[some] = seen.flatten(1).any(1)
+        return found.cpu()
 
 
 def _has_tables(call: Call) -> bool:

@@ -46,7 +46,9 @@ class TritonFused(TiledBackend):
 
     def estimate(self, call: Call, machine: Machine) -> float:
         pairs = roofline.live_pairs(call)
-        if call.mask_shape or call.mask_mod:  # nobody knows how much it hides; padding often hides this much
+        if (
+            call.mask_shape or call.mask_mod
+        ):  # nobody knows how much it hides; padding often hides this much
             pairs *= 0.6
         launches = 7 if call.mask_shape or call.bias_shape else 5
         return seconds(call, machine, pairs, 1.0, launches) + seconds_to_write(call, machine)

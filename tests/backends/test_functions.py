@@ -220,7 +220,9 @@ def test_sequences_are_strangers(backend, device):
         score_mod=lambda score, b, h, p, j: score * weights[b],
     )  # fmt: skip
     *grads, of_weights = torch.autograd.grad(out, (*tensors, weights), torch.ones_like(out))
-    assert all(x[:, :, :5].isfinite().all() and x[:, :, 140:].isfinite().all() for x in (out, *grads))
+    assert all(
+        x[:, :, :5].isfinite().all() and x[:, :, 140:].isfinite().all() for x in (out, *grads)
+    )
     assert of_weights.isfinite().tolist() == [True, False, True]
 
 
@@ -262,3 +264,15 @@ def test_a_cuda_graph_reads_captured_tensors_anew(backend):
     graph.replay()
     expected = ad.attention(*tensors, backend="naive", **options)
     torch.testing.assert_close(out, expected, atol=4e-3, rtol=4e-3)
+
+
+@pytest.mark.gpu
+def test_a_window_over_a_million_tokens_needs_less_than_twice_its_inputs():
+    tensors = qkv((1, 1, 2**20, 64), device="cuda", dtype=torch.float16)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = ad.attention(*tensors, mask_mod=window_of(256))
+    assert torch.cuda.max_memory_allocated() - before < 2 * sum(x.nbytes for x in tensors)
+    last = (x[:, :, -1024:].float() for x in tensors)
+    expected = formula(*last, window=(255, 0))[:, :, 256:]
+    torch.testing.assert_close(out[:, :, -768:].float(), expected, atol=2e-3, rtol=2e-3)

@@ -37,7 +37,9 @@ def test_it_agrees_with_torch(device):
     found, ours = compat.flex_attention(*tensors, return_aux=request, **options)
     close = {"atol": 1e-4, "rtol": 1e-4}
     torch.testing.assert_close((found, ours.lse), (out, aux.lse), **close)
-    pair = compat.flex_attention(*tensors, return_lse=True, kernel_options={"BLOCK_M": 16}, **options)
+    pair = compat.flex_attention(
+        *tensors, return_lse=True, kernel_options={"BLOCK_M": 16}, **options
+    )
     torch.testing.assert_close(pair, (out, aux.lse), **close)
     with pytest.raises(NotImplementedError, match="max_scores"):
         compat.flex_attention(*tensors, return_aux=flex.AuxRequest(max_scores=True), **options)

@@ -90,8 +90,8 @@ def two_layers(score, b, h, p, j, table):
 
 
 TWINS = {
-    chained: lambda s, b, h, p, j, table: (
-        (s + table[h, p, j] + table[1, -1, j]).where((p >= j) | (j < 2), -math.inf)
+    chained: lambda s, b, h, p, j, table: (s + table[h, p, j] + table[1, -1, j]).where(
+        (p >= j) | (j < 2), -math.inf
     ),
     low_rank: lambda s, b, h, p, j, table: (
         s.maximum(table.mT @ table / 16) + torch.nn.functional.gelu(table[0].mean(0))
@@ -277,6 +277,23 @@ def test_gradients_under_a_checkpoint_and_a_counter(route, device):
     assert_matches(route, *qkv(device=device), **learned_options(device))
 
 
+def test_an_operation_outside_the_set_in_a_compiled_checkpoint():
+    q, table = torch.randn(1, 2, 16, 8), torch.randn(2, 16, 16, requires_grad=True)
+
+    def attend(q):
+        return ad.attention(q, q, q, score_mod=functools.partial(low_rank, table=table))
+
+    def checkpointed(q):
+        return checkpoint(attend, q, use_reentrant=False)
+
+    torch.compiler.reset()
+    compiled = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")
+    found, expected = (
+        (out := f(q), torch.autograd.grad(out.sum(), table)) for f in (compiled, attend)
+    )
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_reentrant_checkpoint_and_an_inference_tensor():
     with torch.inference_mode():
         document = torch.arange(16) // 5
@@ -331,7 +348,9 @@ def test_one_compiled_graph_serves_new_closures_and_lengths(device):
         given = q, n, n / 7, torch.arange(17 + n, device=device) // 9, slopes
         found, expected = compiled(ad.attention, *given), attend(formula, *given)
         grads = (torch.autograd.grad(x.square().sum(), (q, slopes)) for x in (found, expected))
-        torch.testing.assert_close((found, next(grads)), (expected, next(grads)), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            (found, next(grads)), (expected, next(grads)), atol=1e-4, rtol=1e-4
+        )
     assert counter.frame_count <= 2
 
 
