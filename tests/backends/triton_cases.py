@@ -13,7 +13,7 @@ from attn_dispatch.backends.triton_fused import TritonFused
 from attn_dispatch.backends.triton_sparse import TritonSparse
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.machine import imagined
-from attn_dispatch.frontend.arguments import Options, checked_options, with_masks
+from attn_dispatch.frontend.arguments import Options, checked_options, with_functions, with_masks
 from attn_dispatch.frontend.arrange import arrange, restore
 from attn_dispatch.frontend.describe import describe, wanted_gradients
 from attn_dispatch.frontend.frame import frame_of
@@ -27,7 +27,8 @@ def attention(
 ):
     """`ad.attention` on the Triton backend for the call, which would refuse CPU tensors."""
     x = Inputs(query, key, value, seqlens=seqlens, alibi_slopes=alibi_slopes, sinks=sinks)
-    x, options = with_masks(x, Options(**options | {"enable_gqa": True}), attn_mask)
+    x, options = with_functions(x, Options(**options | {"enable_gqa": True}))
+    x, options = with_masks(x, options, attn_mask)
     options = checked_options(x, options)
     frame = frame_of(x, options)
     inputs = arrange(frame, options, x)

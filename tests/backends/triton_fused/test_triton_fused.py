@@ -205,6 +205,16 @@ def test_interpreted_random_options(seed):
     interpreted(check, random_case(seed, 130, (torch.float16, torch.float32)))
 
 
+def striped(b, h, p, j):
+    return (p - j + b) % 3 != 1
+
+
+@pytest.mark.any_torch
+def test_interpreted_mask_mod():
+    options = {"mask_mod": striped, "align": "bottom_right"}
+    interpreted(check, Case((2, 1, 1, 20, 140, 16), options=options))
+
+
 @BEHAVIOURS
 def test_interpreted_behaviour(behaviour):
     interpreted(on_the_cpu, behaviour)
