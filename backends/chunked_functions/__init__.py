@@ -45,7 +45,7 @@ class ChunkedFunctions(KernelBackend):
         Rule(
             "feature",
             "a mask_mod or a score_mod",
-            lambda call, _: not (call.mask_mod or call.score_mod) and "neither",
+            lambda call, _: not (call.mask_mod or call.score_mod) and f"a {call.kind} call",
         ),
     )
 

@@ -54,7 +54,8 @@ def test_demo_shows_choice_rejections_error_and_time_on_one_screen(run):
     rows = [line for line in lines if re.search(r" ms .*\de-0\d$", line)]
     assert len(rows) == 5 and "torch_sdpa" in rows[0]
     assert sum(bool(re.search(r"\dx ", row)) for row in rows) == 4  # SDPA has no linear attention
-    assert all(name in done.out for name in registry.backends() if name != "chunked_gated")
+    for_other_calls = {"chunked_functions", "chunked_gated", "chunked_scaled", "gather_picked"}
+    assert all(name in done.out for name in registry.backends().keys() - for_other_calls)
     assert "(needs an NVIDIA GPU)" in " ".join(done.out.split())
 
 

@@ -66,7 +66,8 @@ def test_every_call_comes_back_whole(path, device):
             (case,) = saved(path, decision)
             assert made_again(case, torch.device(device))[1] == decision.call, seed
             seen |= decision.call.features
-    assert set(ad.Feature) - seen <= {"empty", "transform", "deterministic", "alibi_grad"}
+    unsaved = {"mask_mod", "score_mod", "captured_grad"}  # what a function captures is not recorded
+    assert set(ad.Feature) - seen <= {"empty", "transform", "deterministic", "alibi_grad", *unsaved}
 
 
 def test_torchs_switches_come_back_too(path):
