@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import operator as operators
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
@@ -355,3 +357,59 @@ def context_parallel_layout() -> tuple[Any, bool]:
             "and would see only this rank's shard: use ad.parallel.shard and ad.parallel.attention"
         )
     return mesh, bool(options.enable_load_balance)
+
+
+def constant_to_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which takes seconds to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def source_of_abs(x: Tensor, candidates: list[Tensor]) -> int:
+    """The place of the one candidate whose `abs()` is `x` in Dynamo's graph, or -1.
+
+    In torch 2.16, Dynamo shows a function mode every operator but the builtin `abs`.
+    """
+    torch.atleast_1d([x, *candidates])  # a node that names them all
+    return _source_in_last_node()
+
+
+@constant_to_dynamo
+def _source_in_last_node() -> int:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    nodes: Any = InstructionTranslator.current_tx().output.graph.nodes
+    node, *candidates = next(x for x in reversed(nodes) if x.target is torch.atleast_1d).args[0]
+    while node.target is operators.abs:
+        node = node.args[0]
+        if candidates.count(node) == 1:
+            return int(candidates.index(node))
+    return -1
+
+
+def own_saved_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Keep what autograd saves inside from the caller's hooks."""
+    if not saved_tensor_hooks():
+        return contextlib.nullcontext()
+    # Detaching keeps a saved output from holding its own graph alive.
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+
+
+@contextlib.contextmanager
+def vmap_restored() -> Iterator[None]:
+    """Let `torch.vmap` work even in an operator that a dispatch mode has called."""
+    names = ("DynamicLayerFrontMode", "DynamicLayerBackMode", "Batched", "VmapMode")
+    with contextlib.ExitStack() as stack:
+        for name in () if functorch_active() else names:
+            key = getattr(_C.DispatchKey, f"FuncTorch{name}")
+            stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+def despite_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Inside a checkpoint, Dynamo takes entering a function mode for a lasting side effect."""
+    if not torch.compiler.is_dynamo_compiling():
+        return function(*arguments)
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+    return _disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)

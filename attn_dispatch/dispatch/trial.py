@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_dispatch import torch_private
 from attn_dispatch.contract import flat
@@ -20,16 +19,9 @@ def shielded(training: bool) -> Iterator[None]:
         torch_private.unobserved(),
         torch_private.no_autocast(),
         torch_private.autograd_restored() if training else torch.no_grad(),
-        unhooked(),
+        torch_private.own_saved_tensors(),
     ):
         yield
-
-
-def unhooked() -> contextlib.AbstractContextManager[Any]:
-    if not torch_private.saved_tensor_hooks():
-        return contextlib.nullcontext()
-    # Detaching keeps a saved output from holding its own graph alive.
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
 def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:

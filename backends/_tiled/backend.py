@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -61,7 +62,7 @@ FEATURES = frozenset(
 class TiledBackend(KernelBackend):
     """The shared kernels, walking the tiles that a subclass names."""
 
-    repairs: tuple[Repair, ...] = (pad_head_dim(8),)
+    repairs: Sequence[Repair] = (pad_head_dim(8),)
 
     @abc.abstractmethod
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:

@@ -16,6 +16,7 @@ from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import HeadDim, Rule
 
+from .._shared.mask_mod import MASK_MOD_FITS, seconds_to_write, write_mask_mod
 from .._shared.scaled import widen_cache
 from .._tiled.backend import FEATURES, REQUIRES, TiledBackend, seconds
 
@@ -42,11 +43,12 @@ class TritonFused(TiledBackend):
     requires = (
         *REQUIRES,
         HeadDim(max=512),
+        MASK_MOD_FITS,
         Rule("seqlen", f"with Scaled, more than {DECODE_QUERIES} queries", _decodes_scaled),
         Rule("dtype", "with Scaled, bfloat16 or float32", _may_overflow),
     )
-    features = FEATURES | {Feature.PACKED, Feature.KV_LENGTHS, Feature.SCALED}
-    repairs = (widen_cache, *TiledBackend.repairs)
+    features = FEATURES | {Feature.PACKED, Feature.KV_LENGTHS, Feature.SCALED, Feature.MASK_MOD}
+    repairs = (write_mask_mod, widen_cache, *TiledBackend.repairs)
     asserts_lengths = True
 
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
@@ -62,13 +64,14 @@ class TritonFused(TiledBackend):
 
     def estimate(self, call: Call, machine: Machine) -> float:
         pairs = roofline.live_pairs(call)
-        if call.mask_shape:  # nobody knows how much it hides; padding often hides this much
+        if call.mask_shape or call.mask_mod:  # a guess: padding often hides this much
             pairs *= 0.6
         launches = 7 if call.mask_shape or call.bias_shape else 5
+        before = seconds_to_write(call, machine)
         if Feature.SCALED in call.features:  # its copy is made, then scaled
-            copied = 7 * roofline.key_bytes(call) / machine.bandwidth
-            return seconds(call, machine, pairs, 1.0, launches + 8) + copied
-        return seconds(call, machine, pairs, 1.0, launches)
+            before += 7 * roofline.key_bytes(call) / machine.bandwidth
+            launches += 8
+        return before + seconds(call, machine, pairs, 1.0, launches)
 
 
 def _plans_of(call: Call) -> Callable[[torch.device], TiledPlan]:

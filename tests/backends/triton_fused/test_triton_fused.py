@@ -44,11 +44,15 @@ def a_mask_changed_in_place_is_read_again(device):
         oracle.assert_matches(attention, *qkv, attn_mask=mask, backward=False)
 
 
+def every_third_key(b, h, p, j):
+    return (p + j) % 3 == 0
+
+
 def a_scaled_cache_is_widened_first(device):
     (query, *cache), _ = SMALL.build(device)
     scales = torch.tensor([[0.3], [1.7]], device=device)
     cache = [Scaled(x.detach().to(torch.float8_e4m3fn), scales) for x in cache]
-    oracle.assert_matches(attention, query.detach().float(), *cache)
+    oracle.assert_matches(attention, query.detach().float(), *cache, mask_mod=every_third_key)
 
 
 def rows_of_the_lowest_bias_are_padding(device):
@@ -212,6 +216,16 @@ def test_interpreted(name):
 @pytest.mark.parametrize("seed", range(8))
 def test_interpreted_random_options(seed):
     interpreted(check, random_case(seed, 130, (torch.float16, torch.float32)))
+
+
+def striped(b, h, p, j):
+    return (p - j + b) % 3 != 1
+
+
+@pytest.mark.any_torch
+def test_interpreted_mask_mod():
+    options = {"mask_mod": striped, "align": "bottom_right"}
+    interpreted(check, Case((2, 1, 1, 20, 140, 16), options=options))
 
 
 @BEHAVIOURS
