@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Proxy
+from torch.fx import Proxy, has_side_effect
 
 from attn_dispatch.frontend.arguments import FUNCTIONS
 from attn_dispatch.frontend.block_masks import is_block_mask
 from attn_dispatch.options.block_sparse import BlockSparse
-from attn_dispatch.options.linear import Linear
+from attn_dispatch.options.linear import Gated, Linear
 
 
 def tracer_of(values: Iterable[object]) -> Any:
@@ -26,7 +26,16 @@ def recorded(tracer: Any, function: Callable[..., Any], /, *arguments: Any, **ke
         # What it captures would stay the original module's, or a proxy.
         raise ValueError(f"torch.fx.symbolic_trace cannot take {name}: use torch.export")
     named = {name: _spelled(tracer, value) for name, value in keywords.items()}
-    return tracer.create_proxy("call_function", function, _spelled(tracer, arguments), named)
+    result = tracer.create_proxy("call_function", function, _spelled(tracer, arguments), named)
+    linear = keywords.get("linear")
+    if isinstance(linear, Gated) and linear.in_place:
+        tracer.create_proxy("call_function", keep_alive, (result,), {})
+    return result
+
+
+@has_side_effect
+def keep_alive(result: object) -> None:
+    """Keeps a call that writes its state from being dropped as dead code."""
 
 
 def _spelled(tracer: Any, value: Any) -> Any:

@@ -51,3 +51,14 @@ def test_a_patched_graph_follows_the_switch(device):
         unpatched = traced(*inputs)
     assert len(decisions) == 1
     torch.testing.assert_close([patched, unpatched], [model(*inputs)] * 2, atol=1e-4, rtol=1e-4)
+
+
+def test_a_write_in_place_is_not_dead_code():
+    def step(x, state):
+        ad.attention(x, x, x, is_causal=True, linear=ad.Gated(None, state=state, in_place=True))
+        return state + 0
+
+    traced = symbolic_trace(step)
+    traced.graph.eliminate_dead_code()
+    traced.recompile()
+    assert traced(torch.ones(1, 1, 3, 4), torch.zeros(1, 1, 4, 4)).eq(3).all()
