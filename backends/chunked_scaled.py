@@ -76,7 +76,7 @@ def _attend(call: Call, table: Tensor | None, x: Inputs) -> Outputs:
     if query.is_cpu:  # where reading the lengths waits for nothing
         first = min(int(rows.first.min()), end - 1) // page_size * page_size
         end = min(math.ceil(max(int(rows.end.max()), first + 1) / page_size) * page_size, end)
-    function = attend if end - first <= step else plain.recomputed(call, attend)
+    function = attend if end - first <= step else plain.recomputed(call, attend, x)
     running = _Running(query, x.sinks)
     for start in range(first, end, step):
         running.add(function(start, min(start + step, end)))

@@ -47,7 +47,7 @@ class ChunkedSoftmax(Backend):
         attend: pieces.Attend = functools.partial(_attend, call)
         # Recomputing dropout rewinds the generator, which a first-use check must never do.
         if pieces.work(call)[0] > (plain.slice_scores(call) if call.dropout_p else KEPT_SCORES):
-            attend = plain.recomputed(call, attend)
+            attend = plain.recomputed(call, attend, inputs)
         return pieces.run(call, inputs, pieces.cut(call, inputs), attend)
 
     def estimate(self, call: Call, machine: Machine) -> float:

@@ -110,7 +110,7 @@ def _packed(call: Call, x: Inputs) -> Outputs:
         part = tiles.tiled_call(call, size._replace(tiles=stop - start))
         return softmax(part, *source.take(start, stop), restricted=True)
 
-    function = attend if step >= size.tiles else recomputed(call, attend)
+    function = attend if step >= size.tiles else recomputed(call, attend, x)
     parts = [function(start)[:2] for start in range(0, size.tiles, step)]
     output, lse = (torch.cat(pieces) for pieces in zip(*parts, strict=True))
     return source.packed(Outputs(output, lse))
@@ -144,7 +144,7 @@ def _linear(call: Call, x: Inputs) -> Outputs:
             output = output / (total + linear.eps).where(total != -linear.eps, torch.inf)
         return output, total[..., 0]
 
-    output = by_slices(call, attend, query, geometry.rows_of(call, x).end).output
+    output = by_slices(call, x, attend, query, geometry.rows_of(call, x).end).output
     if not linear.return_state:
         return Outputs(output)
     state = LinearState(key.mT @ value, key.sum(2))

@@ -99,12 +99,14 @@ def attend(call: Call, x: Inputs, picked: Picked, is_latent: bool = False) -> tu
         distance = _by_head(call, (picked.position - picked.keys).abs())
         bias = (0 if bias is None else bias) - x.alibi_slopes[..., None] * distance
     bias = None if bias is None else bias[:, :, None]
-    own = Inputs(x.query, key, value, x.mask, bias, sinks=x.sinks)
+    assert x.mask is not None
+    has_key = x.mask.any(3, keepdim=True)  # a spare row, and its gradient, may hold anything
+    own = Inputs(x.query.where(has_key, 0), key, value, x.mask, bias, sinks=x.sinks)
     part = call.but(batch=key.shape[0], q_len=1, kv_len=key.shape[2])
     unused = geometry.Rows(*[picked.position[..., None]] * 3)
     output, lse, *_ = plain.softmax(part, own, unused, restricted=False)
     assert lse is not None
-    return output[:, :, 0], lse[:, :, 0]
+    return output.where(has_key, 0)[:, :, 0], lse[:, :, 0]
 
 
 def _in_batch(call: Call, rows: Tensor) -> Tensor:
@@ -123,6 +125,6 @@ def by_autograd(call: Call, x: Inputs) -> Outputs:
         return attend(call, taken(call, x, picked), picked)
 
     runs = slices(call, picks)
-    parts = map(run if len(runs) == 1 else plain.recomputed(call, run), runs)
+    parts = map(run if len(runs) == 1 else plain.recomputed(call, run, x), runs)
     output, lse = (_in_batch(call, torch.cat(pieces)) for pieces in zip(*parts, strict=True))
     return Outputs(output.to(call.dtype), lse)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from attn_dispatch.contract import geometry
+from attn_dispatch import torch_private
+from attn_dispatch.contract import flat, geometry
 from attn_dispatch.contract.backend import Inputs, Outputs
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
@@ -32,12 +33,25 @@ def slice_scores(call: Call) -> int:
     return SLICE_SCORES.get(call.device, SLICE_SCORES["cpu"])
 
 
-def recomputed(call: Call, function: Callable[..., Result]) -> Callable[..., Result]:
-    """`function`, run again in the backward pass so that its scores are not kept."""
+def recomputed(call: Call, function: Callable[..., Result], x: Inputs) -> Callable[..., Result]:
+    """`function`, which reads `x`. The backward pass runs it again, so no scores are kept."""
     if not (torch.is_grad_enabled() and call.training) or call.transformed:
         return function
+    # A checkpoint notices a change only in its own arguments, and offloading would copy those.
+    watched = [(t, torch_private.version_of(t)) for t in flat.tensors(x) if t is not None]
+
+    def checked(_: Tensor, *arguments: object) -> Result:
+        for tensor, version in watched:
+            if torch_private.version_of(tensor) != version:
+                raise RuntimeError(
+                    f"an input of attention(), of shape {tuple(tensor.shape)}, has been modified "
+                    "by an inplace operation since the forward pass, and its backward pass needs it"
+                )
+        return function(*arguments)
+
+    on_device = x.query.new_empty(0)  # by which it finds the generator
     return functools.partial(
-        checkpoint, function, use_reentrant=False, preserve_rng_state=call.dropout_p > 0
+        checkpoint, checked, on_device, use_reentrant=False, preserve_rng_state=call.dropout_p > 0
     )
 
 
@@ -57,12 +71,14 @@ def widened(call: Call, x: Inputs) -> Inputs:
     return x.with_qkv(x.query.to(wide), x.key.to(wide), x.value.to(wide))
 
 
-def by_slices(call: Call, function: SliceFunction, *per_row: Tensor | None) -> Outputs:
+def by_slices(
+    call: Call, inputs: Inputs, function: SliceFunction, *per_row: Tensor | None
+) -> Outputs:
     """Apply `function` to slices of tensors whose third dimension is the query, or 1."""
     step = max(1, slice_scores(call) // max(1, call.batch * call.heads * call.kv_len))
     if step >= call.q_len:
         return Outputs(*function(*per_row))
-    function = recomputed(call, function)
+    function = recomputed(call, function, inputs)
 
     def slices(x: Tensor | None) -> Sequence[Tensor | None]:
         if x is None or x.shape[2] == 1:
@@ -109,7 +125,7 @@ def softmax(call: Call, x: Inputs, places: geometry.Rows, restricted: bool) -> O
         return weighted_sum(call, scores, x)
 
     index = torch.arange(call.q_len, device=keys.device)[None, None]
-    return by_slices(call, attend, x.query, x.mask, x.bias, index, *places)
+    return by_slices(call, x, attend, x.query, x.mask, x.bias, index, *places)
 
 
 def weighted_sum(

@@ -72,7 +72,7 @@ def recurrence(call: Call, x: Inputs) -> Outputs:
     # Sums of empty slices are exact zeros that keep every input in the graph.
     zero = sum(part[None][:0].sum().to(state.dtype) for part in x.operands().values())
     outputs, state = [state.new_zeros(x.value[:, :, :0].shape) + zero], state + zero
-    advance = recomputed(call, _advance) if call.q_len * state.numel() > KEPT else _advance
+    advance = recomputed(call, _advance, x) if call.q_len * state.numel() > KEPT else _advance
     for parts in _cut(tokens, STEPS) if call.q_len else ():
         output, state = advance(call, parts, state)
         outputs.append(output)

@@ -192,7 +192,7 @@ def by_formula(call: Call, x: Inputs) -> Outputs:
         return at.flat_rows(), as_rows(output).to(call.dtype), as_rows(lse)
 
     slices = list(every_slice(call, sequences))
-    function = plain.recomputed(call.but(dropout_p=0.0), rows_of) if slices[1:] else rows_of
+    function = plain.recomputed(call.but(dropout_p=0.0), rows_of, x) if slices[1:] else rows_of
     rows, *found = (torch.cat(parts) for parts in zip(*map(function, slices), strict=True))
     output, lse = (
         from_rows(blank.index_put((rows,), part), x.query)
