@@ -252,7 +252,9 @@ def _check_picks(name: str, shape: Shape, frame: Frame, heads: int) -> None:
 
 
 def _check_scale(name: str, shape: Shape, frame: Frame, heads: int) -> None:
-    if not _fits(shape, (*frame.sequences, heads)):
+    """With fewer batch dimensions than the call, its batch would pass for the beams."""
+    has_rank = len(shape) < 2 or len(shape) == len(frame.sequences) + 1
+    if not (has_rank and _fits(shape, (*frame.sequences, heads))):
         raise ValueError(
             f"{name}'s scale must be (), (key heads,) = {(heads,)} or (batch, key heads) = "
             f"{(*frame.sequences, heads)}, got {tuple(shape)}"

@@ -19,6 +19,7 @@ CASTS = {
     "float": torch.float32, "double": torch.float64, "half": torch.float16, "bool": torch.bool,
     "bfloat16": torch.bfloat16, "int": torch.int32, "long": torch.int64,
 }  # fmt: skip
+_BUILT_IN = {"int": torch.int64, "float": torch.float64, "bool": torch.bool}
 _OPERATORS = {
     "truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "and": "bitwise_and",
     "or": "bitwise_or", "xor": "bitwise_xor", "lshift": "bitwise_left_shift",
@@ -73,6 +74,16 @@ def _path_of(function: Any, name: str) -> str:
     return path if path.startswith("torch.") else f"torch.ops.{path}"
 
 
+def dtype_meant(x: object) -> torch.dtype | None:
+    """By an argument of a cast: a dtype, a tensor, `int`, `torch.LongTensor` or that one's name."""
+    if isinstance(x, str) and x.endswith("Tensor"):
+        x = getattr(torch, x.rpartition(".")[2])
+    if x is int or x is float or x is bool:
+        return _BUILT_IN[x.__name__]  # type: ignore[attr-defined]
+    dtype = getattr(x, "dtype", x)
+    return dtype if isinstance(dtype, torch.dtype) else None
+
+
 @torch_private.constant_to_dynamo
 def word_for(dtype: torch.dtype) -> str:
     return dtype_name(dtype)
@@ -89,15 +100,16 @@ def _result_type(call: str, reads: tuple[Read, ...]) -> Any:
     step = program.parse_step(f"result: unknown = {call}")
     is_pointwise = "." not in step.operation
 
-    def sample(name: str, dtype: torch.dtype, shape: Shape) -> Tensor:
-        # 1 is a safe divisor, and 0 a safe index. Beside a 1-D tensor, a 0-D one acts as a number.
+    def sample(value: int, name: str, dtype: torch.dtype, shape: Shape) -> Tensor:
+        # Beside a 1-D tensor, a 0-D one acts as a number.
         lifted = is_pointwise and not shape and not name.startswith("number")
-        value = torch.full((), int(is_pointwise), dtype=dtype, device="cpu")
-        return value.expand((1,) if lifted else shape)
+        return torch.full((), value, dtype=dtype, device="cpu").expand((1,) if lifted else shape)
 
+    # 1 is a safe divisor, and 0 a safe index.
+    divides = any(word in step.operation for word in ("div", "mod", "remainder"))
     with torch_private.unobserved(), torch_private.no_autocast():
         pairs = zip(step.reads, reads, strict=True)
-        found = step.run({name: sample(*read) for name, read in pairs})
+        found = step.run({name: sample(int(is_pointwise or divides), *x) for name, x in pairs})
     if isinstance(found, Tensor):
         is_scalar = is_pointwise and not any(shape for *_, shape in reads)
         return found.dtype, () if is_scalar else tuple(found.shape)

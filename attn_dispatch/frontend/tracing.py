@@ -86,7 +86,8 @@ class Trace(TorchFunctionMode):
         if path == "torch.Tensor.where" and len(arguments) == 3:
             path, arguments = "torch.where", [arguments[1], arguments[0], arguments[2]]
         found = self._rewritten(name, arguments, keywords)
-        found = self._emit(path, arguments, keywords) if found is None else found
+        if found is None:
+            found = self._emit(path, self._promoted(arguments), keywords)
         if kind != "in place":
             return found
         self._rows = [entry for entry in self._rows if entry[0] is not arguments[0]]
@@ -108,6 +109,20 @@ class Trace(TorchFunctionMode):
                 "score_mod cannot use torch.no_grad() or an autograd.Function: use detach()"
             )
 
+    def _promoted(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """Steps run without autocast, which would let a product's operands differ in dtype."""
+        floats = [isinstance(x, Tensor) and x.is_floating_point() for x in arguments]
+        pairs = list(zip(arguments, floats, strict=True))
+        dtypes = [x.dtype for x, is_float in pairs if is_float]
+        is_on = self._device.type != "meta" and torch.is_autocast_enabled(self._device.type)
+        if not is_on or torch.float32 not in dtypes:
+            return arguments
+        is_narrow = [is_float and x.dtype.itemsize == 2 for x, is_float in pairs]
+        return [
+            self._cast(x, torch.float32) if widens else x
+            for x, widens in zip(arguments, is_narrow, strict=True)
+        ]
+
     def _at_home(self, x: Any) -> Any:
         """`p.device` means the query's."""
         return self._device if isinstance(x, torch.device) and x.type == "meta" else x
@@ -123,8 +138,8 @@ class Trace(TorchFunctionMode):
         if name in operations.CASTS:
             return self._cast(first, operations.CASTS[name])
         if name in ("to", "type", "type_as", "as_tensor", "clone", "contiguous", "positive"):
-            kinds = [x.dtype if isinstance(x, Tensor) else x for x in rest]
-            dtypes = [x for x in (*kinds, words.get("dtype")) if isinstance(x, torch.dtype)]
+            meant = [operations.dtype_meant(x) for x in (*rest, *words.values())]
+            dtypes = [x for x in meant if x is not None]
             return self._cast(first, dtypes[0] if dtypes else first.dtype)
         if name == "clamp":
             low, high = (*rest, None, None)[:2]

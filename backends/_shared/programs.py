@@ -14,7 +14,7 @@ def evaluate(
 ) -> Tensor:
     """The result, which broadcasts over the grid as the function's arguments in `given` do.
 
-    Where `given["seen"]` is False no gradient reaches a captured scalar: the function may be
+    Where `given["seen"]` is False no gradient reaches a captured tensor: the function may be
     infinite at a hidden pair, and 0 times that is NaN.
     """
     used = {name: x for name, x in given.items() if name in ("b", "seen") or program.uses(name)}
@@ -68,7 +68,14 @@ def _result(program: Program, values: dict[str, Tensor]) -> Tensor:
     for step in program.steps:
         found, reads = step.run(values), step.reads
         is_read = step.operation == "index" and reads[0].startswith("captured")
-        values[step.name] = shielded(found) if is_read else found
+        if seen is not None and program.beyond and step.dtype and step.dtype.is_floating_point:
+            # To shield a weight would copy it for each pair, so what it meets is kept finite.
+            depends = program.depends[step.name]
+            is_for_a_pair = "score" in depends or {"p", "j"} <= depends
+            found = torch.where(seen, found, 1) if is_for_a_pair else shielded(found)
+        elif is_read:
+            found = shielded(found)
+        values[step.name] = found
         for name in {name for name in reads if last_reader[name] is step}:
             del values[name]
     return values[program.result]

@@ -208,6 +208,50 @@ def test_nan_at_a_hidden_pair_reaches_no_gradient(backend, device):
 
 
 @pytest.mark.parametrize("backend", PLAIN)
+def test_nan_at_a_hidden_pair_reaches_no_weight_of_a_module(backend):
+    layer, table = torch.nn.Linear(1, 2), torch.nn.Embedding(6, 2)
+    weights, x = [*layer.parameters(), table.weight], torch.randn(1, 2, 6, 8)
+    p, j = torch.arange(6)[:, None], torch.arange(6)
+
+    def score_mod(score, b, h, p, j):
+        return score + layer(torch.log(p - j + 1.0)[None])[h] + table(j)[h] / (p - j + 1)
+
+    distance = (p - j + 1.0).clamp(min=1)[..., None]
+    bias = (layer(distance.log()) + table(j) / distance).permute(2, 0, 1)
+    outputs = (
+        on(backend)(x, x, x, is_causal=True, score_mod=score_mod),
+        formula(*[x.double()] * 3, attn_mask=bias.double(), is_causal=True),
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), weights) for y in outputs))
+
+
+@pytest.mark.parametrize(
+    "chunk_of",
+    [
+        lambda i: (i / 4).to(int),
+        lambda i: (i / 4).to(dtype=int),
+        lambda i: (i / 4).type(torch.LongTensor),
+        lambda i: (i / 4).type("torch.IntTensor"),
+        lambda i: torch.div(i, i * 0 + 4, rounding_mode="trunc"),
+    ],
+)
+def test_each_spelling_of_a_cast_rounds(chunk_of):
+    tensors, chunks = qkv((1, 1, 12, 8)), torch.arange(12) // 4
+    got = ad.attention(*tensors, mask_mod=lambda b, h, p, j: chunk_of(p) == chunk_of(j))
+    torch.testing.assert_close(got, formula(*tensors, attn_mask=chunks[:, None] == chunks))
+
+
+def test_a_module_under_autocast():
+    x, head = torch.randn(1, 2, 6, 8), torch.nn.Linear(4, 2)
+    u = torch.randn(6, 4, dtype=torch.bfloat16)
+    with torch.autocast("cpu"):
+        got = ad.attention(x, x, x, score_mod=lambda s, b, h, p, j: s + head(u[p] - u[j])[h])
+    bias = head((u[:, None] - u).float()).permute(2, 0, 1).double()
+    exact = formula(*[x.bfloat16().double()] * 3, attn_mask=bias)
+    torch.testing.assert_close(got, exact.bfloat16())
+
+
+@pytest.mark.parametrize("backend", PLAIN)
 def test_sequences_are_strangers(backend, device):
     offsets = torch.tensor([0, 5, 140, 150], device=device)
     weights = torch.tensor([1.0, math.nan, 2.0], device=device, requires_grad=True)

@@ -238,3 +238,38 @@ def test_a_cuda_graph_reads_new_picks_and_scales(backend):
     cache[0].scale.uniform_(0.5, 1)
     graph.replay()
     torch.testing.assert_close(output, formula(query, *cache, top), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("changed", ["scale", "picks"])
+def test_a_change_before_a_recomputed_backward_pass_is_an_error(changed, monkeypatch):
+    monkeypatch.setitem(plain.SLICE_SCORES, "cpu", 64)
+    query, key, _ = qkv((1, 2, 4, 8), 32)
+    scale, picks = torch.ones(2), torch.randint(32, (1, 1, 4, 8))
+    cache = ad.Scaled(key.to(E4M3), scale)
+    top, backend = (ad.TopK(picks), "naive") if changed == "picks" else (None, "chunked_scaled")
+    output = ad.attention(query.requires_grad_(), cache, cache, top, backend=backend)
+    (picks if changed == "picks" else scale).add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+@picking
+def test_nan_in_spare_rows_reaches_no_gradient(backend, device):
+    query, key, value = qkv((1, 2, 6, 8), device=device)
+    offsets, grad = torch.tensor([0, 4], device=device), torch.ones_like(query)
+    query[:, :, 4:] = grad[:, :, 4:] = math.nan
+    leaves = [x.requires_grad_() for x in (query, key, value, torch.zeros(2, device=device))]
+    output = on(backend)(
+        query, key, value, attn_mask=ad.TopK(torch.randint(4, (1, 1, 6, 2), device=device)),
+        seqlens=ad.Packed(offsets, offsets, 4, 4), sinks=leaves[3], softcap=5.0,
+    )  # fmt: skip
+    assert all(x.isfinite().all() for x in (output, *torch.autograd.grad(output, leaves, grad)))
+
+
+def test_a_scale_for_the_batch_is_not_taken_for_the_beams():
+    query, data = torch.randn(2, 2, 4, 1, 16), torch.randn(2, 1, 4, 9, 16).to(E4M3)
+    scale = torch.rand(2, 1, 4)
+    cache, wide = ad.Scaled(data, scale), data.float() * scale[..., None, None]
+    torch.testing.assert_close(ad.attention(query, cache, cache), ad.attention(query, wide, wide))
+    with pytest.raises(ValueError, match=r"scale must be .* = \(2, 2, 4\), got \(2, 4\)"):
+        ad.attention(query, ad.Scaled(data, scale[:, 0]), cache)

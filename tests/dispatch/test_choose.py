@@ -1,5 +1,6 @@
 """Measuring, checking and falling back."""
 
+import gc
 import tracemalloc
 
 import pytest
@@ -188,13 +189,16 @@ def test_running_out_of_memory_is_not_held_against_a_backend():
 
 def test_ever_new_lengths_leave_memory_bounded(monkeypatch):
     monkeypatch.setattr(plans, "MOST_PLANS", 64)
-    plugin("idle", plans_per_shape=True, prepare=lambda self, call: lambda x: ad.Outputs(x.query))
+    plugin("idle", plans_per_shape=True)
     only("idle", "naive", tune="off")
     keys, query = torch.zeros(1, 1, 4096, 1), torch.zeros(1, 1, 1, 1)
 
     def held_after(lengths):
         for length in lengths:
             ad.attention(query, keys[:, :, :length], keys[:, :, :length])
+        assert 0 < len(plans.plans) <= 64
+        plans.plans.clear()
+        gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
@@ -202,7 +206,7 @@ def test_ever_new_lengths_leave_memory_bounded(monkeypatch):
         early, late = held_after(range(2100, 2400)), held_after(range(2400, 2900))
     finally:
         tracemalloc.stop()
-    assert len(plans.plans) <= 64 and late - early < 150_000
+    assert late - early < 150_000
 
 
 @pytest.mark.gpu

@@ -31,7 +31,7 @@ _TAKE_A_MASK = ("eager", "sdpa")
 
 _adapting = threading.Lock()
 _check_name = PreTrainedModel.get_correct_attn_implementation
-_unpickle = PreTrainedModel.__setstate__
+_unpickle: Callable[..., None] = PreTrainedModel.__setstate__
 
 
 def watch_sources() -> None:
