@@ -79,7 +79,7 @@ def dtype_meant(x: object) -> torch.dtype | None:
     if isinstance(x, str) and x.endswith("Tensor"):
         x = getattr(torch, x.rpartition(".")[2])
     if x is int or x is float or x is bool:
-        return _BUILT_IN[x.__name__]  # type: ignore[attr-defined]
+        return _BUILT_IN[x.__name__]
     dtype = getattr(x, "dtype", x)
     return dtype if isinstance(dtype, torch.dtype) else None
 
