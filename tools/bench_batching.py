@@ -56,7 +56,8 @@ def contenders(has_gpu: bool) -> Iterator[Contender]:
     yield Contender(OURS, OURS)
     yield Contender("sdpa", prefix + "sdpa")
     yield Contender("eager", "paged|eager")
-    if has_gpu:  # last, as a capture that fails may spoil the process
+    # Those that capture CUDA graphs come after: a capture that fails may spoil the process.
+    if has_gpu:
         yield Contender("sdpa-graphs", prefix + "sdpa", in_graphs=True)
     for version in (2, 3, 4):
         if getattr(transformers.utils, f"is_flash_attn_{version}_available")():

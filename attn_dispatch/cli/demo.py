@@ -18,12 +18,12 @@ from attn_dispatch.bench.results import ATTENTION, SDPA, Result
 from attn_dispatch.bench.timing import Track
 from attn_dispatch.bench.workloads import CallSpec, Case
 from attn_dispatch.cli import options
+from attn_dispatch.cli.backends import MACHINE_CODES
 from attn_dispatch.cli.output import columns, duration, say, say_json, times
 from attn_dispatch.contract.machine import machine_of
 
 SECONDS_A_CALL = 0.1
 WIDTH = 100
-_MACHINE_CODES = ("device", "sm", "unavailable", "version")
 
 
 def _calls(device: torch.device) -> dict[str, CallSpec]:
@@ -75,11 +75,12 @@ def _screen(shown: list[tuple[Result, Decision]]) -> Iterator[str]:
     head = ("", "chose", "time", "SDPA", "speed-up", "error")
     head_line, *lines = columns([head, *(_row(*pair) for pair in shown)], "<<>>>>").splitlines()
     absent = _absent(shown[0][1])
+    absent_names = {name for names in absent.values() for name in names}
     yield head_line
     for line, (result, decision) in zip(lines, shown, strict=True):
         yield line
         # What a backend can do matters only if this machine has it, and it is for such calls.
-        left_out = {*_for_other_kinds(decision), *(n for names in absent.values() for n in names)}
+        left_out = absent_names.union(_for_other_kinds(decision))
         faults = (f"{t.contender} {t.status}: {t.note}" for t in result.timings if t.status != "ok")
         notes = [_grouped(decision.passed_over(), left_out), result.note]
         for note in filter(None, [*notes, *(faults if result.at_fault else ())]):
@@ -94,7 +95,7 @@ def _screen(shown: list[tuple[Result, Decision]]) -> Iterator[str]:
 def _absent(decision: Decision) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for name, reasons in decision.rejected.items():
-        if lacking := [reason for reason in reasons if reason.code in _MACHINE_CODES]:
+        if lacking := [reason for reason in reasons if reason.code in MACHINE_CODES]:
             groups.setdefault(f"needs {lacking[0].need}", []).append(name)
     return groups
 
