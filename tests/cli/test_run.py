@@ -102,10 +102,21 @@ def test_whatever_follows_the_program_is_the_programs(run, program):
 
 
 @pytest.mark.parametrize(
-    ("ending", "status"), [("sys.exit(3)", 3), ("raise KeyboardInterrupt", 130)]
+    ("ending", "status", "said"),
+    [
+        ("sys.exit(3)", 3, ""),
+        ("sys.exit('halted')", 1, "halted"),
+        ("raise KeyboardInterrupt", 130, ""),
+    ],
 )
-def test_the_exit_status_is_the_programs(run, ending, status):
-    assert run("script.py", ending).status == status
+def test_a_script_that_stops_early_keeps_its_status_and_its_report(run, ending, status, said):
+    result = run("script.py", f"from neighbour import attend; attend(); {ending}")
+    assert result.status == status and "q=(1,2,20,8)" in result.out
+    assert said in result.err
+
+
+def test_a_script_pickles_its_classes(run):
+    assert run("script.py", "import pickle\nclass Own: pass\npickle.dumps(Own())").status == 0
 
 
 def test_a_command_by_its_path(run):

@@ -47,6 +47,10 @@ def test_the_rules_example():
     assert (decision.chosen, decision.because) == ("cudnn", "rule")
     assert "disabled" in [reason.code for reason in decision.rejected["xformers"]]
     assert ad.explain(*tensors, gpu="a100").because == "estimated"
+    tensors = qkv((256, 2, 64, 64), dtype=torch.bfloat16, device="meta")
+    lengths = ad.KVLengths(torch.empty(256, dtype=torch.int32, device="meta"))
+    decision = ad.explain(*tensors, seqlens=lengths, gpu="h100")
+    assert (decision.chosen, decision.because) == ("triton_fused", "rule")
 
 
 @pytest.mark.parametrize(
@@ -142,10 +146,13 @@ def test_disabled_backends_are_not_chosen_but_can_be_forced(monkeypatch):
     assert chosen(*qkv(), backend="torch_sdpa") == "torch_sdpa"
 
 
-def test_the_log_goes_to_stderr(capsys):
-    ad.configure(log="INFO")
+@pytest.mark.parametrize(
+    ("level", "said"), [("INFO", "needs an NVIDIA GPU"), ("DEBUG", "needs an NVIDIA GPU, got cpu")]
+)
+def test_the_log_goes_to_stderr(capsys, level, said):
+    ad.configure(log=level)
     ad.attention(*qkv())
-    assert "needs an NVIDIA GPU" in capsys.readouterr().err
+    assert said in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
