@@ -79,18 +79,18 @@ def random_score_mod(rng, device, dtype):
     return functools.partial(score_mod, **tensors)
 
 
-def function_problem(seed, device, scores=True):
+def function_problem(seed, device):
     """A softmax `random_problem` with a `mask_mod`, a `score_mod` or both."""
     rng = random.Random(seed)
-    source = serving_problem if scores and seed % 6 == 5 else random_problem
+    source = serving_problem if seed % 6 == 5 else random_problem
     problems = (source(rng.randrange(2**31), device) for _ in itertools.count())
     tensors, options = next(
         p for p in problems if "linear" not in p[1] and ("seqlens" in p[1]) == bool(seed % 2)
     )
     has_mask, has_score = rng.choice([(True, False), (True, True), (False, True)])
-    if has_mask or not scores:
+    if has_mask:
         options["mask_mod"] = random_mask_mod(rng, device)
-    if has_score and scores:
+    if has_score:
         options["score_mod"] = random_score_mod(rng, device, tensors[0].dtype)
     return tensors, options
 

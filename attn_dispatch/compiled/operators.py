@@ -57,6 +57,8 @@ def _note(s: Signature, served: _Served) -> None:
 
 def _sparse_of(layout: Tensor, block: int) -> BlockSparse:
     """One BlockSparse for each layout tensor, so that its tables are built once."""
+    if layout.is_cuda:  # it has none, and a CUDA graph must read the tensor anew
+        return BlockSparse(layout, block)
     known = _layouts.get(id(layout))
     stamp = (block, torch_private.version_of(layout))
     if known is None or known.derived("stamp", lambda: None) != stamp:

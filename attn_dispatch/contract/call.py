@@ -151,6 +151,7 @@ OPERANDS = {
     "captured": Operand("", grad=Feature.CAPTURED_GRAD, argument="score_mod"),
     "fixed": Operand("", argument="a function's tensor"),
     "number": Operand("", argument="a function's number", sample=lambda x: 100 + x),
+    "number_small": Operand("", argument="a function's number"),
 }
 BATCH_DIMS = ("batch", "sequences")
 
@@ -235,7 +236,8 @@ class Call:
     bias_shape: Shape | None = None
     bias_dtype: torch.dtype | None = None
     block: int | None = None  # of the BlockSparse
-    density: float = 1.0
+    density: float = 1.0  # a guess, if the layout is on a GPU
+    layout_on_gpu: bool = False  # so the host must not read it
     picks: int = 0  # for each query, under a TopK
     pick_block: int = 0  # keys in a pick; 0 without a TopK
     key_dtype: torch.dtype | None = None  # of a Scaled key's data

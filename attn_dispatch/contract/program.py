@@ -6,7 +6,7 @@ A program is held as text, so that it can be hashed, pickled and passed to an op
 
 `captured0`, `fixed0` and `number0` are the operands "captured:0" and so on: a tensor that may take
 a gradient, a tensor that takes none, and a Python number as a 0-D tensor. The text holds none of
-their values or sizes.
+their values or sizes, but a whole number up to `SMALL_NUMBER` is named `number_small0`.
 """
 
 import ast
@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 INDICES = ("b", "h", "p", "j")
-ROWS = ("captured", "fixed", "number")
+ROWS = ("captured", "fixed", "number", "number_small")
+SMALL_NUMBER = 2**24  # kernels work on such numbers and on indices in 32 bits
 SEPARATOR = "; "
 
 _UNARY = (
@@ -74,6 +75,28 @@ class Program(NamedTuple):
 
     def uses(self, argument: str) -> bool:
         return argument in self.depends[self.result]
+
+    def steps_on(self, *arguments: str) -> list[Step]:
+        """Those that depend on all of these arguments."""
+        return [step for step in self.steps if self.depends[step.name].issuperset(arguments)]
+
+    def inputs_of(self, steps: list[Step]) -> list[str]:
+        """The scalars that these steps read and do not make; and the result, if they lack it."""
+        reads = [name for step in steps for name in step.reads[step.operation == "index" :]]
+        return sorted({self.result, *reads} - {step.name for step in steps})
+
+    def dtypes(self, operands: Mapping[str, torch.dtype]) -> dict[str, torch.dtype]:
+        steps = {step.name: step.dtype for step in self.steps if step.dtype}
+        return {"score": torch.float32, **dict.fromkeys(INDICES, torch.int64), **operands, **steps}
+
+
+def compared_as(step: Step, dtypes: Mapping[str, torch.dtype]) -> torch.dtype:
+    """As torch promotes a comparison's operands: a number counts only if it is of a higher kind."""
+    a, b = (
+        torch.empty(() if name.startswith("number") else (1,), dtype=dtypes[name], device="cpu")
+        for name in step.reads
+    )
+    return torch.result_type(a, b)
 
 
 @functools.lru_cache(maxsize=1024)

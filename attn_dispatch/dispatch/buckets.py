@@ -27,7 +27,7 @@ def kind_of(call: Call) -> str:
     if call.bias_dtype:
         words.append(f"bias={_pattern(call.bias_shape)},{dtype_name(call.bias_dtype)}")
     if call.block:
-        words.append(f"block={call.block}")
+        words.append(f"block={call.block}{',on_gpu' * call.layout_on_gpu}")
     if call.pick_block:
         words.append(f"pick_block={call.pick_block}")
     if call.key_dtype or call.value_dtype:

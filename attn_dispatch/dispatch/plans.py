@@ -55,7 +55,7 @@ def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
         dtype is torch.float32 and q.is_cuda and torch_private.allows_tf32(),
         mask is None or _signature(mask),
         bias is None or _signature(bias),
-        sparse is None or (sparse.shape, sparse.block, sparse.density),
+        sparse is None or (sparse.shape, sparse.block, sparse.is_on_gpu or (sparse.density,)),
         seqlens is None or _seqlens_signature(seqlens),
         slopes is None or _signature(slopes),
         sinks is None or _signature(sinks),

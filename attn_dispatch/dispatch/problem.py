@@ -73,7 +73,8 @@ class Problem:
             bias = bias.to(call.bias_dtype)
         if call.block:
             blocks = (math.ceil(call.q_len / call.block), math.ceil(call.kv_len / call.block))
-            sparse = BlockSparse(self._mask((1, call.heads, *blocks)), call.block)
+            layout = self._mask((1, call.heads, *blocks))
+            sparse = BlockSparse(layout if call.layout_on_gpu else layout.cpu(), call.block)
         mask = self._mask(call.mask_shape) if call.mask_shape else None
         key, value = key.to(call.key_dtype or key.dtype), value.to(call.value_dtype or value.dtype)
         x = Inputs(query, key, value, mask, bias, sparse, self._seqlens())

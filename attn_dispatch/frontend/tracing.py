@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from attn_dispatch import torch_private
-from attn_dispatch.contract.program import INDICES, POINTWISE, SEPARATOR
+from attn_dispatch.contract.program import INDICES, POINTWISE, SEPARATOR, SMALL_NUMBER
 from attn_dispatch.frontend import operations
 
 _NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat, numbers.Real)
@@ -111,16 +111,14 @@ class Trace(TorchFunctionMode):
 
     def _promoted(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """Steps run without autocast, which would let a product's operands differ in dtype."""
-        floats = [isinstance(x, Tensor) and x.is_floating_point() for x in arguments]
-        pairs = list(zip(arguments, floats, strict=True))
-        dtypes = [x.dtype for x, is_float in pairs if is_float]
-        is_on = self._device.type != "meta" and torch.is_autocast_enabled(self._device.type)
-        if not is_on or torch.float32 not in dtypes:
+        if self._device.type == "meta" or not torch.is_autocast_enabled(self._device.type):
             return arguments
-        is_narrow = [is_float and x.dtype.itemsize == 2 for x, is_float in pairs]
+        dtypes = [x.dtype if isinstance(x, Tensor) else None for x in arguments]
+        if torch.float32 not in dtypes:
+            return arguments
         return [
-            self._cast(x, torch.float32) if widens else x
-            for x, widens in zip(arguments, is_narrow, strict=True)
+            self._cast(x, torch.float32) if dtype in (torch.float16, torch.bfloat16) else x
+            for x, dtype in zip(arguments, dtypes, strict=True)
         ]
 
     def _at_home(self, x: Any) -> Any:
@@ -150,6 +148,8 @@ class Trace(TorchFunctionMode):
             name, words = "floor_divide", {}
         elif name in ("min", "max") and len(rest) == 1 and isinstance(rest[0], Tensor):
             name = f"{name}imum"
+        elif name == "pow" and len(rest) == 1 and type(rest[0]) is int and rest[0] == 2:
+            name, given = "square", [first]
         elif name == "masked_fill" and len(rest) == 2:
             return self._cast(self._emit("where", (rest[0], rest[1], first)), first.dtype)
         return None if words or POINTWISE.get(name) != len(given) else self._emit(name, given)
@@ -244,7 +244,8 @@ class Trace(TorchFunctionMode):
                     return f"float('{float(exact)}')"
                 return f"{exact}" if dtype == torch.bool else f"{operator.index(exact)}"
             dtype = floats if dtype == torch.float32 else dtype
-            reads.append((self._operand("number", self._on_device(x, dtype)), dtype, ()))
+            row = "number_small" if _is_small(x) else "number"
+            reads.append((self._operand(row, self._on_device(x, dtype)), dtype, ()))
             return reads[-1][0]
         if isinstance(x, (tuple, list)):
             inside = "".join([f"{self._spelled(part, reads, None)}, " for part in x])
@@ -297,6 +298,10 @@ class Trace(TorchFunctionMode):
 def _called_under(trace: Trace, function: Any, arguments: list[Tensor]) -> Any:
     with trace:
         return function(*arguments)
+
+
+def _is_small(x: Any) -> bool:
+    return _dtype_of(x) == torch.int64 and bool(x <= SMALL_NUMBER) and bool(x >= -SMALL_NUMBER)
 
 
 def _dtype_of(x: Any) -> torch.dtype:

@@ -15,13 +15,15 @@ from attn_dispatch.options.grids import Grid
 
 Join = Callable[[Sequence[tuple[Grid, int]], tuple[int, ...]], Grid]
 T = TypeVar("T")
+UNREAD_DENSITY = 0.1  # what estimates take a layout on a GPU to have
 
 
 class BlockSparse:
     """A mask that lets whole blocks of queries attend to whole blocks of keys.
 
-    It means exactly the dense mask `to_dense(q_len, kv_len)`. Build it once and reuse it: it
-    follows the tensors to their device and keeps the tables that kernels make from it.
+    It means exactly the dense mask `to_dense(q_len, kv_len)`. One that is built on the CPU follows
+    the tensors to their device, and keeps the tables that kernels make from it. One that is built
+    on a GPU is not read by the host, so it may be new at every call.
 
     Args:
         layout: Bool or 0/1, ([[batch,] heads,] ceil(q_len / block), ceil(kv_len / block)). Copied.
@@ -38,12 +40,16 @@ class BlockSparse:
         self._spare = spare  # trailing (rows, columns) that may lie past the sequence
         self._density: float | None = None
         self._derived = Derived()
+        self._written: torch.cuda.Event | None = None
         if torch.compiler.is_compiling():
             self._grid = build()
             return
         with torch.inference_mode(False):  # autograd refuses to save what that mode made
             self._grid = build()
-        self._density = self._live_share()
+        if not self.is_on_gpu:
+            self._density = self._live_share()
+        elif grids.is_readable(data := self._grid.data):
+            self._written = torch.cuda.current_stream(data.device).record_event()
 
     @classmethod
     def _of(
@@ -155,8 +161,15 @@ class BlockSparse:
     def blocks(self) -> Grid:
         """The live blocks as they are held, for backends."""
         if (data := self._grid.data).is_cuda and grids.is_readable(data):
-            data.record_stream(torch.cuda.current_stream(data.device))
+            stream = torch.cuda.current_stream(data.device)
+            data.record_stream(stream)
+            if self._written is not None:  # perhaps on another stream
+                stream.wait_event(self._written)
         return self._grid
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self._grid.data.is_cuda
 
     @property
     def layout(self) -> Tensor:
@@ -180,6 +193,11 @@ class BlockSparse:
         if self._density is None:
             self._density = self._live_share()
         return 1.0 if self._density is None else self._density
+
+    @property
+    def assumed_density(self) -> float:
+        """`density`, unless that would wait for a GPU."""
+        return UNREAD_DENSITY if self.is_on_gpu else self.density
 
     def to_dense(self, q_len: int, kv_len: int) -> Tensor:
         """The bool mask ([[batch,] heads,] q_len, kv_len) that this stands for."""
@@ -240,10 +258,9 @@ class BlockSparse:
         self._hold(lambda: grids.from_data(data, shape), block, spare)
 
     def _live_share(self) -> float | None:
-        """Reading it also waits for a GPU's layout, which every stream may then use."""
         if self._grid.is_dense and not grids.is_readable(self._grid.data):
             return None
-        return self._grid.live() / max(math.prod(self.shape), 1)
+        return self.blocks.live() / max(math.prod(self.shape), 1)
 
     def _variant(self, key: Hashable, build: Callable[[], Grid]) -> BlockSparse:
         return self.derived(key, lambda: BlockSparse._of(build, self._block))

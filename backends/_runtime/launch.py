@@ -8,7 +8,7 @@ becomes 1 or a multiple of 16. Here the rules are fixed:
 - An int is int32, a float is float32, a tensor is a pointer of unknown alignment, and None is None.
 - A `View` is an aligned tensor with its strides, a `Strided` is any tensor with its strides, and a
   `Descriptor` is read by TMA.
-- Named tuples of these nest. A `Descriptor` must not be nested.
+- Tuples of these nest. A `Descriptor` must not be nested.
 """
 
 from __future__ import annotations
@@ -49,6 +49,7 @@ _ELEMENTS = {
     torch.bool: "u1",
     torch.int8: "i8",
     torch.uint8: "u8",
+    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
 }
@@ -347,7 +348,7 @@ def _signature(arg: Any, is_gluon: bool = False) -> Any:
     if isinstance(arg, Strided):
         return Strided._make([_signature(arg.pointer), "i64", "i64", "i64", "i64"])
     if isinstance(arg, tuple):
-        return type(arg)(*(_signature(field, is_gluon) for field in arg))
+        return getattr(arg, "_make", tuple)(_signature(field, is_gluon) for field in arg)
     if isinstance(arg, Descriptor):
         dtype, block = _ELEMENTS[arg.base.dtype], list(arg.block_shape)
         if not is_gluon:

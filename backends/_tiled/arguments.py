@@ -8,7 +8,7 @@ tensor on the host. Code for a None is compiled out.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -47,12 +47,30 @@ class Variant(NamedTuple):
     own_stages: int
     tma_store: bool  # TMA writes the output, or dQ
     lagging: bool  # a step's sums for dK and dV end during the next step
+    # Generated functions. A `mask_mod` is here only if it was not written into `Bits`.
+    mask_mod: Any = None
+    score_mod: Any = None
+    score_gradient: Any = None
 
 
 class Dropout(NamedTuple):
     seed: tl.tensor  # one int64 on the device
     threshold: int  # a 31-bit draw below this is dropped
     boost: float  # 1 / (1 - p)
+
+
+class Table(NamedTuple):
+    """A tensor or a number that a function reads. A 0-D one has no sizes or strides."""
+
+    pointer: tl.tensor
+    gradient: tl.tensor | None  # contiguous float32
+    sizes: tuple[int, ...] | None
+    strides: tuple[int, ...] | None
+
+
+class Captured(NamedTuple):
+    tables: tuple[Table, ...] | None
+    faults: tl.tensor | None  # one int32, which an index out of range sets
 
 
 class Scoring(NamedTuple):
@@ -62,11 +80,13 @@ class Scoring(NamedTuple):
     softcap: float | None
     slopes: tl.tensor | None  # ALiBi's, (batch or 1, heads)
     slopes_stride: int
+    captured: Captured | None = None  # present exactly when the call has a function
 
 
-def scoring_of(call: Call, slopes: tl.tensor | None) -> Scoring:
+def scoring_of(call: Call, slopes: tl.tensor | None, captured: Captured | None = None) -> Scoring:
     stride = slopes.stride(0) if slopes is not None and len(slopes) > 1 else 0
-    return Scoring(float(call.scale), float(call.softcap) if call.softcap else None, slopes, stride)
+    softcap = float(call.softcap) if call.softcap else None
+    return Scoring(float(call.scale), softcap, slopes, stride, captured)
 
 
 class Packing(NamedTuple):
@@ -103,6 +123,7 @@ class Bits(NamedTuple):
     head_stride: int
     word_stride: int
     rows_each: int  # rows that share a word
+    heads_each: int | None = None  # query heads that share one of its heads
 
 
 class Lists(NamedTuple):
@@ -113,7 +134,7 @@ class Lists(NamedTuple):
     items: tl.tensor
     batch_stride: int  # in items
     head_stride: int
-    entries: tl.tensor  # 2 * column tile + whether it is flagged
+    entries: tl.tensor  # 2 * column tile + whether it is flagged. See `first_column`
 
 
 class Walk(NamedTuple):

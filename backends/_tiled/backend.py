@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
 from attn_dispatch.contract import roofline
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
-from attn_dispatch.contract.call import Call, Feature
+from attn_dispatch.contract.call import FUNCTION_FEATURES, Call, Feature
 from attn_dispatch.contract.kernel_backend import KernelBackend, Repair
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.requirements import BF16_NEEDS_SM80, DTypes, Installed, Rule, Sm
 
+from .._shared.learned_slopes import slopes_as_function
 from .._shared.repairs import pad_head_dim
+from .functions.requirements import FUNCTIONS_FIT
 from .host.tiles import width_of
 
 if TYPE_CHECKING:
@@ -48,13 +51,15 @@ REQUIRES = (
         "at most 2**30 tiles of 16 rows",
         lambda call, _: _over(call.batch * call.heads * (_longest(call) // 16 + 1), 2**30),
     ),
+    *FUNCTIONS_FIT,
 )
 FEATURES = frozenset(
     {
         *(Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW, Feature.MASK, Feature.BIAS),
         *(Feature.SOFTCAP, Feature.ALIBI, Feature.SINKS, Feature.DROPOUT, Feature.LSE),
         *(Feature.GQA, Feature.VALUE_DIM, Feature.DETERMINISTIC, Feature.BACKWARD),
-        *(Feature.BIAS_GRAD, Feature.SINKS_GRAD, Feature.LSE_GRAD),
+        *(Feature.BIAS_GRAD, Feature.SINKS_GRAD, Feature.LSE_GRAD, Feature.ALIBI_GRAD),
+        *(Feature.PACKED, Feature.KV_LENGTHS, *FUNCTION_FEATURES),
     }
 )
 
@@ -62,7 +67,8 @@ FEATURES = frozenset(
 class TiledBackend(KernelBackend):
     """The shared kernels, walking the tiles that a subclass names."""
 
-    repairs: Sequence[Repair] = (pad_head_dim(8),)
+    repairs: Sequence[Repair] = (slopes_as_function, pad_head_dim(8))
+    asserts_lengths = True
 
     @abc.abstractmethod
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
@@ -73,6 +79,13 @@ class TiledBackend(KernelBackend):
 
     def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
         return self.plan(call, inputs).backward(inputs, outputs, grads)
+
+
+@functools.cache
+def searching_planner() -> Callable[[Call, Inputs], TiledPlan]:
+    from .search.plan import plan_for
+
+    return plan_for
 
 
 def seconds(call: Call, machine: Machine, pairs: float, speed: float, launches: float) -> float:
@@ -88,7 +101,7 @@ def seconds(call: Call, machine: Machine, pairs: float, speed: float, launches: 
         efficiency *= 4 if call.allow_tf32 else 2.4 if machine.sm == 90 and width <= 128 else 1
     elif machine.sm != 90:  # the portable kernels
         efficiency *= 0.7
-    extras = (call.bias_shape, call.softcap, call.has_alibi, call.dropout_p)
+    extras = (call.bias_shape, call.softcap, call.has_alibi, call.dropout_p, call.score_mod)
     efficiency *= speed * 0.78 ** sum(map(bool, extras))
     # A tile of queries is not shared among multiprocessors.
     efficiency *= min(call.batch * call.heads * -(-call.q_len // 64) / machine.multiprocessors, 1)

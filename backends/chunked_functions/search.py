@@ -16,9 +16,10 @@ from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.program import parse
 
 from .._shared import strips
+from .._shared.intervals import Interval, Intervals
 from .._shared.strip_softmax import Places
 from .._shared.strips import TILE, Sequences, Slice
-from .bounds import Bounds, Interval, Intervals
+from .bounds import Bounds, picked
 
 FAN = 16  # a run of tiles that may be live is looked into as this many shorter runs
 RUNS_AT_ONCE = 2**12
@@ -106,8 +107,7 @@ class _Search:
             strip, run = strip[inside], run[inside]
             sure = torch.full_like(strip, not self._call.mask_mod, dtype=torch.bool)
             if self._bounds is not None:
-                known = {name: x.at(strip) for name, x in self._of_rows.items()}
-                known |= {name: x.at(run) for name, x in self._of_keys[level - 1].items()}
+                known = picked(self._of_rows, strip) | picked(self._of_keys[level - 1], run)
                 sure, possible = self._bounds.result(known)
                 strip, run, sure = strip[possible], run[possible], sure[possible]
             if level > 1:

@@ -16,9 +16,9 @@ from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import HeadDim, Rule
 
-from .._shared.mask_mod import MASK_MOD_FITS, seconds_to_write, write_mask_mod
 from .._shared.scaled import widen_cache
-from .._tiled.backend import FEATURES, REQUIRES, TiledBackend, seconds
+from .._tiled.backend import FEATURES, REQUIRES, TiledBackend, searching_planner, seconds
+from .._tiled.search import sizes
 
 if TYPE_CHECKING:
     from .._tiled.host.passes import TiledPlan
@@ -35,6 +35,16 @@ def _may_overflow(call: Call, machine: Machine) -> str | None:
     return "float16" if Feature.SCALED in call.features and call.dtype == torch.float16 else None
 
 
+def _too_many_bits(call: Call, machine: Machine) -> str | None:
+    if (pairs := sizes.picked_pairs(call)) > sizes.MOST_PICKED_PAIRS:
+        return f"{pairs} bits"
+    return None
+
+
+def _searches(call: Call) -> bool:
+    return bool(call.mask_mod or call.score_mod or call.pick_block)
+
+
 @register
 class TritonFused(TiledBackend):
     """Our fused kernel: every softmax option, skipping the tiles that a mask hides."""
@@ -43,31 +53,41 @@ class TritonFused(TiledBackend):
     requires = (
         *REQUIRES,
         HeadDim(max=512),
-        MASK_MOD_FITS,
+        Rule("seqlen", "picks whose mask has at most 2**34 bits", _too_many_bits),
         Rule("seqlen", f"with Scaled, more than {DECODE_QUERIES} queries", _decodes_scaled),
         Rule("dtype", "with Scaled, bfloat16 or float32", _may_overflow),
     )
-    features = FEATURES | {Feature.PACKED, Feature.KV_LENGTHS, Feature.SCALED, Feature.MASK_MOD}
-    repairs = (write_mask_mod, widen_cache, *TiledBackend.repairs)
-    asserts_lengths = True
+    features = FEATURES | {Feature.SCALED, Feature.TOP_K}
+    repairs = (widen_cache, *TiledBackend.repairs)
 
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
+        if _searches(call):
+            return searching_planner()(call, inputs)
         return _planner()(call, inputs.query.device)
 
     def bind(self, call: Call) -> Runner:
+        if _searches(call):
+            return super().bind(call)
         plan_on = _plans_of(call)
         return lambda x: plan_on(x[0].device).forward(x)
 
     def bind_backward(self, call: Call) -> Backward:
+        if _searches(call):
+            return super().bind_backward(call)
         plan_on = _plans_of(call)
         return lambda x, outputs, grads: plan_on(x[0].device).backward(x, outputs, grads)
 
     def estimate(self, call: Call, machine: Machine) -> float:
-        pairs = roofline.live_pairs(call)
+        # Picks are taken to touch every tile.
+        pairs = roofline.live_pairs(call.but(picks=0, pick_block=0) if call.pick_block else call)
         if call.mask_shape or call.mask_mod:  # a guess: padding often hides this much
             pairs *= 0.6
-        launches = 7 if call.mask_shape or call.bias_shape else 5
-        before = seconds_to_write(call, machine)
+        launches = 7 if call.mask_shape or call.bias_shape or call.mask_mod else 5
+        before = 0.0
+        if call.pick_block:  # keys and values are made finite, and the bits are written
+            dense = call.batch * call.kv_heads * call.kv_len * (call.head_dim + call.value_dim)
+            moved = 5 * dense * call.dtype.itemsize + sizes.picked_pairs(call) / 2
+            before, launches = moved / machine.bandwidth, launches + 16
         if Feature.SCALED in call.features:  # its copy is made, then scaled
             before += 7 * roofline.key_bytes(call) / machine.bandwidth
             launches += 8

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.backends._shared import mask_mod, strip_softmax, strips
+from attn_dispatch.backends._shared import strip_softmax, strips
 from attn_dispatch.backends.chunked_functions import bounds, search
-from attn_dispatch.contract import registry
 from attn_dispatch.contract.program import parse
 from attn_dispatch.frontend.tracing import Trace
 from tests.functions import function_problem, random_mask_mod, window_of
@@ -35,24 +34,10 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(strips, "MOST_SCORES", {"cpu": 2**15})
 
 
-@pytest.fixture
-def written(monkeypatch):
-    """A backend that runs `naive` behind the repair that `triton_fused` has."""
-    monkeypatch.setattr(mask_mod, "SLICE_PAIRS", 2**13)
-
-    @ad.register
-    class Written(ad.Backend):
-        name = "written"
-        features = registry.backends()["triton_fused"].features
-
-        def run(self, call, inputs):
-            return mask_mod.write_mask_mod(call, registry.reference().prepare)(inputs)
-
-
-def check(backend, seeds, device, quota=None, **keywords):
+def check(backend, seeds, device, quota=None):
     checked = 0
     for seed in seeds:
-        tensors, options = function_problem(seed, device, **keywords)
+        tensors, options = function_problem(seed, device)
         try:
             checked += check_if_eligible(backend, *tensors, **options)
         except Exception as error:
@@ -73,29 +58,28 @@ def test_random_functions_match_the_formula(route, device, unchecked, request, m
     check(PLAIN[route != "naive"], range(first, first + 12), device)
 
 
-def test_a_written_mask_matches_the_formula(device, written, unchecked):
-    check("written", range(14), device, scores=False)
-
-
 @pytest.mark.gpu
-def test_triton_fused_matches_the_formula():
-    check("triton_fused", range(40), "cuda", quota=4, scores=False)
+@pytest.mark.parametrize("backend", ["triton_fused", "triton_sparse", "triton_decode"])
+def test_our_kernels_match_the_formula(backend):
+    check(backend, range(200), "cuda", quota=4)
 
 
 @pytest.mark.any_torch
-def test_triton_fused_takes_a_mask_up_to_its_limit():
-    def decision(length, **functions):
-        q = torch.empty(4, 8, length, 64, dtype=torch.bfloat16, device="meta")
-        return ad.explain(q, q, q, gpu="sm90", **functions)
+def test_kernels_take_pointwise_functions_and_name_any_other_operation():
+    def decision(length=2**20, **options):
+        q = torch.empty(1, 8, length, 64, dtype=torch.bfloat16, device="meta", requires_grad=True)
+        return ad.explain(q, q, q, gpu="sm90", **options)
 
-    assert decision(2**14, mask_mod=window_of(256)).chosen == "triton_fused"
-    for refused, why in [
-        (decision(2**14 + 1, mask_mod=window_of(256)), "2^28"),
-        (decision(2**14, mask_mod=lambda b, h, p, j: p - j < h), "2^28"),
-        (decision(256, score_mod=lambda score, b, h, p, j: score * 2), "without score_mod"),
-    ]:
-        assert refused.chosen == "chunked_functions"
-        assert why in str(refused.rejected["triton_fused"][0])
+    slopes, u = (
+        torch.empty(8, device="meta", requires_grad=True),
+        torch.empty(256, 4, device="meta"),
+    )
+    assert decision(mask_mod=lambda b, h, p, j: p - j < h).chosen == "triton_fused"
+    assert decision(score_mod=lambda score, b, h, p, j: score * slopes[h]).chosen == "triton_fused"
+    assert decision(alibi_slopes=slopes).chosen == "triton_fused"
+    beyond = decision(256, score_mod=lambda score, b, h, p, j: score + (u[p] * u[j]).sum())
+    assert beyond.chosen == "chunked_functions"
+    assert "torch.Tensor.sum" in str(beyond.rejected["triton_fused"][0])
 
 
 @pytest.mark.any_torch
@@ -110,8 +94,8 @@ def test_bounds_never_contradict_the_function():
         function, operands = random_mask_mod(rng, "cpu"), {}
         program = parse(Trace("mask_mod", torch.empty(0), operands).program_of(function))
         own = bounds.Bounds(program, operands)
-        known = {k: x.at(strip) for k, x in own.extremes({"b": b, "h": h, "p": p}).items()}
-        known |= {k: x.at(tile) for k, x in own.extremes({"b": b, "h": h, "j": j}).items()}
+        known = bounds.picked(own.extremes({"b": b, "h": h, "p": p}), strip)
+        known |= bounds.picked(own.extremes({"b": b, "h": h, "j": j}), tile)
         sure, possible = own.result(known)
         shown = function(b[strip], h, p[strip], j[tile]).flatten(1)
         assert shown[sure].all() and not shown[~possible].any()
@@ -297,8 +281,7 @@ def test_a_cuda_graph_reads_captured_tensors_anew(backend):
     tensors = qkv((2, 2, 300, 64), device="cuda", dtype=torch.float16)
     width, lengths = torch.tensor(5, device="cuda"), torch.tensor([300, 9], device="cuda")
     options = {"mask_mod": window_of(width), "seqlens": ad.KVLengths(lengths)}
-    if backend != "triton_fused":
-        options["score_mod"] = lambda score, b, h, p, j: score * 0.5 + j / width
+    options["score_mod"] = lambda score, b, h, p, j: score * 0.5 + j / width
     ad.attention(*tensors, backend=backend, **options)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

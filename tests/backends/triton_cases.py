@@ -47,6 +47,7 @@ def attention(
 def tiles_of(sm, interpreted=False):
     """Choose tiles as that card would."""
     from attn_dispatch.backends._tiled.host import tiles
+    from attn_dispatch.backends._tiled.search import plan as searched
     from attn_dispatch.backends.triton_fused import plan as fused
     from attn_dispatch.backends.triton_sparse import plan as sparse
 
@@ -56,9 +57,10 @@ def tiles_of(sm, interpreted=False):
         return tiles.Tiles(*(x._replace(hopper=False, planes=False) for x in chosen))
 
     with contextlib.ExitStack() as stack:
-        fused.plan_for.cache_clear()
-        stack.callback(fused.plan_for.cache_clear)
-        for module in (fused, sparse):
+        for plans in (fused.plan_for, searched._plan):
+            plans.cache_clear()
+            stack.callback(plans.cache_clear)
+        for module in (fused, sparse, searched):
             stack.enter_context(mock.patch.object(module, "machine_of", lambda _: imagined(sm)))
         if interpreted:
             stack.enter_context(mock.patch.object(tiles, "choose", portable))

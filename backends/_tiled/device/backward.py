@@ -13,7 +13,7 @@ from .forward import Results
 from .geometry import Step, TileJob, begin_walk, find_job, take_step
 from .memory import Source, indices, load_own, load_step, store_own
 from .products import add_product, as_factor, inner_products
-from .scores import NEG_INF, bias_tile, drop, dropout_keys, kept, score_tile
+from .scores import NEG_INF, bias_tile, drop, dropout_keys, kept, positions, score_tile
 from .softmax import shift_of_lse, weights
 
 
@@ -55,14 +55,14 @@ def query_gradient(
 
     dq = tl.zeros([C.own, C.head_width], tl.float32)
     for index in range(steps):
-        column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+        column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
         step = Step(problem, walk, job, job.head, random, column, flagged)
         # (step, head_width) and (step, value_width)
         k = load_step(key, job, kv_head, column, 0, C.head_dim, C.head_width, C)
         v = load_step(value, job, kv_head, column, 0, C.value_dim, C.value_width, C)
         products, dp = inner_products(q, k, C), inner_products(do, v, C)  # (own, step)
-        p, capped, keep = recompute(products, None, shift[:, None], step, C)
-        ds = product_gradient(p, dp, delta[:, None], capped, keep, bias_grad, step, C)
+        p, inner, keep = recompute(products, None, shift[:, None], step, C)
+        ds = product_gradient(p, dp, delta[:, None], inner, keep, bias_grad, step, C)
         dq = add_product(dq, ds, k, C)
     dq *= problem.scoring.scale
     store_own(query_grad.whole, query_grad.partial, job, 0, dq, C.head_dim, C)
@@ -94,7 +94,7 @@ def key_value_gradients(
         random = dropout_keys(problem, job, head)
         shifts, deltas = prepared_rows(prepared, job, head)
         for index in range(steps):
-            column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+            column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
             step = Step(problem, walk, job, head, random, column, flagged)
             # (step, head_width) and (step, value_width)
             q = load_step(query, job, head, column, 0, C.head_dim, C.head_width, C)
@@ -112,9 +112,9 @@ def key_value_gradients(
             # compute all 64 rows. Behind a branch, each takes half of the columns.
             if C.own == 64 and C.warps == 8 and index < 0:
                 dp *= 2
-            p, capped, keep = recompute(products, None, shift[None, :], step, C)
+            p, inner, keep = recompute(products, None, shift[None, :], step, C)
             dv = add_product(dv, drop(p, keep, problem), do, C)
-            ds = product_gradient(p, dp, delta[None, :], capped, keep, None, step, C)
+            ds = product_gradient(p, dp, delta[None, :], inner, keep, None, step, C)
             dk = add_product(dk, ds, q, C)
 
     dk, dv = finish_gradients(dk, dv, problem, job)
@@ -126,9 +126,9 @@ def key_value_gradients(
 def recompute(
     products: tl.tensor, bias: tl.tensor, shift: tl.tensor, step: Step, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The forward pass's weights, the soft cap's tanh, and what dropout kept."""
-    scores, capped = score_tile(products, bias, step, C)
-    return weights(scores, shift, step.problem.scoring, C), capped, kept(scores, step, C)
+    """The forward pass's weights, what `score_step` returns for the gradient, and dropout's mask."""
+    scores, inner = score_tile(products, bias, step, C)
+    return weights(scores, shift, step.problem.scoring, C), inner, kept(scores, step, C)
 
 
 @triton.jit
@@ -136,17 +136,24 @@ def product_gradient(
     p: tl.tensor,
     dp: tl.tensor,
     delta: tl.tensor,
-    capped: tl.tensor,
+    inner: tl.tensor,
     keep: tl.tensor,
     bias_grad: View,
     step: Step,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """The gradient of scale * q·k for one tile. The bias's is written on the way."""
+    """The gradient of scale * q·k for one tile. The bias's and a function's are written too."""
     problem = step.problem
     if problem.dropout is not None:
         dp = drop(dp * problem.dropout.boost, keep, problem)
     ds = p * (dp - delta)
+    capped = inner
+    if C.score_mod is not None:
+        capped, given = inner
+        job, rows = step.job, step.job.start + indices(ds, 0)[:, None]
+        seen = (p != 0) & (rows >= job.row_low) & (rows < job.row_high)
+        arguments = positions(ds, step, C).arguments
+        ds = C.score_gradient(ds, seen, given, arguments, problem.scoring.captured)
     if bias_grad is not None:
         pointers, exists = bias_tile(bias_grad, ds, step, C)
         if problem.packing is not None:  # a row of NaN must not spill into the next sequence

@@ -67,7 +67,7 @@ def attend(
     row_sum = tl.zeros([C.own], tl.float32)
     out = tl.zeros([C.own, C.value_width], tl.float32)
     for index in range(steps):
-        column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+        column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
         step = Step(problem, walk, job, job.head, random, column, flagged)
         # (step, head_width)
         k = load_step(key, job, kv_head, column, 0, C.head_dim, C.head_width, C)

@@ -26,6 +26,7 @@ class TileJob(NamedTuple):
     band_low: tl.tensor  # row r sees columns r + band_low to r + band_high, both included
     band_high: tl.tensor
     slot: tl.tensor  # for a partial result, or -1
+    sequence: tl.tensor  # a function's `b`
 
 
 class Place(NamedTuple):
@@ -91,17 +92,22 @@ def job_at(problem: Problem, place: Place, skipped: tl.tensor, C: tl.constexpr) 
 
     from_the_left = k_low - q_low if problem.packing is not None else 0
     offset = tl.where(problem.bottom_right != 0, k_high - q_high, from_the_left)
+    sequence = batch
+    if problem.packing is not None and problem.scoring.captured is not None:
+        sequence = _sequence_of(problem.packing, k_low if C.owns_keys else q_low, C)
     if C.owns_keys:
         written = k_high if problem.packing is not None else problem.kv_len
         low, high = -offset - problem.right, problem.left - offset
         job = TileJob(
-            batch, head, rank, start, k_low, k_high, written, q_low, q_high, offset, low, high, slot
-        )
+            batch, head, rank, start, k_low, k_high, written, q_low, q_high, offset, low, high,
+            slot, sequence,
+        )  # fmt: skip
     else:
         low, high = offset - problem.left, offset + problem.right
         job = TileJob(
-            batch, head, rank, start, q_low, q_high, q_high, k_low, k_high, offset, low, high, slot
-        )
+            batch, head, rank, start, q_low, q_high, q_high, k_low, k_high, offset, low, high,
+            slot, sequence,
+        )  # fmt: skip
     return job
 
 
@@ -121,11 +127,7 @@ def begin_walk(
         first, steps = tl.load(item + 1), tl.load(item + 2)
         entry = tl.load(walk.lists.entries + first, mask=steps > 0, other=0)
     else:
-        top = tl.maximum(job.start, job.row_low)
-        bottom = tl.minimum(job.start + C.own, job.row_high)
-        first = tl.maximum(job.column_low, top + job.band_low)
-        end = tl.minimum(job.column_high, bottom + job.band_high)
-        is_empty = (top >= bottom) | (first >= end)
+        first, end, is_empty = columns_in_band(job, C)
         if walk.bits is not None or problem.bias is not None:  # both are read in aligned tiles
             first = first // C.step * C.step
         elif C.owns_keys and not C.hopper:  # the rows' statistics are read four at a time
@@ -133,6 +135,41 @@ def begin_walk(
         steps = tl.where(is_empty, 0, tl.cdiv(end - first, C.step))
         entry = steps * 0
     return first, steps, entry
+
+
+@triton.jit
+def columns_in_band(job: TileJob, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The first column that some row sees, one past the last, and whether there is none."""
+    top = tl.maximum(job.start, job.row_low)
+    bottom = tl.minimum(job.start + C.own, job.row_high)
+    first = tl.maximum(job.column_low, top + job.band_low)
+    end = tl.minimum(job.column_high, bottom + job.band_high)
+    return first, end, (top >= bottom) | (first >= end)
+
+
+@triton.jit
+def first_column(job: TileJob, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Of a listed tile. TMA would read what lies before a sequence, so its tiles start there."""
+    return job.column_low + tile * C.step if C.hopper else tile * C.step
+
+
+@triton.jit
+def function_indices(
+    problem: Problem,
+    job: TileJob,
+    head: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """A function's (b, h, p, j). A row or a column that does not exist borrows the nearest's."""
+    rows = clamp(rows, job.row_low, job.row_high - 1)
+    columns = clamp(columns, job.column_low, job.column_high - 1)
+    queries, keys = columns if C.owns_keys else rows, rows if C.owns_keys else columns
+    origin = 0
+    if problem.packing is not None:
+        origin = job.row_low if C.owns_keys else job.column_low
+    return job.sequence, head, queries + (job.offset - origin), keys - origin
 
 
 @triton.jit
@@ -154,6 +191,7 @@ def steps_in_reach(
 @triton.jit
 def take_step(
     walk: Walk,
+    job: TileJob,
     first: tl.tensor,
     steps: tl.tensor,
     index: tl.tensor,
@@ -163,7 +201,7 @@ def take_step(
     """This step's first column, whether its tile is flagged, and the next step's entry."""
     flagged = (entry & 1) != 0
     if walk.lists is not None:
-        column = (entry >> 1) * C.step
+        column = first_column(job, entry >> 1, C)
         # Read a step ahead, so that no load of keys waits for it.
         entry = tl.load(walk.lists.entries + first + index + 1, mask=index + 1 < steps, other=0)
     else:
@@ -222,6 +260,20 @@ def _packed_tile(
         k_high = tl.where(is_real, k_high, k_low)
     low = k_low if C.owns_keys else q_low
     return low + (tile - low // C.own - sequence) * C.own, q_low, q_high, k_low, k_high
+
+
+@triton.jit
+def _sequence_of(packing: Packing, row: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The last sequence that starts at or before a row."""
+    cuts = packing.cu_k if C.owns_keys else packing.cu_q
+    sequence = 0
+    beyond = packing.sequences
+    while beyond - sequence > 1:
+        middle = (sequence + beyond) // 2
+        reached = tl.load(cuts + middle) <= row
+        sequence = tl.where(reached, middle, sequence)
+        beyond = tl.where(reached, beyond, middle)
+    return sequence
 
 
 @triton.jit

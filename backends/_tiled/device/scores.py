@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..._runtime.launch import View
 from ..arguments import WORD, Bits, Problem, Scoring
-from .geometry import Step, TileJob
+from .geometry import Step, TileJob, function_indices
 from .memory import indices, tile_pointers
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -26,6 +26,7 @@ class Positions(NamedTuple):
     query: tl.tensor
     key: tl.tensor
     offset: tl.tensor  # query i sits at key i + offset
+    arguments: tl.tuple | None = None  # a function's (b, h, p, j)
 
 
 @triton.jit
@@ -38,7 +39,10 @@ def score_step(
     mask_arguments: tl.tuple,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Scale, cap, ALiBi, bias and mask, for every kernel. Also returns the soft cap's tanh.
+    """Scale, cap, ALiBi, bias, `score_mod` and mask, for every kernel.
+
+    It also returns what the gradient needs: the soft cap's tanh, which with a `score_mod` is paired
+    with the scores that the function was given.
 
     `mask(scores, mask_arguments, C)` writes -inf where a key is hidden: each kernel has its own
     way to skip that for most tiles. Unless `C.natural`, the scores still lack their `gain`.
@@ -52,7 +56,13 @@ def score_step(
         scores -= slope.to(tl.float32) * tl.abs(at.query + at.offset - at.key).to(tl.float32)
     if bias is not None:
         scores += bias.to(tl.float32)
-    return mask(scores, mask_arguments, C), capped
+    inner = capped
+    if scoring.captured is not None and C.score_mod is not None:
+        inner = capped, scores
+        scores = C.score_mod(scores, at.arguments, scoring.captured)
+        if bias is not None:
+            scores = tl.where(bias.to(tl.float32) == NEG_INF, NEG_INF, scores)
+    return mask(scores, mask_arguments, C), inner
 
 
 @triton.jit
@@ -63,7 +73,7 @@ def gain(scoring: Scoring) -> tl.tensor:
 @triton.jit
 def score_tile(products: tl.tensor, bias: tl.tensor, step: Step, C: tl.constexpr) -> tl.tuple:
     """`score_step` for an (own, step) tile of a walk. `bias` is its tile, if TMA brought it."""
-    problem, at = step.problem, _positions(products, step, C)
+    problem, at = step.problem, positions(products, step, C)
     if C.bias_by_key:
         pointers = tile_pointers(problem.bias, at.batch, at.head, step.column, 0, at.key)
         bias = tl.load(pointers, mask=at.key < tl.cdiv(problem.kv_len, 8) * 8, other=0.0)
@@ -104,7 +114,7 @@ def kept(scores: tl.tensor, step: Step, C: tl.constexpr) -> tl.tensor:
     """
     keep = True
     if step.problem.dropout is not None:
-        at = _positions(scores, step, C)
+        at = positions(scores, step, C)
         draws = _scramble(at.query, step.random[0]) ^ _scramble(at.key, step.random[1])
         draws *= 0x7FEB352D
         draws = (draws ^ (draws >> 15)) * 0x2C1B3C6D
@@ -126,11 +136,14 @@ def _scramble(positions: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _positions(scores: tl.tensor, step: Step, C: tl.constexpr) -> Positions:
+def positions(scores: tl.tensor, step: Step, C: tl.constexpr) -> Positions:
     rows = step.job.start + indices(scores, 0)[:, None]  # (own, 1)
     columns = step.column + indices(scores, 1)[None, :]  # (1, step)
     queries, keys = columns if C.owns_keys else rows, rows if C.owns_keys else columns
-    return Positions(step.job.batch, step.head, queries, keys, step.job.offset)
+    arguments = None
+    if step.problem.scoring.captured is not None:
+        arguments = function_indices(step.problem, step.job, step.head, rows, columns, C)
+    return Positions(step.job.batch, step.head, queries, keys, step.job.offset, arguments)
 
 
 @triton.jit
@@ -148,6 +161,9 @@ def _mask_tile(scores: tl.tensor, step: Step, C: tl.constexpr) -> tl.tensor:
         scores = tl.where(inside, scores, NEG_INF)
     if walk.flagged_bits is not None and step.flagged:
         scores = tl.where(_read_bits(walk.flagged_bits, scores, step, C), scores, NEG_INF)
+    if C.mask_mod is not None and step.flagged:
+        shown = C.mask_mod(positions(scores, step, C).arguments, step.problem.scoring.captured)
+        scores = tl.where(shown, scores, NEG_INF)
     if walk.bits is not None:
         scores = tl.where(_read_bits(walk.bits, scores, step, C), scores, NEG_INF)
     return scores
@@ -156,6 +172,8 @@ def _mask_tile(scores: tl.tensor, step: Step, C: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _read_bits(bits: Bits, scores: tl.tensor, step: Step, C: tl.constexpr) -> tl.tensor:
     job, head, column = step.job, step.head, step.column
+    if bits.heads_each is not None:
+        head //= bits.heads_each
     rows = job.start + indices(scores, 0)
     corner = job.batch.to(tl.int64) * bits.batch_stride + head.to(tl.int64) * bits.head_stride
     corner += (column // _WORD).to(tl.int64) * bits.word_stride

@@ -139,7 +139,7 @@ def _attend(
         if C.own > 2 * ROWS:
             needed = steps_in_reach(walk, job, first, steps, ROWS, C)
             for index in range(needed):
-                column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+                column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
                 pending = begin_product(q, receive(pipeline.first, count))
                 products = warpgroup_mma_wait(0, [pending])  # (ROWS, step)
                 release(pipeline.first, count)
@@ -150,7 +150,7 @@ def _attend(
             release(pipeline.own, turn)
             count = pass_over(pipeline, count, steps - needed)
         elif steps > 0:
-            column, flagged, entry = take_step(walk, first, steps, 0, entry, C)
+            column, flagged, entry = take_step(walk, job, first, steps, 0, entry, C)
             k = receive(pipeline.first, count)  # (step, head_width)
             pending = begin_product(q, k)
             bias = bias_of(pipeline, count, GROUP, C) if C.bias_tiles else None
@@ -162,7 +162,7 @@ def _attend(
             )
             used = as_operand(p, dtype, C.value_width)
             for index in range(1, steps):
-                column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+                column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
                 k = receive(pipeline.first, count + 1)  # (step, head_width)
                 pending = begin_product(q, k)
                 out *= along_rows(alpha, out)
@@ -227,18 +227,18 @@ def _query_gradient(
 
         dq = zeros(C.head_width)
         for index in range(steps):
-            column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+            column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
             k = receive(pipeline.first, count)  # (step, head_width)
             pending = begin_product(q, k)
             pending_dp = begin_product(do, receive(pipeline.second, count))
             bias = bias_of(pipeline, count, GROUP, C) if C.bias_tiles else None
             products = warpgroup_mma_wait(1, [pending])  # (ROWS, step)
             step = Step(problem, walk, job, job.head, random, column, flagged)
-            p, capped, keep = recompute(products, bias, shift[:, None], step, C)
+            p, inner, keep = recompute(products, bias, shift[:, None], step, C)
             keep_order(pipeline.second, count)
             dp, p = warpgroup_mma_wait(0, [pending_dp, p])
             release(pipeline.second, count)
-            ds = product_gradient(p, dp, delta[:, None], capped, keep, bias_grad, step, C)
+            ds = product_gradient(p, dp, delta[:, None], inner, keep, bias_grad, step, C)
             used = as_operand(ds, k.dtype, C.head_width)
             dq, used = warpgroup_mma_wait(0, [warpgroup_mma(used, k, dq, is_async=True), used])
             release(pipeline.first, count)
@@ -275,7 +275,7 @@ def _key_gradients(
             first, steps, entry = begin_walk(problem, walk, whole, head, C)
             random = dropout_keys(problem, job, head)
             for index in range(steps):
-                column, flagged, entry = take_step(walk, first, steps, index, entry, C)
+                column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
                 q = receive(pipeline.first, count)  # (step, head_width)
                 pending = begin_product(k, q)
                 do = receive(pipeline.second, count)  # (step, value_width)
@@ -290,14 +290,15 @@ def _key_gradients(
                 else:
                     products = warpgroup_mma_wait(1, [pending])  # (ROWS, step)
                 step = Step(problem, walk, job, head, random, column, flagged)
-                p, capped, keep = recompute(products, bias, shift[None, :], step, C)
+                p, inner, keep = recompute(products, bias, shift[None, :], step, C)
                 used_p = as_operand(drop(p, keep, problem), q.dtype, C.value_width)
-                if problem.scoring.softcap is not None:  # one tile fewer waits in registers
-                    p *= 1 - capped * capped
+                if problem.scoring.softcap is not None and C.score_mod is None:
+                    p *= 1 - inner * inner  # one tile fewer waits in registers
+                left = None if C.score_mod is None else inner
                 summing_v = warpgroup_mma(used_p, do, dv, is_async=True)
                 dp, p = warpgroup_mma_wait(1, [pending_dp, p])
                 delta = pipeline.statistics.index(count % C.stages * 2 + 1).load(by_column)
-                ds = product_gradient(p, dp, delta[None, :], None, keep, None, step, C)
+                ds = product_gradient(p, dp, delta[None, :], left, keep, None, step, C)
                 used_ds = as_operand(ds, q.dtype, C.head_width)
                 summing_k = warpgroup_mma(used_ds, q, dk, is_async=True)
                 if not C.lagging:

@@ -230,7 +230,7 @@ def _load(
             walked_head = head if C.owns_keys else head // problem.group
             begin, steps, entry = begin_walk(problem, walk, job, head, C)
             for index in range(steps):
-                column, flagged, entry = take_step(walk, begin, steps, index, entry, C)
+                column, flagged, entry = take_step(walk, job, begin, steps, index, entry, C)
                 step = Step(problem, walk, job, head, (), column, flagged)
                 stage = await_stage(pipeline.first.empty, count, 1)
                 if C.owns_keys:

@@ -33,14 +33,16 @@ _FUNCTIONS = {
 
 
 class Kernel:
-    def __init__(self, role: Role, call: Call, machine: Machine, tile: Tile) -> None:
-        self.variant = variant = _variant(role, call, machine, tile)
+    def __init__(self, role: Role, call: Call, machine: Machine, tile: Tile, **mods: Any) -> None:
+        self.variant = variant = _variant(role, call, machine, tile)._replace(**mods)
         self._call, self._machine = call, machine
         self._function = _FUNCTIONS[role]
         self._members = call.batch * (call.kv_heads if variant.owns_keys else call.heads)
         self._rereads = min(call.max_q or call.q_len, call.kv_len) >= REREADING_ROWS
         # Every tile in the band. A route may narrow it.
-        self.walk = Walk(_row_tiles(call, variant), _together(call, machine, variant))
+        self.walk = Walk(
+            row_tiles(call, tile.own, variant.owns_keys), _together(call, machine, variant)
+        )
 
     def owned(self, tensor: Tensor, width: int) -> View | Descriptor:
         if self.variant.hopper:
@@ -114,7 +116,7 @@ def _variant(role: Role, call: Call, machine: Machine, tile: Tile) -> Variant:
         precision=precision,
         planes=tile.planes,
         fast_tanh=sm >= 75 and not is_float and not triton.knobs.runtime.interpret,
-        natural=is_float or call.has_alibi or bias_rows > 0,
+        natural=is_float or call.has_alibi or bias_rows > 0 or bool(call.score_mod),
         bias_by_key=bias_rows == 1,
         shared_bias_grad=adds_up and role == "query_grad",
         hopper=tile.hopper,
@@ -125,12 +127,12 @@ def _variant(role: Role, call: Call, machine: Machine, tile: Tile) -> Variant:
     )
 
 
-def _row_tiles(call: Call, variant: Variant) -> int:
+def row_tiles(call: Call, own: int, owns_keys: bool) -> int:
     """How many programs cover the rows of one head."""
-    rows = call.kv_len if variant.owns_keys else call.q_len
+    rows = call.kv_len if owns_keys else call.q_len
     if call.seqlens == "packed":
-        return rows // variant.own + call.sequences + 2
-    return -(-rows // variant.own)
+        return rows // own + call.sequences + 2
+    return -(-rows // own)
 
 
 def _together(call: Call, machine: Machine, variant: Variant) -> int:
@@ -141,6 +143,6 @@ def _together(call: Call, machine: Machine, variant: Variant) -> int:
     share = SMALL_TILES_L2_SHARE if variant.own <= 16 else L2_SHARE
     sections = -(-kv_heads // max(share // footprint, 1))
     if call.is_causal and not call.window:
-        rows = kv_heads * group * _row_tiles(call, variant) * variant.own
+        rows = kv_heads * group * row_tiles(call, variant.own, variant.owns_keys) * variant.own
         sections = min(sections, max(rows // (WAVES * 128 * machine.multiprocessors), 1))
     return -(-kv_heads // sections) * group

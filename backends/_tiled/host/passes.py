@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from ..arguments import Dropout, Packing, Problem, Route, Splits, Variant, scori
 from ..device.backward import Statistics
 from ..device.forward import MergeVariant, Results, merge
 from . import bias, tiles
-from .kernel import Kernel
+from .kernel import Kernel, Role
 from .lengths import assert_lengths
 from .readable import Operands, readable
 from .sinks import sinks_gradient
@@ -36,9 +36,19 @@ _Body = Callable[[Tiles, Operands, BlockSparse | None], flat.Tensors]
 class TiledPlan(abc.ABC):
     """The three kernels of one call, with what can be worked out before the tensors arrive."""
 
-    def __init__(self, call: Call, machine: Machine, largest_side: int | None = None) -> None:
-        self.call, self._machine, self._largest_side = call, machine, largest_side
-        self._tiles = tiles.choose(call, machine, largest_side)
+    learned: Sequence[str] = ()  # the extras whose gradients follow the usual five
+
+    def __init__(
+        self,
+        call: Call,
+        machine: Machine,
+        largest_side: int | None = None,
+        like: Call | None = None,
+    ) -> None:
+        """`like` is the call whose tiles to take, if the kernels see this one as another."""
+        self.call, self._machine = call, machine
+        self._tiling = like or call, machine, largest_side
+        self._tiles = tiles.choose(*self._tiling)
         everything = call.q_len + call.kv_len
         left, right = (everything if side is None else min(side, everything) for side in call.band)
         self.problem = Problem(
@@ -54,6 +64,13 @@ class TiledPlan(abc.ABC):
     ) -> list[Route]:
         """The tiles that each of these kernels visits. Part of a body of `replay`."""
 
+    def extras(self, inputs: Inputs) -> Mapping[str, Tensor]:
+        """Further tensors for the body."""
+        return inputs.extras
+
+    def kernel(self, role: Role, tile: Tile) -> Kernel:
+        return Kernel(role, self.call, self._machine, tile)
+
     def forward(self, inputs: Inputs) -> Outputs:
         # Drawn on the device, so that a captured graph gets a new seed at each replay.
         seed = torch.randint(2**62, (1,), device=inputs[0].device) if self.call.dropout_p else None
@@ -63,30 +80,33 @@ class TiledPlan(abc.ABC):
     def backward(self, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
         seed = outputs.saved[0] if self.call.dropout_p else None
         rest = (seed, outputs[0], outputs[1], grads[0], grads[1])
-        dq, dk, dv, bias_grad, sinks_grad = self._run(self._differentiate, inputs, rest)
+        dq, dk, dv, bias_grad, sinks_grad, *sums = self._run(self._differentiate, inputs, rest)
+        learned = dict(zip(self.learned, sums, strict=True)) if sums else {}
         if bias_grad is not None:
             bias_grad = bias.summed_gradient(self.call, bias_grad)
-        return _new(Gradients, (dq, dk, dv, bias_grad, sinks_grad, None, None, {}))
+        return _new(Gradients, (dq, dk, dv, bias_grad, sinks_grad, None, None, learned))
 
     def _run(self, body: _Body, x: Inputs, rest: flat.Tensors) -> Any:
         query, key, value, mask, added, sparse, seqlens, slopes, sinks, _, _ = x
         first, second, _ = flat.seqlens_tensors(seqlens)
         tensors = (query, key, value, mask, added, slopes, sinks, first, second, *rest)
-        if found := self._recordings.run(tensors):
+        extras = self.extras(x)
+        if found := self._recordings.run((*tensors, *extras.values()) if extras else tensors):
             return found
-        tensors = readable(Operands(*tensors))[: len(tensors)]
+        count = len(tensors)
+        tensors = (*readable(Operands(*tensors))[:count], *extras.values())
+
+        def operands(given: Any) -> Operands:
+            x = Operands(*given[:count])
+            padded = None if x.bias is None else bias.padded(x.bias, self.call.kv_len)
+            return x._replace(bias=padded, extras=dict(zip(extras, given[count:], strict=True)))
 
         def run_with(chosen: Tiles) -> Any:
             return launch.run(
-                self._recordings, tensors, lambda *x: body(chosen, self._operands(x), sparse)
+                self._recordings, tensors, lambda *given: body(chosen, operands(given), sparse)
             )
 
-        portable = tiles.portable(self.call, self._machine, self._largest_side)
-        return launch.stepping_down(run_with, self._tiles, portable)
-
-    def _operands(self, tensors: flat.Tensors) -> Operands:
-        x = Operands(*tensors)
-        return x if x.bias is None else x._replace(bias=bias.padded(x.bias, self.call.kv_len))
+        return launch.stepping_down(run_with, self._tiles, tiles.portable(*self._tiling))
 
     def _attend(self, chosen: Tiles, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
         if self.call.seqlens:
@@ -100,7 +120,7 @@ class TiledPlan(abc.ABC):
         return results
 
     def _attend_by(self, tile: Tile, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
-        kernel = Kernel("forward", self.call, self._machine, tile)
+        kernel = self.kernel("forward", tile)
         call, variant = self.call, kernel.variant
         ((walk, splits),) = self.routes(x, sparse, (kernel,))
         out = rows_like(x.query, call.value_dim)
@@ -128,8 +148,8 @@ class TiledPlan(abc.ABC):
         self, chosen: Tiles, x: Operands, sparse: BlockSparse | None
     ) -> flat.Tensors:
         call = self.call
-        for_queries = Kernel("query_grad", call, self._machine, chosen.query_grad)
-        for_keys = Kernel("key_grad", call, self._machine, chosen.key_grad)
+        for_queries = self.kernel("query_grad", chosen.query_grad)
+        for_keys = self.kernel("key_grad", chosen.key_grad)
         head_width, value_width = for_keys.variant.head_width, for_keys.variant.value_width
         problem = self._problem(x)
         by_query, by_key = self.routes(x, sparse, (for_queries, for_keys))
@@ -173,7 +193,7 @@ class TiledPlan(abc.ABC):
     def _problem(self, x: Operands) -> Problem:
         call = self.call
         given: dict[str, Any] = {"bias": _broadcast_view(x.bias)}
-        given["scoring"] = scoring_of(call, x.slopes)
+        given["scoring"] = scoring_of(call, x.slopes, x.captured)
         if x.seed is not None:
             share = call.dropout_p
             boost = 1 / (1 - share) if share < 1 else 0.0

@@ -1,14 +1,16 @@
 """The tensors of a pass, and copies of those that the kernels cannot read where they lie."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..._runtime.launch import viewable
+from ..arguments import Captured
 
 
 class Operands(NamedTuple):
-    """Each is a tensor, or None where the call has none. Those after `seed` are for backward."""
+    """Each is a tensor, or None where the call has none. `out` to `lse_grad` are for backward."""
 
     query: Any
     key: Any
@@ -24,6 +26,8 @@ class Operands(NamedTuple):
     lse: Any = None
     out_grad: Any = None
     lse_grad: Any = None
+    extras: Mapping[str, Tensor] = {}  # what `TiledPlan.extras` gives
+    captured: Captured | None = None
 
 
 def readable(x: Operands) -> Operands:

@@ -81,6 +81,13 @@ _HOPPER_BIASED = {
     256: Tiles(_tma(128, 32, 8, 2), _tma(64, 32, 4, 2), _tma(64, 32, 8, 2)),
     512: _HOPPER[512]._replace(forward=_tma(64, 32, 4, 2, 2)),
 }
+# With registers for a function that the kernels evaluate. Chosen by their spills, and not timed.
+_ROOMY = _groups(64, 64, 2, 2, 2)
+_HOPPER_FUNCTIONS = _HOPPER | {
+    32: Tiles(_ROOMY, _ROOMY, _ROOMY),
+    64: Tiles(_ROOMY, _ROOMY, _ROOMY),
+    128: _HOPPER[128]._replace(forward=_groups(128, 64, 3, 1, 2, store=True)),
+}
 _HOPPER_PLANES = {
     64: Tiles(_tma(128, 64, 8, 2), _tma(128, 64, 8, 2), _tma(64, 64, 4, 2)),
     128: Tiles(_tma(128, 32, 8, 2), _tma(64, 32, 4, 2), _tma(64, 32, 4, 2)),
@@ -163,7 +170,9 @@ def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
     # not skip. Nor can TMA begin a tile of the bias at any key.
     if (call.mask_shape or call.bias_shape) and (call.seqlens == "packed" or call.has_starts):
         return None
-    if has_bias_tiles or side == GROUP_ROWS:
+    if (call.mask_mod or call.score_mod) and not has_bias_tiles and (width <= 64 or side > 64):
+        tiles = _entry(_HOPPER_FUNCTIONS, width)
+    elif has_bias_tiles or side == GROUP_ROWS:
         tiles = _entry(_HOPPER_BIASED if has_bias_tiles else _HOPPER_SQUARE, width)
     else:
         tiles = _entry(_HOPPER, width)

@@ -1,0 +1,207 @@
+"""The Triton functions of a program. Each ends with `at`, which is (b, h, p, j), and a `Captured`.
+
+They are compiled for the program's text and its operands' dtypes, and for no value or size.
+"""
+
+import functools
+import hashlib
+import inspect
+import linecache
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from attn_dispatch.contract.program import (
+    INDICES,
+    SMALL_NUMBER,
+    Step,
+    compared_as,
+    is_operand,
+    parse,
+)
+
+from ..._shared.intervals import Interval, Intervals, are_points, bound, fitted
+from . import pointwise
+from .code import COMPARISONS, Code, Value
+from .derivatives import DERIVATIVES
+from .requirements import LONGEST
+
+_ARGUMENTS = "at, captured"
+# A step whose result is no float, or one of these, can turn on the last bit of what it reads.
+_SENSITIVE = "floor ceil round trunc sign floor_divide remainder fmod sin cos tan"
+_kept = functools.lru_cache(maxsize=256)
+
+Dtypes = tuple[tuple[str, torch.dtype], ...]  # of a call's operands, in the order of its `Captured`
+
+
+class Typed(NamedTuple):
+    text: str
+    operands: Dtypes
+
+
+@_kept
+def mask(program: Typed) -> Any:
+    """Gives a bool that broadcasts as the indices do."""
+    body = _Body(program)
+    return body.compiled(_ARGUMENTS, body.result.to(torch.bool))
+
+
+@_kept
+def score(program: Typed) -> Any:
+    """From a tile of scores to the new ones."""
+    body = _Body(program)
+    return body.compiled(f"score, {_ARGUMENTS}", body.as_tile(body.result))
+
+
+@_kept
+def score_gradient(program: Typed, owns_keys: bool, learns: bool) -> Any:
+    """From `gradient, seen, score` to the gradient of the scores before the function.
+
+    With `learns` it adds to the gradients of captured tensors too. Those that only keys index are
+    left to the kernel that owns keys, so that every sum runs along the rows of a tile.
+    """
+    body = _Body(program)
+    depends, given = body.program.depends, Value(body.code, "gradient", torch.float32)
+    gradients = {body.program.result: given}
+    for step in reversed(body.program.steps):
+        if step.name in gradients and step.operation in DERIVATIVES:
+            operands = (body.value(name) for name in step.reads)
+            found = DERIVATIVES[step.operation](
+                gradients[step.name], body.value(step.name), *operands
+            )
+            for name, part in zip(step.reads, found, strict=True):
+                if body.dtypes[name].is_floating_point:
+                    gradients[name] = gradients[name] + part if name in gradients else part
+    for name, part in gradients.items():
+        is_of_keys = depends[name] & {"p", "j", "score"} == {"j"}
+        if learns and is_of_keys == owns_keys and (pointers := body.gradient_pointers(name)):
+            body.code.state(f"pointwise.add_gradient({pointers}, {part.name}, seen)")
+    found = gradients.get("score", body.code.constant(0, torch.float32))
+    if found is not given:  # the function may be infinite where a key is hidden
+        found = found.where(Value(body.code, "seen", torch.bool), 0)
+    return body.compiled(f"gradient, seen, score, {_ARGUMENTS}", body.as_tile(found))
+
+
+@_kept
+def tile_bounds(program: Typed) -> Any:
+    """Gives whether the mask is surely True throughout each tile, and may be True.
+
+    `p` and `j` are (1 or tiles, side). What depends on one of them alone is evaluated.
+    """
+    body = _Body(program)
+    return body.compiled(_ARGUMENTS, *body.bounded(body.program.steps_on("p", "j"), {}))
+
+
+@_kept
+def run_bounds(program: Typed, walked: str) -> Any:
+    """Likewise for runs of tiles. `walked`, which is "p" or "j", is each run's first and last."""
+    body = _Body(program)
+    pair = body.value(walked).name
+    ends = (body.code.let(f"{pair}[{end}].to(tl.float64)", torch.float64) for end in (0, 1))
+    bounds = body.bounded(body.program.steps_on(walked), {walked: Interval(*ends)})
+    return body.compiled(_ARGUMENTS, *bounds)
+
+
+class _Body:
+    """A program's values, in code that keeps only those which the results need."""
+
+    def __init__(self, typed: Typed) -> None:
+        self.program, self.code = parse(typed.text), Code()
+        self.dtypes = self.program.dtypes(dict(typed.operands))
+        self._tables = {x: f"captured.tables[{n}]" for n, (x, _) in enumerate(typed.operands)}
+        self._steps = {step.name: step for step in self.program.steps}
+        self._values = {
+            name: Value(self.code, f"at[{place}]", torch.int64, reach=LONGEST)
+            for place, name in enumerate(INDICES)
+        }
+        self._values["score"] = Value(self.code, "score", torch.float32)
+        exact = self._exact_values()
+        for step in self.program.steps:
+            self.code.is_exact = step.name in exact
+            self._values[step.name] = self._written(step)
+        self.result = self._values[self.program.result]
+
+    def value(self, name: str) -> Value:
+        if not is_operand(name):
+            return self._values[name]
+        known = {"reach": SMALL_NUMBER} if name.startswith("number_small") else {}
+        return self.code.loaded(f"{self._tables[name]}.pointer", self.dtypes[name], **known)
+
+    def _exact_values(self) -> set[str]:
+        exact: set[str] = set()
+        for step in reversed(self.program.steps):
+            is_smooth = self.dtypes[step.name].is_floating_point and step.name not in exact
+            if not is_smooth or step.operation in _SENSITIVE.split():
+                exact.update(step.reads)
+        return exact
+
+    def _written(self, step: Step) -> Value:
+        if step.operation == "index":
+            return self._entry(step.reads[0], map(self.value, step.reads[1:]))
+        is_comparison = step.operation in COMPARISONS
+        dtype = compared_as(step, self.dtypes) if is_comparison else self.dtypes[step.name]
+        return self.code.apply(step.operation, dtype, *map(self.value, step.reads))
+
+    def _places(self, name: str, indices: Iterable[Value]) -> list[Value]:
+        size = f"{self._tables[name]}.sizes[{{}}]".format
+        return [
+            self.code.let(f"pointwise.place({x.name}, {size(dim)}, captured.faults)", x.dtype)
+            for dim, x in enumerate(indices)
+        ]
+
+    def _entry(self, name: str, indices: Iterable[Value]) -> Value:
+        table, places = self._tables[name], self._places(name, indices)
+        offset = " + ".join(f"{x.name} * {table}.strides[{dim}]" for dim, x in enumerate(places))
+        return self.code.loaded(f"{table}.pointer + ({offset})", self.dtypes[name])
+
+    def gradient_pointers(self, name: str) -> str | None:
+        """Where a value's gradient is summed, if it was read from a tensor that takes one."""
+        step = self._steps.get(name)
+        source, *indices = step.reads if step and step.operation == "index" else [name]
+        if not source.startswith("captured"):
+            return None
+        table, offset = self._tables[source], "0"
+        for dim, x in enumerate(self._places(source, map(self.value, indices))):
+            offset = f"({offset} * {table}.sizes[{dim}] + {x.name})"
+        return f"{table}.gradient + {offset}"
+
+    def bounded(self, steps: list[Step], known: Intervals) -> tuple[Value, Value]:
+        self.code.is_exact = True
+        for name in self.program.inputs_of(steps):
+            if name not in known:
+                known[name] = fitted(self._extremes(self.value(name)), self.dtypes[name])
+        bound(steps, known, self.dtypes, self._entries)
+        low, high = known[self.program.result]
+        return low > 0, high > 0
+
+    def _extremes(self, x: Value) -> Interval:
+        x = x.to(torch.int32) if x.dtype == torch.bool else x
+        ends = (f"pointwise.{end}({x.name})" for end in ("least", "greatest"))
+        return Interval(*(self.code.let(end, torch.float64) for end in ends))
+
+    def _entries(self, name: str, indices: list[Interval]) -> Interval:
+        exact = are_points(indices)
+        entry = self._entry(name, (x.low.where(exact, 0).to(torch.int64) for x in indices))
+        return Interval(*[entry.double().where(exact, math.nan)] * 2)
+
+    def as_tile(self, x: Value) -> str:
+        return f"tl.broadcast({x.to(torch.float32).name}, score)[0]"
+
+    def compiled(self, parameters: str, *results: Value | str) -> Any:
+        return _jitted(self.code.source("NAME", parameters, *results))
+
+
+@functools.cache
+def _jitted(source: str) -> Any:
+    """Triton's cache knows a function inside a variant by its name alone, so that is a digest."""
+    digest = hashlib.sha256((source + inspect.getsource(pointwise)).encode()).hexdigest()
+    name = f"generated_{digest[:24]}"
+    source, file = source.replace("NAME", name), f"<{name}>"
+    # Triton reads a function's source, as a traceback does.
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    scope = {**vars(pointwise), "pointwise": pointwise}
+    exec(compile(source, file, "exec"), scope)
+    return triton.jit(scope[name])
