@@ -7,7 +7,8 @@ import random
 
 import torch
 
-from tests.problems import random_problem, serving_problem
+import attn_dispatch as ad
+from tests.problems import qkv, random_problem, serving_problem
 
 REACH = 1024  # past any index of a random problem
 
@@ -93,6 +94,35 @@ def function_problem(seed, device):
     if has_score:
         options["score_mod"] = random_score_mod(rng, device, tensors[0].dtype)
     return tensors, options
+
+
+def strict_problem(kind):
+    """Its `mask_mod` reads out of range at any query or key that does not exist."""
+    tensors, options = qkv((1, 2, 129, 8)), {}
+    queries = keys = [range(129)]
+    if kind == "packed":  # with spare rows, and sequences that lack queries or keys
+        tensors = qkv((1, 2, 150, 8), kv_len=160)
+        cu_q, cu_k = torch.tensor([0, 0, 4, 133, 140]), torch.tensor([0, 9, 9, 139, 142])
+        options["seqlens"] = ad.Packed(cu_q, cu_k, 150, 160)
+        queries, keys = [[], [], range(129), range(7)], [[], [], range(130), range(3)]
+    elif kind != "dense":
+        lengths, first = torch.tensor([0, 131, 5]), 2 * (kind == "lengths")
+        tensors = qkv((3, 2, 3, 8), kv_len=200)
+        options = {"seqlens": ad.KVLengths(lengths, lengths.clamp_max(first))}
+        if kind == "paged":
+            options = {"seqlens": ad.Paged(torch.tensor([[-1], [2], [0]]), lengths)}
+        options["align"] = "bottom_right"
+        queries, keys = [[], range(128, 131), range(2, 5)], [[], range(first, 131), range(first, 5)]
+    strays = torch.ones(2, len(keys), 256, dtype=torch.int64)
+    for side, spans in zip(strays, (queries, keys), strict=True):
+        for row, span in zip(side, spans, strict=True):
+            row[list(span)] = 0
+    only = torch.ones(1, dtype=torch.bool)
+
+    def function(b, h, p, j):
+        return only[strays[0, b, p] + strays[1, b, j]] & (j <= p)
+
+    return tensors, options | {"mask_mod": function}
 
 
 def window_of(width):

@@ -70,7 +70,7 @@ EXPECTED = {
     "torch_flash": lambda call: _beyond_flash(call) or has(call, "softcap sinks kv_lengths paged"),
     "torch_sdpa": lambda call: has(call, "softcap sinks"),
     "triton_decode": lambda call: has(call, "backward dropout packed block_sparse"),
-    "triton_fused": lambda call: has(call, "top_k paged block_sparse score_mod"),
+    "triton_fused": lambda call: has(call, "paged block_sparse"),
     "triton_gated": lambda call: call.kind != "gated",
     "triton_sparse": lambda call: call.kind != "sparse",
     "xformers": _beyond_torch,

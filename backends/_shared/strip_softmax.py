@@ -12,6 +12,7 @@ from attn_dispatch.contract.program import parse
 from attn_dispatch.options.seqlens import Paged
 
 from . import plain, programs
+from .finite import finite_keys
 from .strips import Sequences, Slice, every_slice, sequences_of
 
 _WORD = 2**32 - 1
@@ -136,10 +137,13 @@ def with_summable_operands(call: Call, x: Inputs) -> Inputs:
 def attend(at: Places, x: Inputs, seed: Tensor | None) -> tuple[Tensor, Tensor]:
     """The output and the LSE of inputs that `at` has taken."""
     call, seen = at.call, at.seen(x)
-    if call.pick_block:  # a key that none of these queries picks may hold anything
-        used = seen.any(2).expand(-1, call.heads, -1).unflatten(1, (call.kv_heads, -1)).any(2)
-        x = x.with_qkv(x.query, *(t.where(used[..., None], 0) for t in (x.key, x.value)))
+    if call.pick_block:  # a key that is not finite reaches only the scores that pick it
+        is_finite = finite_keys(x)
+        x = x.with_qkv(x.query, *(t.where(is_finite, 0) for t in (x.key, x.value)))
     scores = plain.grouped(x.query * call.scale, x.key.mT)
+    if call.pick_block:
+        spoilt = torch.where(is_finite.mT, 0, math.nan).repeat_interleave(call.group, 1)
+        scores = scores + spoilt.where(seen, 0)
     if call.softcap:
         scores = call.softcap * torch.tanh(scores / call.softcap)
     if x.alibi_slopes is not None:

@@ -12,7 +12,7 @@ from attn_dispatch.backends._shared import strip_softmax, strips
 from attn_dispatch.backends.chunked_functions import bounds, search
 from attn_dispatch.contract.program import parse
 from attn_dispatch.frontend.tracing import Trace
-from tests.functions import function_problem, random_mask_mod, window_of
+from tests.functions import function_problem, random_mask_mod, strict_problem, window_of
 from tests.oracle import assert_matches, formula
 from tests.problems import check_if_eligible, on, qkv
 
@@ -142,38 +142,15 @@ def test_the_backward_pass_keeps_no_scores(backend, small_tiles):
     assert 0 < sum(x.numel() for x in kept) < 16 * 512 * 8
 
 
-@pytest.mark.parametrize("route", [*PLAIN, "written", "as in a CUDA graph"])
+@pytest.mark.parametrize("route", [*PLAIN, "as in a CUDA graph"])
 @pytest.mark.parametrize("kind", ["dense", "packed", "lengths", "paged"])
-def test_no_index_is_outside_the_call(kind, route, written, unchecked, monkeypatch):
+def test_no_index_is_outside_the_call(kind, route, unchecked, monkeypatch):
     """On a CPU, where a bad index is an error that can be caught."""
     if route == "as in a CUDA graph":
         monkeypatch.setattr(search, "may_read", lambda _: False)
-    tensors, options = qkv((1, 2, 129, 8)), {}
-    queries = keys = [range(129)]
-    if kind == "packed":  # with spare rows, and sequences that lack queries or keys
-        tensors = qkv((1, 2, 150, 8), kv_len=160)
-        cu_q, cu_k = torch.tensor([0, 0, 4, 133, 140]), torch.tensor([0, 9, 9, 139, 142])
-        options["seqlens"] = ad.Packed(cu_q, cu_k, 150, 160)
-        queries, keys = [[], [], range(129), range(7)], [[], [], range(130), range(3)]
-    elif kind != "dense":
-        lengths, first = torch.tensor([0, 131, 5]), 2 * (kind == "lengths")
-        tensors = qkv((3, 2, 3, 8), kv_len=200)
-        options = {"seqlens": ad.KVLengths(lengths, lengths.clamp_max(first))}
-        if kind == "paged":
-            options = {"seqlens": ad.Paged(torch.tensor([[-1], [2], [0]]), lengths)}
-        options["align"] = "bottom_right"
-        queries, keys = [[], range(128, 131), range(2, 5)], [[], range(first, 131), range(first, 5)]
-    strays = torch.ones(2, len(keys), 256, dtype=torch.int64)
-    for side, spans in zip(strays, (queries, keys), strict=True):
-        for row, span in zip(side, spans, strict=True):
-            row[list(span)] = 0
-    only = torch.ones(1, dtype=torch.bool)
-
-    def function(b, h, p, j):
-        return only[strays[0, b, p] + strays[1, b, j]] & (j <= p)
-
+    tensors, options = strict_problem(kind)
     backend = "chunked_functions" if route == "as in a CUDA graph" else route
-    assert check_if_eligible(backend, *tensors, mask_mod=function, **options) or route == "written"
+    assert check_if_eligible(backend, *tensors, **options)
 
 
 @pytest.mark.parametrize("backend", PLAIN)

@@ -196,10 +196,14 @@ def test_nothing_to_attend(sizes):
 def test_whatever_does_not_list_it_refuses_it(name):
     tensors, given = qkv(), {name: FUNCTIONS[name]}
     decision = ad.explain(*tensors, gpu="sm90", **given)
-    takers = {"naive", "chunked_functions"} | ({"triton_fused"} if name == "mask_mod" else set())
-    assert decision.eligible.keys() == takers
+    assert decision.eligible.keys() == {
+        "naive",
+        "chunked_functions",
+        "triton_fused",
+        "triton_decode",
+    }
     for backend, reasons in decision.rejected.items():
-        assert name in {reason.got for reason in reasons}, backend
+        assert (name in {reason.got for reason in reasons}) == (backend != "triton_sparse"), backend
     sharded = ad.parallel.explain(*tensors, ranks=2, **given)
     assert sharded.chosen is None
     assert all(sharded.rejected[x][0].got == name for x in ("ring", "all_to_all"))

@@ -126,7 +126,7 @@ def key_value_gradients(
 def recompute(
     products: tl.tensor, bias: tl.tensor, shift: tl.tensor, step: Step, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The forward pass's weights, what `score_step` returns for the gradient, and dropout's mask."""
+    """The forward pass's weights, `score_step`'s second result, and what dropout kept."""
     scores, inner = score_tile(products, bias, step, C)
     return weights(scores, shift, step.problem.scoring, C), inner, kept(scores, step, C)
 

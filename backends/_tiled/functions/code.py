@@ -64,7 +64,7 @@ _OF_FLOATS = {
     "sqrt": "libdevice.sqrt_rn({})",
     "round": "libdevice.rint({})",
 }
-# With torch's very bits: Triton would fuse a product with a sum, and its quotients are a little off.
+# With torch's very bits. Triton fuses a product with a sum, and approximates a quotient.
 _ROUNDED_ALONE = {
     "mul": "libdevice.mul_rn({}, {})",
     "square": "libdevice.mul_rn({0}, {0})",

@@ -16,6 +16,7 @@ from attn_dispatch.contract.call import Call
 
 from ..._runtime import launch
 from ..._runtime.launch import Strided
+from ..._shared.finite import finite_keys
 from ..arguments import WORD, Bits, Problem, Variant, Walk
 from ..device.geometry import find_job
 from ..host.fill import zeros
@@ -44,12 +45,12 @@ class _Variant(NamedTuple):
 
 
 def with_finite_values(x: Inputs, is_backward: bool) -> Inputs:
-    """A tile multiplies the rows of unpicked keys by 0, which does not stop a NaN. Not in a body.
+    """A row that is not finite becomes zeros. Not part of a body.
 
-    So a row that is not finite becomes zeros. In the forward pass its key is NaN instead: the mask
-    replaces that score for other queries, and those that picked it get NaN in both passes.
+    In the forward pass its key is NaN instead: the mask replaces that score for other queries, and
+    those that picked it get NaN in both passes.
     """
-    is_finite = x.key.isfinite().all(3, keepdim=True) & x.value.isfinite().all(3, keepdim=True)
+    is_finite = finite_keys(x)
     key = x.key.where(is_finite, 0.0 if is_backward else math.nan)
     return x.with_qkv(x.query, key, x.value.where(is_finite, 0.0))
 

@@ -120,13 +120,19 @@ CACHE = Case((3, 2, 1, 20, 200, 64), options=FROM_THE_END, lengths=(200, 0, 131)
 
 CASES = {
     "documents": Searched(Case((1, 2, 1, 270, 270, 128), options=LSE), {"mask_mod": documents}),
-    "129 tokens, in the kernel": Searched(Case((1, 2, 1, 129, 129, 20)), {"mask_mod": documents}, room=900),
-    "lists that overflow": Searched(Case((1, 1, 1, 300, 300, 32)), {"mask_mod": by_member}, room=80),
+    "129 tokens, in the kernel": Searched(
+        Case((1, 2, 1, 129, 129, 20)), {"mask_mod": documents}, room=900
+    ),
+    "lists that overflow": Searched(
+        Case((1, 1, 1, 300, 300, 32)), {"mask_mod": by_member}, room=80
+    ),
     "neighbours, narrow tiles": Searched(
         Case((1, 1, 1, 90, 90, 128), torch.float32, sm=86), {"mask_mod": neighbours}
     ),
     "by member, with a mask and a bias": Searched(
-        Case((2, 2, 1, 70, 270, 32), mask="b11k", bias="1hqk", bias_grad=True, options=FROM_THE_END),
+        Case(
+            (2, 2, 1, 70, 270, 32), mask="b11k", bias="1hqk", bias_grad=True, options=FROM_THE_END
+        ),
         {"mask_mod": by_member},
     ),
     "packed mask": Searched(PACKED, {"mask_mod": by_member}),
@@ -137,7 +143,15 @@ CASES = {
         Case((2, 2, 1, 20, 100, 32), lengths=(100, 31), starts=(9, 0)), {"score_mod": forgetting}
     ),
     "capped twice": Searched(
-        Case((1, 2, 2, 70, 140, 32), torch.float32, options={"softcap": 4.0} | LSE, alibi=True, mask="11qk", bias="1hqk", bias_grad=True),
+        Case(
+            (1, 2, 2, 70, 140, 32),
+            torch.float32,
+            options={"softcap": 4.0} | LSE,
+            alibi=True,
+            mask="11qk",
+            bias="1hqk",
+            bias_grad=True,
+        ),
         {"score_mod": capped},
     ),
     "learned slopes": Searched(
@@ -147,13 +161,16 @@ CASES = {
     ),
     "picks": Searched(Case((2, 4, 2, 70, 200, 32), options=LSE, sinks=True), picks=(1, 2, 35, 1)),
     "picked blocks": Searched(
-        Case((1, 2, 1, 150, 300, 128), options=CAUSAL | FROM_THE_END, mask="11qk"), picks=(1, 1, 2, 64)
+        Case((1, 2, 1, 150, 300, 128), options=CAUSAL | FROM_THE_END, mask="11qk"),
+        picks=(1, 1, 2, 64),
     ),
     "packed picks": Searched(PACKED, {"mask_mod": by_member}, picks=(1, 1, 4, 11)),
     "cached picks": Searched(CACHE, picks=(1, 1, 3, 40)),
     "layout": Searched(Case((2, 2, 1, 200, 260, 64), block=64, options=CAUSAL)),
     "layout of 12": Searched(Case((2, 2, 1, 70, 100, 32), block=12, layout="b1", mask="b11k")),
-    "layout and a function": Searched(Case((1, 2, 1, 100, 100, 32), block=32), {"mask_mod": window}),
+    "layout and a function": Searched(
+        Case((1, 2, 1, 100, 100, 32), block=32), {"mask_mod": window}
+    ),
     "packed layout": Searched(replace(PACKED, block=64)),
     "cached layout": Searched(replace(CACHE, block=16, starts=None, layout="")),
-}  # fmt: skip
+}

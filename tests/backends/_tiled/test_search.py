@@ -1,5 +1,6 @@
 """The tiled kernels with functions, picks, and layouts that the host does not read."""
 
+import functools
 import math
 from dataclasses import replace
 from unittest import mock
@@ -15,7 +16,7 @@ from tests.backends._tiled.searching import CASES, Searched
 from tests.backends.interpreting import strictly
 from tests.backends.triton_cases import Case
 from tests.backends.triton_workers import SHARED_MEMORY, interpreted, shared_memory_used
-from tests.functions import function_problem, window_of
+from tests.functions import function_problem, strict_problem, window_of
 from tests.problems import qkv
 
 pytest.importorskip("triton")
@@ -86,6 +87,18 @@ def test_empty_tiles_are_skipped_and_full_ones_are_not_masked(mask_mod, room):
     assert on("cpu", listed_tiles, mask_mod, 448, room) == expected
 
 
+def check_strict(kind, device):
+    tensors, options = strict_problem(kind)
+    with PLAIN.on(device):
+        oracle.assert_matches(triton_cases.attention, *tensors, backward=False, **options)
+
+
+@pytest.mark.any_torch
+@pytest.mark.parametrize("kind", ["dense", "packed", "lengths"])
+def test_no_index_is_outside_the_call(kind):
+    on("cpu", check_strict, kind)
+
+
 def out_of_range(keyword, device):
     table = torch.ones(99)
     functions = {
@@ -107,7 +120,7 @@ def test_an_index_out_of_range_is_an_assertion_and_no_access(keyword):
     on("cpu", out_of_range, keyword)
 
 
-def nan_in_keys(device):
+def nan_in_keys(attention, device):
     query, key, value = qkv((1, 2, 40, 16), kv_heads=1, dtype=torch.float16, device=device)
     picks = torch.randint(3, 40, (1, 1, 40, 5), device=device)
     spoilt = [query, key.clone(), value.clone()]
@@ -115,7 +128,7 @@ def nan_in_keys(device):
 
     def results(*tensors):
         leaves = [x.detach().requires_grad_() for x in tensors]
-        out = triton_cases.attention(*leaves, ad.TopK(picks))
+        out = attention(*leaves, ad.TopK(picks), enable_gqa=True)
         return out, *torch.autograd.grad(out, leaves, torch.ones_like(out))
 
     with PLAIN.on(device):
@@ -128,7 +141,13 @@ def nan_in_keys(device):
 
 
 def test_nan_reaches_only_the_queries_that_pick_it(device):
-    on(device, nan_in_keys)
+    on(device, nan_in_keys, triton_cases.attention)
+
+
+@pytest.mark.parametrize("backend", ["naive", "chunked_functions"])
+def test_likewise_beside_a_function_in_plain_pytorch(backend):
+    functions = {"score_mod": lambda score, b, h, p, j: torch.tanh(score)}
+    nan_in_keys(functools.partial(ad.attention, backend=backend, **functions), "cpu")
 
 
 def twenty_closures():
