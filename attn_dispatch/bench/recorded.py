@@ -15,7 +15,7 @@ from attn_dispatch.bench.pattern import Pattern, random_lengths, seeded
 from attn_dispatch.bench.problem import QKV, Arguments, Entry, Problem
 from attn_dispatch.bench.workloads import UsageError
 from attn_dispatch.contract.call import SCALES, Feature, Shape, operand
-from attn_dispatch.dispatch.problem import random_picks, seqlens_of
+from attn_dispatch.dispatch.problem import operand_shapes, random_picks, seqlens_of
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.grids import checked_shape
 from attn_dispatch.options.linear import Gated, Linear, LinearState
@@ -58,22 +58,11 @@ class Recorded(Problem):
         found = dict(zip(QKV, map(self._strided, QKV, shapes, call.strides), strict=True))
         if call.bias_shape:
             found["bias"] = self.normal(*call.bias_shape).to(call.bias_dtype)
-        for name, shape in self._shapes.items():
+        for name, shape in operand_shapes(call).items():
             if name != "picks":
                 dtype = getattr(call.gated, f"{name}_dtype", wide)
                 found[name] = operand(name).sample(self.normal(*shape).to(wide)).to(dtype)
         return found
-
-    @cached_property
-    def _shapes(self) -> dict[str, Shape]:
-        call = self.call
-        sizes = vars(call) | {"sequences": call.sequences or call.batch}
-        decay_dim = call.head_dim if Feature.FEATURE_DECAY in call.features else 1
-        sizes |= {"value_heads": call.value_heads, "decay_dim": decay_dim, "beta_dim": 1}
-        return {
-            name: tuple(n if isinstance(n, int) else sizes[n] for n in dims)
-            for name, dims in call.operands
-        }
 
     def _narrow_dtype(self, name: str) -> torch.dtype | None:
         return {"k": self.call.key_dtype, "v": self.call.value_dtype}.get(name)
@@ -173,7 +162,7 @@ class Recorded(Problem):
 
     @cached_property
     def _picks(self) -> TopK | None:
-        if (shape := self._shapes.get("picks")) is None:
+        if (shape := operand_shapes(self.call).get("picks")) is None:
             return None
         if self.call.pick_block < 1:
             raise UsageError("recorded: picks need a pick_block of at least 1")

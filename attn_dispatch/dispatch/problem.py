@@ -77,17 +77,14 @@ class Problem:
         mask = self._mask(call.mask_shape) if call.mask_shape else None
         key, value = key.to(call.key_dtype or key.dtype), value.to(call.value_dtype or value.dtype)
         x = Inputs(query, key, value, mask, bias, sparse, self._seqlens())
-        return x.with_optional(x.optional() | {n: self._operand(n, s) for n, s in call.operands})
+        operands = {n: self._operand(n, shape) for n, shape in operand_shapes(call).items()}
+        return x.with_optional(x.optional() | operands)
 
-    def _operand(self, name: str, shape: tuple[str | int, ...]) -> Tensor:
+    def _operand(self, name: str, shape: Shape) -> Tensor:
         call, row = self.call, operand(name)
-        sizes = vars(call) | {"sequences": call.sequences or call.batch}
-        width = call.head_dim if Feature.FEATURE_DECAY in call.features else 1
-        sizes |= {"value_heads": call.value_heads, "decay_dim": width, "beta_dim": 1}
-        dims = tuple(n if isinstance(n, int) else sizes[n] for n in shape)
         if name == "picks":
-            return self._picks(dims)
-        x = row.sample(self.normal(*dims))
+            return self._picks(shape)
+        x = row.sample(self.normal(*shape))
         if row.dtype == "own":
             return x.to(getattr(call.gated, f"{name}_dtype"))
         return x.to(torch.promote_types(call.dtype, torch.float32)) if row.dtype == "wide" else x
@@ -125,6 +122,17 @@ class Problem:
             return None
         lengths = -(-call.kv_len // torch.arange(1, count + 1, device=self.device))
         return seqlens_of(call, lengths, lambda pages: torch.arange(pages, device="cpu").flip(0))
+
+
+def operand_shapes(call: Call) -> dict[str, Shape]:
+    """`call.operands`, with a number for each size that is given by its name."""
+    sizes = vars(call) | {"sequences": call.sequences or call.batch}
+    decay_dim = call.head_dim if Feature.FEATURE_DECAY in call.features else 1
+    sizes |= {"value_heads": call.value_heads, "decay_dim": decay_dim, "beta_dim": 1}
+    return {
+        name: tuple(n if isinstance(n, int) else sizes[n] for n in dims)
+        for name, dims in call.operands
+    }
 
 
 def random_picks(call: Call, shape: Shape, generator: torch.Generator, strays: int = 0) -> Tensor:
