@@ -54,7 +54,7 @@ def compile_call(track: Track, job: BenchJob) -> list[Timing]:
     problem = problem_of(Pattern(job.case.spec, track.device), job.mode == "backward")
     reference = reference_of(problem)
     timings = []
-    for contender, timing in _starters(job, problem):
+    for contender, timing in starters(job, problem):
         if timing.status == "ok" and contender.compiles:
             with track.turn(timing):
                 if entry := _enter(contender, problem, timing):
@@ -77,9 +77,9 @@ def time_call(track: Track, job: BenchJob, ceilings: Ceilings) -> Result:
     problem = problem_of(pattern, training)
     reference = reference_of(problem)
     result.memory_bound = work.is_memory_bound(ceilings, spec.dtype)
-    result.held_bytes = sum(tensor.nbytes for tensor in problem.qkv)
+    result.operations, result.held_bytes = work.operations, problem.held_bytes
     lanes = []
-    for contender, timing in _starters(job, problem):
+    for contender, timing in starters(job, problem):
         result.timings.append(timing)
         if timing.status != "ok":
             continue
@@ -100,9 +100,9 @@ def reference_of(problem: Problem) -> AnyReference:
     return GatedReference(problem) if problem.spec.gated else Reference(problem)
 
 
-def _starters(job: BenchJob, problem: Problem) -> Iterator[tuple[Contender, Timing]]:
+def starters(job: BenchJob, problem: Problem) -> Iterator[tuple[Contender, Timing]]:
     """Each contender with its blank record, whose status says if it is to run."""
-    estimated = _estimated(problem)
+    estimated, on_cpu = _estimated(problem), problem.device.type == "cpu"
     excuses = job.lineup.backend_excuses(estimated)
     for contender in job.lineup.contenders():
         timing = job.timing(contender)
@@ -115,6 +115,8 @@ def _starters(job: BenchJob, problem: Problem) -> Iterator[tuple[Contender, Timi
             timing.status, timing.note = "unsupported", "a host case compares with SDPA only"
         elif contender.kind == "peer" and problem.spec.beyond_keys and contender.name != SDPA:
             timing.status, timing.note = "unsupported", "this call compares with SDPA only"
+        elif on_cpu and contender.slow_on_cpu and contender.name not in job.lineup.named:
+            timing.status, timing.note = "unsupported", "on a CPU it runs only when named"
         yield contender, timing
 
 
@@ -144,7 +146,8 @@ def _lane(entry: Entry, problem: Problem, timing: Timing) -> Lane:
         return Lane(timing, entry.call, entry.context)
     upstream = torch.empty_like(entry.call())  # in the contender's own layout
     entry.restore(upstream).copy_(problem.grad_out)
-    inputs = (*entry.inputs, *list(problem.leaves.values())[len(entry.inputs) :])
+    own = entry.inputs[:2] if problem.spec.latent else entry.inputs  # its value is no leaf
+    inputs = (*own, *list(problem.leaves.values())[len(own) :])
     return Lane(timing, partial(_step, entry, inputs, upstream), entry.context)
 
 

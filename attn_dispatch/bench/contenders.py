@@ -1,16 +1,17 @@
 """Who takes part: attention(), each backend through it, and the peers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import methodcaller
 
 import torch
 from torch.nn.attention import SDPBackend
 
-from attn_dispatch.bench.peers import flash, flex, gated, linear, sdpa
+from attn_dispatch.bench.peers import flash, flex, gated, linear, picked, sdpa
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
 from attn_dispatch.bench.results import ATTENTION, SDPA, Kind, Status
+from attn_dispatch.bench.twins import TWINS, twin
 from attn_dispatch.bench.workloads import UsageError, matching
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.machine import installed
@@ -18,6 +19,8 @@ from attn_dispatch.contract.requirements import packages
 from attn_dispatch.dispatch.decision import Decision
 
 SDPA_NO_CUDNN, EAGER = "sdpa_no_cudnn", "eager"
+FLEX, FLEX_BLOCK, FLEX_FLASH = "flex", "flex_block", "flex_flash"
+NSA, GATHER = "fla_nsa", "gather"
 OPTIONAL_PACKAGES = ("flash-attn", "flash-attn-4", "xformers", "fla-core")
 HOPELESS_SECONDS, HOPELESS_RATIO = 0.02, 20
 
@@ -33,6 +36,7 @@ class Contender:
     needs_cuda: bool = True
     compiles: bool = True  # whether its first call is worth making ahead, in parallel
     on_request: bool = False  # it takes part only when named in full
+    slow_on_cpu: bool = False  # there, likewise
     build_gated: Build | None = None  # a peer without it sits out the gated cases
 
     def enter(self, problem: Problem) -> Entry:
@@ -73,8 +77,10 @@ PEERS = (
     Contender(SDPA_NO_CUDNN, _models_only, compiles=False),
     Contender(EAGER, _models_only, needs_cuda=False, compiles=False),
     Contender("aten_flash", flash.torch_operator, compiles=False),
-    Contender("flex", flex.default),
-    Contender("flex_block", flex.at_layout_block),
+    Contender("matmuls", sdpa.matmuls, needs_cuda=False, compiles=False),
+    Contender(FLEX, flex.default, needs_cuda=False, slow_on_cpu=True),
+    Contender(FLEX_FLASH, flex.flash, package="flash-attn-4"),
+    Contender(FLEX_BLOCK, flex.at_layout_block),
     Contender("flex_block_w1", partial(flex.at_layout_block, warps=1)),
     Contender("flex_block_w2", partial(flex.at_layout_block, warps=2)),
     Contender(
@@ -88,6 +94,8 @@ PEERS = (
     _fla("chunk_saving", partial(gated.chunks, saving=True)),
     _fla("recurrent", gated.recurrent),
     _fla("recurrent_v_first", partial(gated.recurrent, value_first=True)),
+    Contender(NSA, picked.nsa, package="fla-core"),
+    Contender(GATHER, picked.gather, needs_cuda=False, compiles=False),
 )
 
 
@@ -103,8 +111,9 @@ def everyone() -> dict[str, Contender]:
     # attention() measures at its first call, which must not happen beside other processes.
     build = methodcaller("dispatched")
     first = Contender(ATTENTION, build, "attention", needs_cuda=False, compiles=False)
+    twins = (replace(first, name=n, build=partial(twin, name=n), kind="twin") for n in TWINS)
     ours = map(_backend, registry.backends())
-    return {contender.name: contender for contender in (first, *ours, *PEERS)}
+    return {contender.name: contender for contender in (first, *twins, *ours, *PEERS)}
 
 
 @dataclass(frozen=True)
@@ -131,9 +140,10 @@ class Lineup:
 
 
 def choose_lineup(only: Sequence[str], without: Sequence[str]) -> Lineup:
-    """Each word is a name, a shell-style pattern, `backends` or `peers`."""
+    """Each word is a name, a shell-style pattern, `twins`, `backends` or `peers`."""
     known = everyone()
-    sets = {f"{kind}s": [n for n in known if known[n].kind == kind] for kind in ("backend", "peer")}
+    kinds = ("twin", "backend", "peer")
+    sets = {f"{kind}s": [name for name in known if known[name].kind == kind] for kind in kinds}
 
     def expand(words: Sequence[str]) -> list[str]:
         found = matching("contender", words, [*known, *sets])

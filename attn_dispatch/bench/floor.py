@@ -44,12 +44,13 @@ def count_work(pattern: Pattern, training: bool) -> Work:
         forward = 2 * pairs * (d + dv)
         backward = 2 * pairs * (3 * d + 2 * dv)  # the scores again, then dp, dq, dk and dv
     bias = heads * q_len * kv_len if spec.mask in ("bias", "trainable_bias") else 0
-    elements = (rows + pattern.live_keys() * kv_heads) * (d + dv) + bias
-    size = spec.torch_dtype.itemsize
+    size, width = spec.torch_dtype.itemsize, d if spec.latent else d + dv
+    cache = pattern.live_keys() * kv_heads * width * (1 if spec.cache else size)
+    a_pass = cache + (rows * (d + dv) + bias) * size
     if not training:
-        return Work(forward, elements * size)
-    gradients = (rows + batch * kv_heads * kv_len) * (d + dv) + bias * (spec.mask != "bias")
-    return Work(forward + backward, (2 * elements + gradients) * size)
+        return Work(forward, a_pass)
+    gradients = rows * (d + dv) + batch * kv_heads * kv_len * width + bias * (spec.mask != "bias")
+    return Work(forward + backward, 2 * a_pass + gradients * size)
 
 
 def _gated_work(spec: CallSpec, training: bool) -> Work:

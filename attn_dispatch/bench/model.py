@@ -18,17 +18,12 @@ from attn_dispatch.bench.contenders import EAGER, SDPA_NO_CUDNN
 from attn_dispatch.bench.reference import Verdict, relative_errors
 from attn_dispatch.bench.results import ATTENTION, Result, Timing
 from attn_dispatch.bench.routing import Routing
-from attn_dispatch.bench.timing import Lane, Track, running
+from attn_dispatch.bench.timing import CACHE_VARIABLES, Lane, Track, running
 from attn_dispatch.bench.workloads import FIRST_GENERATE, ModelSpec, UsageError, unknown
 from attn_dispatch.contract.machine import installed
 from attn_dispatch.settings.config import configure
 
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-CACHE_VARIABLES = (
-    "ATTN_DISPATCH_CACHE_DIR",
-    "TRITON_CACHE_DIR",
-    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
-)
 MOST_CPU_TOKENS = 4096
 MOST_FLOAT32_TOKENS = 2048  # eager attention keeps every score
 WARM_UP_TOKENS = 3

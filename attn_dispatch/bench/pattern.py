@@ -1,24 +1,27 @@
 """Which keys each query of a case sees. Dense masks, FlexAttention's mask function, the
 reference and the count of live work all come from this one definition."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attn_dispatch.bench import functions
+from attn_dispatch.bench.functions import Rule
+from attn_dispatch.bench.picks import Picks
 from attn_dispatch.bench.workloads import CallSpec
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.grids import SMALL_GRID, checked_shape
 
-Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of (batch, head, query, key) indices
 SLICE_ELEMENTS = 2**26
 LONGFORMER_REACH = 256  # tokens to either side
 
 
 class Pattern:
-    """The seeded lengths, cut points and layout of a case. They are alike on every machine."""
+    """The seeded lengths, cut points and layout of a case. They are alike on every machine,
+    but for picks, which are too many to draw on the host."""
 
     def __init__(self, spec: CallSpec, device: torch.device) -> None:
         self.spec = spec
@@ -35,6 +38,36 @@ class Pattern:
         length = self.spec.shape.q_len
         cuts = torch.randperm(length - 1, generator=seeded())[: (self.spec.docs or 1) - 1] + 1
         return [0, *sorted(cuts.tolist()), length]
+
+    @cached_property
+    def documents(self) -> Tensor:
+        """The sequence that each token belongs to."""
+        sizes = torch.tensor(self.boundaries).diff()
+        return torch.repeat_interleave(sizes).to(self.device, torch.int32)
+
+    @cached_property
+    def picks(self) -> Picks:
+        return Picks(self.spec, seeded(self.device), self.device)
+
+    @cached_property
+    def mask_mod(self) -> Rule | None:
+        spec, length = self.spec, self.spec.shape.q_len
+        match spec.mod:
+            case "causal" | "forgetting":
+                return functions.causal
+            case "window":
+                return functions.window(spec.reach or 0)
+            case "prefix_lm":
+                bounds = (length // 8, length // 2 + 1)
+                prefix = torch.randint(*bounds, (spec.shape.batch,), generator=seeded())
+                return functions.prefix_lm(prefix.to(self.device, torch.int32))
+            case "documents":
+                return functions.documents(self.documents)
+            case "neighbourhood":
+                return functions.neighbourhood(length, spec.reach or 0)
+            case "block_diffusion":
+                return functions.block_diffusion(length, spec.span or 1)
+        return None
 
     @cached_property
     def sparse(self) -> BlockSparse:
@@ -61,7 +94,7 @@ class Pattern:
 
     @cached_property
     def token_rules(self) -> list[Rule]:
-        """Every restriction but the block layout. None of them depends on the head."""
+        """Every restriction but a layout or picks. None of them depends on the head."""
         spec, lengths = self.spec, self.lengths
         q_len, kv_len = spec.shape.q_len, spec.shape.kv_len
         right_aligned, paged = spec.align == "bottom_right", bool(spec.page)
@@ -69,7 +102,7 @@ class Pattern:
         def position(b: Tensor, i: Tensor) -> Tensor:
             return i + ((lengths[b] if paged else kv_len) - q_len) if right_aligned else i
 
-        rules: list[Rule] = []
+        rules = [self.mask_mod] if self.mask_mod else []
         if spec.causal or spec.linear or spec.mask == "causal_padded":
             rules.append(lambda b, h, i, j: j <= position(b, i))
         if spec.window:
@@ -81,14 +114,15 @@ class Pattern:
             rules.append(lambda b, h, i, j: j < lengths[b])
         if spec.mask == "causal_padded":
             rules.append(lambda b, h, i, j: j >= kv_len - lengths[b])
-        if spec.docs:
-            sizes = torch.tensor(self.boundaries).diff()
-            doc = torch.repeat_interleave(sizes).to(self.device, torch.int32)
+        if spec.packed:
+            doc = self.documents
             rules.append(lambda b, h, i, j: doc[i] == doc[j])
         return rules
 
     @property
     def rules(self) -> list[Rule]:
+        if self.spec.topk:
+            return [*self.token_rules, self.picks.rule()]
         if not (block := self.spec.block):
             return self.token_rules
         layout = self.layout
@@ -99,20 +133,28 @@ class Pattern:
     def indices(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)
 
+    def grid(self, batches: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """A function's four indices, which broadcast to (batches, heads, rows, keys)."""
+        heads, keys = self.indices(self.spec.shape.heads), self.indices(self.spec.shape.kv_len)
+        return batches.view(-1, 1, 1, 1), heads.view(1, -1, 1, 1), rows[:, None], keys
+
     def visible(self, rules: list[Rule], batches: Tensor, rows: Tensor) -> Tensor:
         """(batches, heads, rows, keys), with size 1 on the axes that the rules ignore."""
-        shape = self.spec.shape
-        heads, keys = self.indices(shape.heads), self.indices(shape.kv_len)
-        seen = torch.ones(1, 1, 1, shape.kv_len, dtype=torch.bool, device=self.device)
+        seen = torch.ones(1, 1, 1, self.spec.shape.kv_len, dtype=torch.bool, device=self.device)
         for rule in rules:
-            seen = seen & rule(batches.view(-1, 1, 1, 1), heads.view(-1, 1, 1), rows[:, None], keys)
+            seen = seen & rule(*self.grid(batches, rows))
         return seen
 
     @cached_property
     def dense(self) -> Tensor | None:
+        return self.new_dense()
+
+    def new_dense(self) -> Tensor | None:
         """Every restriction as one bool mask."""
         shape, block = self.spec.shape, self.spec.block
         seen = self.visible(self.token_rules, self.indices(shape.batch), self.indices(shape.q_len))
+        if self.spec.topk:
+            return seen & self.picks.dense()
         if block:
             tokens = self.layout.repeat_interleave(block, -1).repeat_interleave(block, -2)
             return seen & tokens[:, : shape.q_len, : shape.kv_len]
@@ -133,6 +175,11 @@ class Pattern:
     def live_pairs(self) -> int:
         """Query-key pairs that count, over the whole batch and all heads."""
         shape, block = self.spec.shape, self.spec.block
+        if self.spec.topk:
+            return self.picks.live_pairs()
+        if self.spec.mod == "window":  # it may be too long to look at every pair
+            width = min((self.spec.reach or 0) + 1, shape.kv_len)
+            return shape.batch * shape.heads * (shape.q_len * width - width * (width - 1) // 2)
         if block:
             counts = self.tile_counts(block, block) * self.layout
         elif self.token_rules:
@@ -141,10 +188,12 @@ class Pattern:
             counts = torch.tensor(self.spec.rows * shape.kv_len).view(1, 1, 1, 1)
         return int(counts.sum((-2, -1)).expand(shape.batch, shape.heads).sum())
 
-    def live_keys(self) -> int:
+    def live_keys(self) -> float:
         """Key positions that some query sees, over the whole batch."""
         shape = self.spec.shape
-        if self.spec.linear or not self.token_rules:
+        if self.spec.topk:
+            return self.picks.live_keys()
+        if self.spec.linear or self.spec.mod or not self.token_rules:  # each sees itself
             return shape.batch * shape.kv_len
         seen = torch.stack([part.any(-2) for part in self._row_slices(1)]).any(0)
         return int(seen.expand(shape.batch, -1, -1).sum())
@@ -161,5 +210,7 @@ def random_lengths(count: int, longest: int, device: torch.device) -> Tensor:
     return lengths.to(device, torch.int32)
 
 
-def seeded() -> torch.Generator:
-    return torch.Generator().manual_seed(0)
+def seeded(device: torch.device | None = None) -> torch.Generator:
+    return torch.Generator(
+        "cpu" if device is None or device.type == "meta" else device
+    ).manual_seed(0)

@@ -1,5 +1,6 @@
 """The tensors of a case, and the attention() call that they make."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -11,13 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attn_dispatch.api import attention, explain
+from attn_dispatch.bench import functions
 from attn_dispatch.bench.pattern import Pattern, seeded
 from attn_dispatch.dispatch.decision import Decision
+from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import Linear
+from attn_dispatch.options.scaled import Scaled
 from attn_dispatch.options.seqlens import Packed, Paged
+from attn_dispatch.options.top_k import TopK
 
 QKV = ("q", "k", "v")
-Arguments = tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]
+FORGETTING_OFFSET = 4  # of the gates' logits, so that a head remembers tens of tokens
+Arguments = tuple[tuple[Any, Any, Any], dict[str, Any]]  # a key or a value may be `Scaled`
 
 
 class UnsupportedError(Exception):
@@ -42,25 +48,73 @@ class Problem:
     def __init__(self, pattern: Pattern, training: bool) -> None:
         self.pattern, self.spec, self.device = pattern, pattern.spec, pattern.device
         self.training = training
-        self._generator = torch.Generator("cpu" if self.device.type == "meta" else self.device)
-        self._generator.manual_seed(0)
+        self._generator = seeded(self.device)
         self.tensors = found = self._tensors()
-        self.qkv = (found["q"], found["k"], found["v"])
         self.bias, self.sinks = found.get("bias"), found.get("sinks")
         self.leaves = {n: t.requires_grad_(training) for n, t in found.items() if self._learns(n)}
+        self.qkv = self.qkv_of(found)
 
     def _tensors(self) -> dict[str, Tensor]:
-        """All that can have a gradient; query, key and value first."""
+        """All that can have a gradient; query, key and value first. A latent cache has no value,
+        and one in 8 bits is held widened."""
         spec = self.spec
         batch, heads, kv_heads, q_len, kv_len, head_dim = spec.shape
         query = self.normal(batch, heads, spec.rows, head_dim)
         key = self.normal(batch, kv_heads, kv_len, head_dim)
         if spec.linear:
             query, key = F.elu(query) + 1, F.elu(key) + 1
-        found = {"q": query, "k": key, "v": self.normal(batch, kv_heads, kv_len, spec.value_dim)}
+        found = {"q": query, "k": key}
+        if not spec.latent:
+            found["v"] = self.normal(batch, kv_heads, kv_len, spec.value_dim)
+        if spec.cache:
+            found |= {name: self._rounded(name, found[name]) for name in list(found)[1:]}
+        if spec.mod == "relative_bias":
+            found["captured"] = self.normal(heads, 2 * q_len - 1, dtype=torch.float32)
+        if spec.mod == "forgetting":
+            gates = self.normal(batch, heads, q_len, dtype=torch.float32) + FORGETTING_OFFSET
+            found["captured"] = F.logsigmoid(gates).cumsum(2)
         if spec.mask in ("bias", "trainable_bias"):
             found["bias"] = self.normal(1, heads, q_len, kv_len)
         return found | ({"sinks": self.normal(heads)} if spec.sinks else {})
+
+    def qkv_of(self, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        key = tensors["k"]
+        value = key[..., : self.spec.value_dim] if self.spec.latent else tensors["v"]
+        return tensors["q"], key, value
+
+    def but(self, **keys: Any) -> "Problem":
+        """The same tensors and pattern, passed to attention() in another way."""
+        other = copy.copy(self)
+        other.spec = self.spec.model_copy(update=keys)
+        vars(other).pop("arguments", None)
+        return other
+
+    @cached_property
+    def _scales(self) -> dict[str, Tensor]:
+        drawn = 0.3 + torch.rand(2, self.spec.shape.kv_heads, generator=seeded())
+        return dict(zip(QKV[1:], drawn.to(self.device), strict=True))
+
+    def _narrowed(self, name: str, widened: Tensor) -> Scaled:
+        scale = self._scales[name]
+        data = (widened / scale[:, None, None]).to(getattr(torch, str(self.spec.cache)))
+        return Scaled(data, scale)
+
+    def _rounded(self, name: str, tensor: Tensor) -> Tensor:
+        """To the nearest values that the cache can hold."""
+        data = self._narrowed(name, tensor).data
+        return data.float().mul_(self._scales[name][:, None, None]).to(tensor.dtype)
+
+    @property
+    def held_bytes(self) -> int:
+        """Of the query and the cache."""
+        query, *cache = (self.tensors[name] for name in QKV if name in self.tensors)
+        return query.nbytes + sum(x.numel() if self.spec.cache else x.nbytes for x in cache)
+
+    def score_bias(self, tensors: dict[str, Tensor], batches: Tensor, rows: Tensor) -> Tensor:
+        """What the case's `score_mod` adds to these rows."""
+        captured = tensors["captured"]
+        add = functions.score_mod(self.spec, captured)
+        return add(captured.new_zeros(()), *self.pattern.grid(batches, rows))
 
     def _learns(self, name: str) -> bool:
         return name != "bias" or self.spec.mask == "trainable_bias"
@@ -102,7 +156,9 @@ class Problem:
             in_order = torch.unflatten(padded, 2, (-1, page)).transpose(1, 2).flatten(0, 1)
             return in_order[order].contiguous()
 
-        return pool(self.qkv[1]), pool(self.qkv[2]), order.argsort().view(shape.batch, -1).int()
+        keys = pool(self.qkv[1])
+        values = keys[..., : self.spec.value_dim] if self.spec.latent else pool(self.qkv[2])
+        return keys, values, order.argsort().view(shape.batch, -1).int()
 
     @cached_property
     def arguments(self) -> Arguments:
@@ -111,7 +167,7 @@ class Problem:
     def arguments_from(self, tensors: dict[str, Tensor]) -> Arguments:
         """attention()'s tensors, and the options that differ from its defaults."""
         spec = self.spec
-        query, key, value = tensors["q"], tensors["k"], tensors["v"]
+        query, key, value = self.qkv_of(tensors)
         options = {
             "attn_mask": self._attn_mask(),
             "is_causal": spec.causal or spec.linear or None,
@@ -121,8 +177,11 @@ class Problem:
             "softcap": spec.softcap,
             "sinks": tensors.get("sinks"),
             "linear": Linear(feature_map=None) if spec.linear else None,
+            "mask_mod": spec.mod and self.pattern.mask_mod,
         }
-        if spec.docs:
+        if spec.has_score_mod:
+            options["score_mod"] = functions.score_mod(spec, tensors["captured"])
+        if spec.packed:
             boundaries, longest = self.cumulative_lengths
             options["seqlens"] = Packed(boundaries, boundaries, longest, longest)
         if spec.page:
@@ -131,10 +190,23 @@ class Problem:
         if spec.beams:
             query = swap_heads(query).contiguous().unsqueeze(3)
             key, value = key.unsqueeze(1), value.unsqueeze(1)
-        return (query, key, value), {name: v for name, v in options.items() if v is not None}
+        given = {name: option for name, option in options.items() if option is not None}
+        return (query, *self._cache(key, value)), given
+
+    def _cache(self, key: Tensor, value: Tensor) -> tuple[Any, Any]:
+        if not self.spec.cache:
+            return key, value
+        keys = self._narrowed("k", key)
+        if self.spec.latent:
+            return keys, Scaled(keys.data[..., : self.spec.value_dim], keys.scale)
+        return keys, self._narrowed("v", value)
 
     def _attn_mask(self) -> object:
         spec, pattern = self.spec, self.pattern
+        if spec.topk:
+            return TopK(pattern.picks.indices, pattern.picks.block)
+        if spec.fresh and spec.block:
+            return BlockSparse(pattern.layout, spec.block)
         tensor = self.bias
         keys, lengths = pattern.indices(spec.shape.kv_len), pattern.lengths.view(-1, 1, 1, 1)
         if spec.mask == "key_padding":
@@ -153,6 +225,8 @@ class Problem:
         """The call through attention()."""
         tensors, options = self.arguments
         call = partial(attention, *tensors, **options, **extra)
+        if self.spec.is_fresh and "attn_mask" in options:
+            return Entry(lambda: call(attn_mask=self._attn_mask()), tensors)
         if self.spec.beams:
             return Entry(call, tensors, lambda out: swap_heads(out.squeeze(3)))
         return Entry(call, tensors)

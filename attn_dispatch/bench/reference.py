@@ -83,7 +83,9 @@ class Reference:
 
     def _compute(self, wide: bool) -> list[Tensor]:
         def leaf(name: str, tensor: Tensor) -> Tensor:
-            part = (tensor[self.batches] if name in QKV else tensor).detach()
+            part = tensor.detach()
+            if name in QKV:
+                part = self._sampled(part) if name == "q" else part[self.batches]
             part = part.clone() if name == "state" else part  # a call may write into it
             return (part.double() if wide else part).requires_grad_(tensor.requires_grad)
 
@@ -91,14 +93,23 @@ class Reference:
         out = self._naive(tensors)
         leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
         gradients = torch.autograd.grad(out, leaves, self.upstream.to(out.dtype)) if leaves else ()
-        return [tensor.detach().float() for tensor in (out, *gradients)]
+        found = [tensor.detach().float() for tensor in (out, *gradients)]
+        if gradients:  # the query's comes first, and is zero in the other rows
+            whole = found[1].new_zeros(len(out), *self.problem.qkv[0].shape[1:])
+            whole[:, :, self.rows] = found[1]
+            found[1] = whole
+        return found
 
     def _naive(self, x: dict[str, Tensor]) -> Tensor:
         spec, naive = self.problem.spec, partial(output_of, enable_gqa=True, backend=REFERENCE)
         if isinstance(self.rows, slice):
             qkv, options = self.problem.arguments_from(x)
             return naive(*qkv, **options | {"dropout_p": 0.0})
-        query, key, value = x["q"][:, :, self.rows], x["k"], x["v"]
+        query, key, value = self.problem.qkv_of(x)
+        if spec.has_score_mod:
+            assert isinstance(self.batches, Tensor)
+            bias = self.problem.score_bias(x, self.batches, self.rows)
+            return naive(query, key, value, (self.visible, bias))
         if not spec.linear:
             masks = (self.visible, x["bias"][:, :, self.rows]) if "bias" in x else self.visible
             return naive(query, key, value, masks, softcap=spec.softcap, sinks=x.get("sinks"))

@@ -10,9 +10,10 @@ from attn_dispatch.bench.workloads import Case, UsageError, parse, select_cases
 
 ATTENTION = "attention"
 SDPA = "sdpa"
-Kind = Literal["attention", "backend", "peer"]
+Kind = Literal["attention", "twin", "backend", "peer"]
 Status = Literal["ok", "wrong", "failed", "skipped", "unsupported"]
 Clock = Literal["wall", "kernel"]
+CLOCKS: tuple[Clock, ...] = ("wall", "kernel")
 
 
 class Ceilings(BaseModel):
@@ -61,6 +62,7 @@ class Result(BaseModel):
     note: str | None = None  # why nothing was timed
     failed: bool = False
     floor: float | None = None
+    operations: float | None = None  # of the live work
     memory_bound: bool = False  # whether bytes set the floor, not operations
     held_bytes: int | None = None  # of query, key and value, or of a model's weights
     ranking: list[str] = []  # the backends, as attention() ranked them

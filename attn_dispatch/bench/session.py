@@ -1,7 +1,8 @@
 """A whole run. Workers compile side by side, then each times its own cases while the rest idle."""
 
 import platform
-from collections import defaultdict
+import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager
@@ -15,12 +16,20 @@ import torch
 
 from attn_dispatch.bench.calls import BenchJob, compile_call, time_call
 from attn_dispatch.bench.contenders import OPTIONAL_PACKAGES, Lineup
+from attn_dispatch.bench.first_call import time_first_call
 from attn_dispatch.bench.floor import measure_ceilings
 from attn_dispatch.bench.model import config_of, time_model
-from attn_dispatch.bench.results import Record, Result, Setup, Timing
+from attn_dispatch.bench.results import Ceilings, Record, Result, Setup, Timing
 from attn_dispatch.bench.timing import Track
 from attn_dispatch.bench.worker import TaskError, Worker
-from attn_dispatch.bench.workloads import FIRST_GENERATE, CallSpec, Case, ModelSpec, UsageError
+from attn_dispatch.bench.workloads import (
+    FIRST_CALL,
+    FIRST_GENERATE,
+    CallSpec,
+    Case,
+    ModelSpec,
+    UsageError,
+)
 from attn_dispatch.contract.machine import installed, machine_of, version_text
 
 Value = TypeVar("Value")
@@ -41,6 +50,16 @@ class BenchPlan:
     @property
     def calls(self) -> list[Case]:
         return [c for c in self.cases if isinstance(c.spec, CallSpec) and self.modes_of(c)]
+
+    @property
+    def first_calls(self) -> list[Case]:
+        """Those with a function, and with peers to compare it with."""
+        specs = ((c, c.spec) for c in self.cases if FIRST_CALL in self.modes)
+        return [c for c, spec in specs if isinstance(spec, CallSpec) and spec.mod and spec.peers]
+
+    @property
+    def results(self) -> int:
+        return len(self.first_calls) + sum(len(self.modes_of(case)) for case in self.cases)
 
     @property
     def models(self) -> list[Case]:
@@ -101,7 +120,7 @@ class Session(AbstractContextManager["Session"]):
 
     def time(self) -> Iterator[Record]:
         """Yields the setup, then each result as it comes."""
-        dtypes = sorted({case.spec.dtype for case in self.plan.calls})
+        dtypes = sorted({case.spec.dtype for case in (*self.plan.calls, *self.plan.first_calls)})
         self._workers = self._workers or [self._new_worker()]
         try:
             setup = self._workers[0].run(describe_setup, dtypes)
@@ -113,16 +132,35 @@ class Session(AbstractContextManager["Session"]):
             worker = self._owners.get(case.name, self._workers[0])
             for mode in self.plan.modes_of(case):
                 yield self._time(case, mode, worker, time_call, setup.ceilings)
+        yield from self._time_first_calls(setup.ceilings)
         for case in self.plan.models:
             yield from self._time_model(case)
+
+    def _start_afresh(self) -> Worker:
+        self._close_workers()
+        self._workers = [self._new_worker()]
+        return self._workers[0]
+
+    def _time_first_calls(self, ceilings: Ceilings) -> Iterator[Result]:
+        """Cases share a process and its caches, as long as their functions differ."""
+        rounds: defaultdict[int, list[Case]] = defaultdict(list)
+        met: Counter[str] = Counter()
+        for case in self.plan.first_calls:
+            mod = getattr(case.spec, "mod", "")
+            rounds[met[mod]].append(case)
+            met[mod] += 1
+        for cases in rounds.values():
+            with tempfile.TemporaryDirectory() as caches:
+                worker = self._start_afresh()
+                for case in cases:
+                    yield self._time(case, FIRST_CALL, worker, time_first_call, ceilings, caches)
 
     def _time_model(self, case: Case) -> Iterator[Result]:
         """A model needs the whole card, and a process that has seen no length."""
         for _, modes in groupby(self.plan.modes_of(case), lambda mode: mode == FIRST_GENERATE):
-            self._close_workers()
-            self._workers = [self._new_worker()]
+            worker = self._start_afresh()
             for mode in modes:
-                yield self._time(case, mode, self._workers[0], time_model)
+                yield self._time(case, mode, worker, time_model)
 
     def _time(
         self, case: Case, mode: str, worker: Worker, task: Callable[..., Result], *args: object

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 
 from pydantic import BaseModel
 
+from attn_dispatch.bench.contenders import FLEX
 from attn_dispatch.bench.results import ATTENTION, SDPA, Clock, Result
 from attn_dispatch.bench.workloads import CALL_MODES, FIRST_GENERATE
 
 BEHIND_RATIO, BEHIND_SECONDS = 1.05, 10e-6
+LEVEL = 0.98  # of a rival's speed; anything under it is a loss
 
 Rival = Callable[[Result, Clock], float | None]
 
@@ -26,6 +28,7 @@ class GroupMeans(BaseModel):
     mode: str
     cases: int
     means: dict[str, Mean | None]
+    lowest: tuple[float, str] | None  # against the best peer by wall time, and its case
 
 
 class EstimateFit(BaseModel):
@@ -59,6 +62,12 @@ def best_backend(result: Result, clock: Clock) -> float | None:
     return best.on(clock) if best else None
 
 
+def best_flex(result: Result, clock: Clock) -> float | None:
+    """FlexAttention, on whichever backend and tiles are fastest."""
+    found = (timing.on(clock) for timing in result.timings if timing.contender.startswith(FLEX))
+    return min(filter(None, found), default=None)
+
+
 def default_sdpa(result: Result, clock: Clock) -> float | None:
     return result.seconds(SDPA, clock)
 
@@ -74,6 +83,7 @@ def floor(result: Result, clock: Clock) -> float | None:
 MEANS: dict[str, tuple[Rival, Clock]] = {
     "best_peer_kernel": (best_peer, "kernel"),
     "best_peer_wall": (best_peer, "wall"),
+    "flex_wall": (best_flex, "wall"),
     "sdpa_kernel": (default_sdpa, "kernel"),
     "sdpa_wall": (default_sdpa, "wall"),
     "untuned_wall": (untuned, "wall"),
@@ -85,6 +95,12 @@ def speedup(result: Result, rival: Rival, clock: Clock) -> float | None:
     """The rival's time over attention()'s."""
     theirs, ours = rival(result, clock), result.seconds(ATTENTION, clock)
     return theirs / ours if theirs and ours else None
+
+
+def standings(results: Sequence[Result], rival: Rival) -> list[tuple[float, Result]]:
+    """attention()'s speed over the rival's by wall time, in the calls that both ran."""
+    calls = (result for result in results if result.mode in CALL_MODES)
+    return [(ratio, result) for result in calls if (ratio := speedup(result, rival, "wall"))]
 
 
 def is_behind(result: Result, rival: Rival) -> bool:
@@ -220,6 +236,7 @@ def group_means(results: Sequence[Result]) -> list[GroupMeans]:
             mode=mode,
             cases=len(cases),
             means={name: _mean(cases, *against) for name, against in MEANS.items()},
+            lowest=min(((ratio, r.case) for ratio, r in standings(cases, best_peer)), default=None),
         )
         for (group, mode), cases in members.items()
     ]

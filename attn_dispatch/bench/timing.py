@@ -21,6 +21,12 @@ MIN_ROUNDS, MAX_ROUNDS = 5, 101
 KERNEL_ROUNDS, KERNEL_CALLS = 3, 8
 PROFILE_MARGIN = 0.005  # seconds; the profiler drops what its two clocks put outside the session
 OUT_OF_THE_RUNNING = 1.5  # times the leader
+CACHE_VARIABLES = (
+    "ATTN_DISPATCH_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
+)
 
 Announce = Callable[[str | None], None]  # told whose code runs, so that a crash can be attributed
 

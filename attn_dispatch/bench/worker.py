@@ -80,6 +80,10 @@ def _cause_of_death(exit_code: int) -> str:
 def _serve(pipe: Connection, device: torch.device) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
+    # A worker ends by being killed, so a named semaphore, such as the lock that tqdm makes under
+    # torch.compile, would be left behind. Those made for "fork" have no name. Nothing forks here.
+    if os.name == "posix":
+        multiprocessing.set_start_method("fork", force=True)
     os.dup2(2, 1)  # what a library prints must not get into the parent's JSON
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the workers are the parallelism
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")

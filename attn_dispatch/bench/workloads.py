@@ -1,6 +1,7 @@
 """The workloads file: groups of named cases, each an attention call or a whole model."""
 
 import fnmatch
+import math
 import tomllib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -26,12 +27,19 @@ from attn_dispatch.options.scaled import FLOAT8
 from attn_dispatch.settings.schema import parse_dtype
 
 CALL_MODES = ("forward", "backward")
+FIRST_CALL = "first-call"
 FIRST_GENERATE = "generate-first"
 GENERATE_MODES = (FIRST_GENERATE, "generate-new", "generate-seen")
 TRAIN_MODES = ("train-new", "train-seen")
 MODEL_MODES = (*GENERATE_MODES, *TRAIN_MODES)
 MAX_SCORES_A_HEAD = 2**38
 MAX_ELEMENTS = 2**34
+MAX_PICKABLE = 2**32  # blocks, summed over the queries that pick among them
+SCORE_MODS = ("relative_bias", "forgetting")
+# The key that a function cannot do without.
+MOD_NEEDS = {
+    "window": "reach", "neighbourhood": "reach", "block_diffusion": "span", "documents": "docs"
+}  # fmt: skip
 # The keys of a case that are fields of a `Call`.
 FIELDS = {
     "dtype": "dtype", "dv": "value_dim", "train": "training", "causal": "is_causal",
@@ -47,6 +55,10 @@ class UsageError(ValueError):
 Count = Annotated[int, Field(gt=0, strict=True)]
 Reach = Annotated[int, Field(ge=0, strict=True)]
 DTypeName = Annotated[str, BeforeValidator(lambda name: dtype_name(parse_dtype(str(name).strip())))]
+Mod = Literal[
+    "causal", "window", "prefix_lm", "documents", "neighbourhood", "block_diffusion",
+    "relative_bias", "forgetting",
+]  # fmt: skip
 
 
 class Shape(NamedTuple):
@@ -72,7 +84,7 @@ Spec = TypeVar("Spec", bound=_Spec)
 
 
 class CallSpec(_Spec):
-    """One attention call. docs/cli.md describes each key."""
+    """One attention call. docs/benchmark.md describes each key."""
 
     shape: Shape
     dv: Count | None = None
@@ -94,6 +106,14 @@ class CallSpec(_Spec):
     sinks: bool = False
     page: Count | None = None
     beams: Count | None = None
+    mod: Mod | None = None
+    reach: Reach | None = None
+    span: Count | None = None
+    fresh: bool = False
+    topk: Count | None = None
+    shared: bool = False
+    latent: bool = False
+    cache: Literal["float8_e4m3fn", "float8_e5m2"] | None = None
     host: bool = False
     peers: bool = True
     recorded: dict[str, Any] = {}  # the fields of a `Call` that the keys above do not give
@@ -118,6 +138,28 @@ class CallSpec(_Spec):
     def decays_a_head(self) -> int:
         """For each token."""
         return {None: 0, "head": 1, "feature": self.shape.head_dim}[self.decay]
+
+    @property
+    def layout_block(self) -> int | None:
+        """`block`, where it is that of a layout and not of picks."""
+        return None if self.topk else self.block
+
+    @property
+    def packed(self) -> bool:
+        """Whether `docs` are passed as `Packed`, and not as a function."""
+        return bool(self.docs and not self.mod)
+
+    @property
+    def has_score_mod(self) -> bool:
+        return self.mod in SCORE_MODS
+
+    @property
+    def is_fresh(self) -> bool:
+        return bool(self.fresh or self.topk)
+
+    @property
+    def pick_heads(self) -> int:
+        return 1 if self.shared else self.shape.kv_heads
 
     @property
     def rows(self) -> int:
@@ -153,7 +195,7 @@ class CallSpec(_Spec):
         batch, heads, kv_heads, q_len, kv_len, head_dim = self.shape
         if heads % kv_heads:
             raise ValueError(f"{heads} query heads are not a multiple of {kv_heads} kv heads")
-        square = self.uses("docs", "block", "linear", "decay", "delta")
+        square = self.uses("docs", "density", "pattern", "linear", "decay", "delta", "mod")
         if self.mask == "causal_padded":
             square.append("causal_padded")
         if square and q_len != kv_len:
@@ -163,8 +205,11 @@ class CallSpec(_Spec):
         if self.beams and q_len != 1:
             raise ValueError(f"beams needs a query length of 1, got {q_len}")
         is_linear = self.linear or self.gated or self.recorded.keys() & {"linear", "gated"}
-        if not is_linear and q_len * kv_len > MAX_SCORES_A_HEAD:
-            raise ValueError(f"{q_len} by {kv_len} scores a head is over the limit of 2^38")
+        keys = kv_len
+        if self.mod == "window" and not self.peers:  # nobody then looks at the hidden pairs
+            keys = min(keys, (self.reach or 0) + 1)
+        if not is_linear and q_len * keys > MAX_SCORES_A_HEAD:
+            raise ValueError(f"{q_len} by {keys} scores a head is over the limit of 2^38")
         tokens = batch * max(heads * self.rows, self.value_heads * kv_len)
         states = self.gated * (self.docs or batch) * self.value_heads * head_dim * self.value_dim
         if max(tokens * max(head_dim, self.value_dim), states) > MAX_ELEMENTS:
@@ -185,10 +230,44 @@ class CallSpec(_Spec):
         return self
 
     @model_validator(mode="after")
+    def _check_function(self) -> Self:
+        needed, length = MOD_NEEDS.get(self.mod or ""), self.shape.q_len
+        if needed and getattr(self, needed) is None:
+            raise ValueError(f'mod = "{self.mod}" needs {needed}')
+        for key in ("reach", "span", "docs") if self.mod else ("reach", "span"):
+            if key != needed and getattr(self, key) is not None:
+                mods = " or ".join(f'"{mod}"' for mod, need in MOD_NEEDS.items() if need == key)
+                raise ValueError(f"{key} goes with mod = {mods}")
+        if self.mod == "neighbourhood" and math.isqrt(length) ** 2 != length:
+            raise ValueError(f"a neighbourhood needs a length that is a square, got {length}")
+        if self.mod == "block_diffusion" and length % 2:
+            raise ValueError(f"block_diffusion needs an even length, got {length}")
+        if self.fresh and not self.uses("mod", "topk", "block"):
+            raise ValueError("fresh needs mod, topk or block")
+        return self
+
+    @model_validator(mode="after")
+    def _check_picks_and_cache(self) -> Self:
+        batch, _, _, q_len, kv_len, head_dim = self.shape
+        if self.shared and not self.topk:
+            raise ValueError("shared needs topk")
+        if self.topk and q_len > kv_len:
+            raise ValueError(f"topk needs a key for each query, got {kv_len} for {q_len}")
+        blocks = max(-(-kv_len // (self.block or 1)), self.topk or 0)
+        if self.topk and batch * self.pick_heads * q_len * blocks > MAX_PICKABLE:
+            queries = batch * self.pick_heads * q_len
+            raise ValueError(f"topk: {queries} rows of {blocks} blocks is over the limit of 2^32")
+        if self.topk and (self.block or 1) > kv_len:
+            raise ValueError(f"block={self.block} is more than the {kv_len} keys")
+        if self.latent and self.value_dim > head_dim:
+            raise ValueError(f"latent needs a dv of at most the head dim {head_dim}, got {self.dv}")
+        return self
+
+    @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if len(self.uses("density", "pattern")) != (1 if self.block else 0):
-            raise ValueError("a block-sparse case takes block, and one of density and pattern")
-        of_softmax = ("window", "softcap", "mask", "block", "sinks", "page", "beams")
+        plain = ("window", "softcap", "mask", "sinks", "page", "beams")
+        special = ("mod", "topk", "latent", "cache")
+        of_softmax = (*plain, "block", *special)
         excluded = {
             "linear": (*of_softmax, "docs", "decay", "delta"),
             "decay": (*of_softmax, "recorded"),
@@ -196,11 +275,17 @@ class CallSpec(_Spec):
             "page": ("train", "mask", "docs", "block", "beams"),
             "beams": ("causal", "window", "mask", "docs", "block"),
             "docs": ("mask", "block"),
-            "recorded": ("sinks", "mask", "docs", "block", "linear", "page", "beams"),
+            "recorded": ("sinks", "mask", "docs", "block", "linear", "page", "beams", *special),
+            "mod": (*plain, "block", "topk"),
+            "topk": (*plain, "docs", "density", "pattern"),
+            "fresh": ("softcap", "sinks", "mask"),
+            "cache": ("train", "beams"),
         }
         for option in self.uses(*excluded):
             if clash := self.uses(*excluded[option]):
                 raise ValueError(f"{option} does not combine with {clash[0]}")
+        if len(self.uses("density", "pattern")) != (1 if self.layout_block else 0):
+            raise ValueError("a block-sparse case takes block, and one of density and pattern")
         for name in sorted(self.recorded.keys() & {"mask_mod", "score_mod"}):
             raise ValueError(f"a {name} cannot be made again: what it captured is not recorded")
         if self.recorded:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from attn_dispatch.bench import results, summary, workloads
+from attn_dispatch.bench import drawn, figures, results, summary, workloads
 from attn_dispatch.bench.contenders import choose_lineup
 from attn_dispatch.bench.results import Record, Result, Setup
 from attn_dispatch.bench.session import BenchPlan, Session
@@ -18,7 +18,7 @@ from attn_dispatch.cli.options import words
 from attn_dispatch.cli.output import progress, say, say_json
 from attn_dispatch.contract.machine import installed
 
-ALL_MODES = (*workloads.CALL_MODES, *workloads.MODEL_MODES)
+ALL_MODES = (*workloads.CALL_MODES, workloads.FIRST_CALL, *workloads.MODEL_MODES)
 MAX_DEFAULT_JOBS = 12
 
 
@@ -26,6 +26,16 @@ def bench(
     file: options.Workloads = None,
     case: options.Cases = None,
     group: options.Groups = None,
+    random: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=drawn.MAX_DRAWN,
+            help="Add N shapes drawn at random, as a group.",
+        ),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="For --random. Default: 0.")] = None,
     mode: Annotated[
         list[str] | None,
         typer.Option("--mode", "-m", metavar="NAMES", help=f"Of {', '.join(ALL_MODES)}."),
@@ -33,7 +43,8 @@ def bench(
     contender: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAMES", help="Who runs: names, patterns, `backends` or `peers`. Default: all."
+            metavar="NAMES",
+            help="Who runs: names, patterns, `twins`, `backends` or `peers`. Default: all.",
         ),
     ] = None,
     without: Annotated[
@@ -88,6 +99,10 @@ def bench(
         raise UsageError("--compile-only, --skip-compile and --from exclude one another")
     if no_optional and not saved:
         raise UsageError("--no-optional goes with --from")
+    if seed is not None and not random:
+        raise UsageError("--seed goes with --random")
+    if random and saved:
+        raise UsageError(f"--random does not go with --from: select them by --group {drawn.GROUP}")
     if plot and not installed("matplotlib"):
         raise UsageError("--plot needs matplotlib: pip install matplotlib")
     modes = workloads.matching("mode", words(mode) or ["*"], ALL_MODES)
@@ -100,9 +115,13 @@ def bench(
         source = results.select(source, words(case), words(group), modes, kept)
         records = _report(iter(source), out, json)
     else:
-        cases = workloads.select_cases(workloads.load(file), words(case), words(group))
-        plan = BenchPlan(cases, modes, lineup, options.resolve_device(device), seconds, timeout)
-        if not any(map(plan.modes_of, cases)):
+        where = options.resolve_device(device)
+        extra = drawn.drawn_cases(random or 0, seed or 0, small=where.type == "cpu")
+        cases = workloads.select_cases([*workloads.load(file), *extra], words(case), words(group))
+        if not any(chosen in extra for chosen in cases):
+            cases += extra
+        plan = BenchPlan(cases, modes, lineup, where, seconds, timeout)
+        if not plan.results:
             raise UsageError(f"none of these cases has the mode {' or '.join(modes)}")
         skip_compile = skip_compile or (plan.device.type == "cpu" and not compile_only)
         workers = 1 if skip_compile else jobs or min(os.cpu_count() or 1, MAX_DEFAULT_JOBS)
@@ -133,7 +152,7 @@ def _run(plan: BenchPlan, workers: int, skip_compile: bool) -> Iterator[Record]:
     with Session(plan, workers) as session:
         if not skip_compile:
             list(_compile(session))  # whoever failed fails again below, and is reported there
-        with progress("timing", sum(len(plan.modes_of(case)) for case in plan.cases)) as advance:
+        with progress("timing", plan.results) as advance:
             for record in session.time():
                 yield record
                 if isinstance(record, Result):
@@ -162,10 +181,9 @@ def _conclude(records: Sequence[Record], plot: Path | None, json: bool) -> None:
     timed = [record for record in records if isinstance(record, Result)]
     if json:
         document = {"setups": setups, "results": timed, "means": summary.group_means(timed)}
-        say_json(
-            document
-            | {"growths": summary.growths(timed), "estimates": summary.estimate_fits(timed)}
-        )
+        document |= {"rates": figures.rates(timed), "duels": figures.duels(timed)}
+        document |= {"growths": summary.growths(timed), "estimates": summary.estimate_fits(timed)}
+        say_json(document)
     else:
         say(conclusions.summary_text(timed))
     if plot:

@@ -2,25 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
-from attn_dispatch.bench import summary
-from attn_dispatch.bench.results import ATTENTION, Result
-from attn_dispatch.bench.workloads import CALL_MODES
+from attn_dispatch.bench import figures, summary
+from attn_dispatch.bench.results import ATTENTION, CLOCKS, Result
+from attn_dispatch.bench.workloads import CALL_MODES, MODEL_MODES
 from attn_dispatch.cli.output import columns, duration, times
 
 FURTHEST_SHOWN = 10
 MEAN_TITLES = {
     "best_peer_kernel": "best peer, kernel",
     "best_peer_wall": "best peer, wall",
+    "flex_wall": "Flex, wall",
     "sdpa_kernel": "SDPA, kernel",
     "sdpa_wall": "SDPA, wall",
     "untuned_wall": "tune off, wall",
     "floor_kernel": "floor, kernel",
 }
-RIVALS = {
-    "the best backend": summary.best_backend,
-    "SDPA": summary.default_sdpa,
-    "the best peer": summary.best_peer,
-}
+RIVALS = {"the best backend": summary.best_backend, "SDPA": summary.default_sdpa}
 
 Row = tuple[str, ...]
 
@@ -30,8 +27,10 @@ def summary_text(results: Sequence[Result]) -> str:
     calls = [result for result in served if result.mode in CALL_MODES]
     parts = (
         _standings(calls),
+        _rates(calls),
+        _duels(served),
         _gated(calls),
-        _models([result for result in served if result.mode not in CALL_MODES]),
+        _models([result for result in served if result.mode in MODEL_MODES]),
         _means(results),
         _furthest(calls),
         _estimates(results),
@@ -76,6 +75,38 @@ def _standing(result: Result) -> Row:
     return tuple(cells)
 
 
+def _rates(results: Sequence[Result]) -> str:
+    def tera(flops: figures.ByClock) -> list[str]:
+        return [f"{flops[clock] / 1e12:.3g}" if clock in flops else "" for clock in CLOCKS]
+
+    rows = [
+        (
+            *(rates.case, rates.mode, *tera(rates.flops), *tera(rates.backward_flops)),
+            *(f"{x:.0%}" if (x := rates.bandwidth_share.get(clock)) else "" for clock in CLOCKS),
+        )
+        for rates in figures.rates(results)
+    ]
+    header: Row = ("case", "mode", "TFLOP/s, wall", "kernel", "backward alone, wall", "kernel")
+    header += ("of copy bandwidth, wall", "kernel")
+    return _table("attention()'s rates, on live work", header, "<<>>>>>>", rows)
+
+
+def _duels(results: Sequence[Result]) -> str:
+    rows: list[Row] = []
+    absent: dict[str, list[str]] = {}
+    for duel in figures.duels(results):
+        if duel.wall is None:
+            absent.setdefault(f"{duel.rival} {duel.note}", []).append(f"{duel.case} {duel.mode}")
+            continue
+        speedups = (times(duel.speedup.get(clock)) for clock in CLOCKS)
+        share = times(1 / duel.speedup["wall"])
+        rows.append((duel.case, duel.mode, duel.rival, duration(duel.wall), *speedups, share))
+    header = ("case", "mode", "rival", "its wall", "times as fast, wall", "kernel", "of its time")
+    table = _table("attention() against its twins and rivals", header, "<<<>>>>", rows)
+    notes = (f"{why}: {', '.join(cases)}" for why, cases in absent.items())
+    return "\n".join(filter(None, (table, *notes)))
+
+
 def _gated(results: Sequence[Result]) -> str:
     rows = [
         (r.case, r.mode, times(summary.memory_over_peers(r)), times(worst[0]), worst[1])
@@ -112,11 +143,13 @@ def _means(results: Sequence[Result]) -> str:
         (
             *(group.group, group.mode, str(group.cases)),
             *(_mean_cell(group.means[name], group.cases) for name in MEAN_TITLES),
+            *((times(group.lowest[0]), group.lowest[1]) if group.lowest else ("", "")),
         )
         for group in summary.group_means(results)
     ]
     title = "Geometric means of their time over attention()'s (in brackets: on fewer cases)"
-    return _table(title, ("group", "mode", "cases", *MEAN_TITLES.values()), "<<>>>>>>>", rows)
+    header = ("group", "mode", "cases", *MEAN_TITLES.values(), "lowest, best peer", "")
+    return _table(title, header, "<<>>>>>>>>><", rows)
 
 
 def _mean_cell(mean: summary.Mean | None, cases: int) -> str:
@@ -168,7 +201,10 @@ def _findings(results: Sequence[Result]) -> Iterator[str]:
             f"{growth.shortest} to {growth.longest}, {growth.mode}: "
             f"{growth.length:g}x the length takes {times(growth.time)} the time{memory}"
         )
-    lists = {"Share of the copy bandwidth, on live bytes": _bandwidth_shares(results)}
+    functions = [result for result in results if "mod" in result.spec]
+    yield from _losses(results, "the best peer", summary.best_peer, summary.LEVEL)
+    yield from _losses(functions, "FlexAttention, with a function", summary.best_flex, 1)
+    lists = {}
     for name, rival in RIVALS.items():
         lists[f"Over 5% and 10 us behind {name}"] = [
             f"{r.case} {r.mode} ({1 / ratio:.2f}x)"
@@ -185,10 +221,10 @@ def _findings(results: Sequence[Result]) -> Iterator[str]:
     yield from (f"{title}: {', '.join(items)}" for title, items in lists.items() if items)
 
 
-def _bandwidth_shares(results: Sequence[Result]) -> list[str]:
-    return [
-        f"{result.case} {share:.0%}"
-        for result in results
-        if result.mode == "forward" and result.memory_bound and not result.spec.get("host")
-        if (share := summary.speedup(result, summary.floor, "kernel"))
-    ]
+def _losses(
+    results: Sequence[Result], name: str, rival: summary.Rival, level: float
+) -> Iterator[str]:
+    if found := summary.standings(results, rival):
+        lost = [f"{r.case} {r.mode} ({ratio:.3f}x)" for ratio, r in found if ratio < level]
+        count = f"{len(lost)} of {len(found)} under {level:.2f}x the speed of {name}"
+        yield f"{count}: {', '.join(lost)}" if lost else count

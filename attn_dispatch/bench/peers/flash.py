@@ -15,7 +15,7 @@ from attn_dispatch.contract import packages
 
 def _require_flash_like(problem: Problem) -> None:
     spec = problem.spec
-    problem.refuse("linear", "mask", "block")
+    problem.refuse("linear", "mask", "topk", "block", "mod")
     if spec.torch_dtype.itemsize > 2:
         raise UnsupportedError(f"has no {spec.dtype} kernel")
     _require_right_aligned(problem)
@@ -87,7 +87,7 @@ def flash_attn4(problem: Problem) -> Entry:
 
 
 def xformers(problem: Problem) -> Entry:
-    problem.refuse("linear", "block", "softcap", "sinks")
+    problem.refuse("linear", "topk", "block", "mod", "softcap", "sinks")
     _require_right_aligned(problem)
     fmha = packages.fmha()
     spec, group = problem.spec, problem.group_size

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_dispatch.bench.problem import Entry, Problem, UnsupportedError
+from attn_dispatch.contract.call import DECODE_QUERIES
 
 MAX_MASK_ELEMENTS = 2**32
+MAX_BIAS_ELEMENTS = 2**28  # of a `score_mod` written out, with all that autograd keeps for it
 KEYWORDS = {"attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"}
 
 
@@ -27,6 +29,18 @@ def default(problem: Problem) -> Entry:
         return Entry(call, qkv, context=problem.modes)
     if not problem.spec.uses("softcap", "sinks"):
         return _sdpa(problem, repeat_heads=False)
+    return _eager_entry(problem)
+
+
+def matmuls(problem: Problem) -> Entry:
+    """Two products, in which the heads share a latent cache that is too wide for most kernels."""
+    if not problem.spec.latent or problem.spec.shape.q_len > DECODE_QUERIES:
+        raise UnsupportedError("takes part in decoding against a latent cache only")
+    problem.refuse("topk", "mod", "fresh")
+    return _eager_entry(problem)
+
+
+def _eager_entry(problem: Problem) -> Entry:
     problem.refuse("page")
     return Entry(partial(_eager, problem, _dense_mask(problem)), problem.qkv)
 
@@ -58,9 +72,13 @@ def kernel(problem: Problem, backend: SDPBackend) -> Entry:
 def _sdpa(problem: Problem, repeat_heads: bool) -> Entry:
     problem.refuse("linear")
     spec = problem.spec
+    if spec.is_fresh or spec.has_score_mod:
+        return _with_new_mask(problem, problem.group_size if repeat_heads else 1)
+    if spec.latent and not (spec.mask or problem.pattern.rules):
+        return _with_heads_as_rows(problem)
     mask = problem.bias
     is_causal = spec.causal and (spec.align == "top_left" or spec.shape.q_len == spec.shape.kv_len)
-    is_causal = is_causal and not spec.uses("window", "mask", "docs", "block", "page")
+    is_causal = is_causal and not spec.uses("window", "mask", "docs", "block", "page", "mod")
     if not is_causal and (visible := _dense_mask(problem)) is not None:
         mask = visible if mask is None else torch.where(visible, mask, -torch.inf)
     repeat_heads = repeat_heads and problem.group_size > 1
@@ -82,16 +100,54 @@ def _sdpa(problem: Problem, repeat_heads: bool) -> Entry:
     return Entry(lambda: sdpa(*map(spread, cache)), problem.qkv)
 
 
+def _with_new_mask(problem: Problem, repeats: int) -> Entry:
+    """A fresh mask is written at each call, and so is the bias that a `score_mod` means."""
+    spec, pattern = problem.spec, problem.pattern
+    batch, heads, _, q_len, kv_len, _ = spec.shape
+    planes = heads * (batch if spec.mod == "forgetting" else 1)
+    if spec.has_score_mod and planes * q_len * kv_len > MAX_BIAS_ELEMENTS:
+        raise UnsupportedError("would need a dense bias of over 2^28 elements")
+    _require_room_for_mask(problem)
+    query, *cache = problem.qkv
+
+    def call() -> Tensor:
+        mask = pattern.new_dense() if spec.is_fresh else pattern.dense
+        if spec.has_score_mod:
+            everywhere = pattern.indices(batch), pattern.indices(q_len)
+            bias = problem.score_bias(problem.tensors, *everywhere).to(query.dtype)
+            mask = bias if mask is None else bias.where(mask, -torch.inf)
+        key, value = (repeated(tensor, repeats, dim=1) for tensor in cache)
+        grouped = repeats < problem.group_size
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
+
+    return Entry(call, problem.qkv)
+
+
+def _with_heads_as_rows(problem: Problem) -> Entry:
+    """Otherwise a cache too wide for its grouped kernels is copied for every query head."""
+    query, key, value = problem.qkv
+    rows = query.view(*key.shape[:2], -1, query.shape[3])
+    call = partial(F.scaled_dot_product_attention, rows, key, value)
+    return Entry(lambda: call().reshape(*query.shape[:3], -1), problem.qkv)
+
+
 def repeated(tensor: Tensor, times: int, dim: int) -> Tensor:
     """Each key or value head once for each query head, for kernels that know no groups."""
     return tensor if times == 1 else tensor.repeat_interleave(times, dim)
 
 
 def _dense_mask(problem: Problem) -> Tensor | None:
-    pattern, shape = problem.pattern, problem.spec.shape
-    if not pattern.rules:
+    if not problem.pattern.rules:
         return None
-    elements = shape.q_len * shape.kv_len * (len(pattern.layout) if problem.spec.block else 1)
+    _require_room_for_mask(problem)
+    return problem.pattern.dense
+
+
+def _require_room_for_mask(problem: Problem) -> None:
+    spec, shape = problem.spec, problem.spec.shape
+    planes = len(problem.pattern.layout) if spec.layout_block else 1
+    if spec.topk:
+        planes = shape.batch * (1 if spec.pick_heads == 1 else shape.heads)
+    elements = planes * shape.q_len * shape.kv_len
     if elements > MAX_MASK_ELEMENTS:
         raise UnsupportedError(f"would need a dense mask of {elements / 2**30:.0f} GiB")
-    return pattern.dense
