@@ -23,6 +23,7 @@ FLEX, FLEX_BLOCK, FLEX_FLASH = "flex", "flex_block", "flex_flash"
 NSA, GATHER = "fla_nsa", "gather"
 OPTIONAL_PACKAGES = ("flash-attn", "flash-attn-4", "xformers", "fla-core")
 HOPELESS_SECONDS, HOPELESS_RATIO = 0.02, 20
+ALWAYS_HOPELESS = 5.0  # seconds, for any backend but the likeliest
 
 Build = Callable[[Problem], Entry]
 
@@ -133,8 +134,9 @@ class Lineup:
             for name, reasons in decision.rejected.items()
         }
         fastest = min(decision.eligible.values(), default=torch.inf)
+        limit = min(max(HOPELESS_SECONDS, HOPELESS_RATIO * fastest), ALWAYS_HOPELESS)
         for name, seconds in decision.eligible.items():
-            if name not in self.named and seconds > max(HOPELESS_SECONDS, HOPELESS_RATIO * fastest):
+            if name not in self.named and name != decision.chosen and seconds > limit:
                 excuses[name] = ("skipped", f"expected to take {seconds * 1e3:.0f} ms")
         return excuses
 

@@ -17,7 +17,8 @@ def test_live_work_is_what_the_whole_mask_shows(kind, monkeypatch):
     mask = pattern.visible(pattern.rules, torch.arange(batch), torch.arange(spec.rows))
     mask = mask.expand(batch, heads, spec.rows, kv_len)
     assert pattern.live_pairs() == mask.sum()
-    assert pattern.live_keys() == mask.any(2).any(1).sum()
+    by_key_head = mask.any(2).unflatten(1, (spec.pick_heads if spec.topk else 1, -1)).any(2)
+    assert pattern.live_keys() == by_key_head.sum() / by_key_head.shape[1]
 
 
 def test_causal_work():
@@ -32,6 +33,15 @@ def test_padding_costs_no_bytes():
     live = int(pattern.lengths.sum())
     assert live < 8 * 64
     assert count_work(pattern, training=False).bytes == (8 + live) * 2 * 4 * 4
+
+
+@pytest.mark.parametrize(
+    ("keys", "bytes_a_key"),
+    [({}, 80), ({"latent": True}, 48), ({"cache": "float8_e5m2"}, 40)],
+)
+def test_a_cache_costs_the_bytes_that_it_holds(keys, bytes_a_key):
+    spec = spec_of("plain", shape=[1, 1, 1, 1, 100, 24], dv=16, dtype="bf16", **keys)
+    assert count_work(Pattern(spec, CPU), training=False).bytes == 100 * bytes_a_key + 80
 
 
 def test_the_floor_is_the_slower_of_arithmetic_and_memory():

@@ -1,15 +1,25 @@
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
-from torch.nn.attention.flex_attention import and_masks, create_block_mask
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import and_masks, create_block_mask, noop_mask
 
 from attn_dispatch.bench.contenders import choose_lineup
-from attn_dispatch.bench.peers import flex, linear, sdpa
+from attn_dispatch.bench.peers import flex, linear, picked, sdpa
 from attn_dispatch.bench.problem import Entry, UnsupportedError
 from attn_dispatch.bench.reference import Reference
 from attn_dispatch.bench.workloads import UsageError
 from tests.bench.cases import KINDS, problem_of
 
 SOFTMAX_KINDS = [kind for kind in KINDS if kind != "linear"]
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    monkeypatch.setattr(flex, "compiled", lambda function, mode=None: function)
 
 
 def assert_right(problem, entry):
@@ -43,11 +53,61 @@ def test_rounding_is_not_taken_for_a_fault_in_long_linear_attention():
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("kind", ["bias", "softcap", "odd_blocks", "paged"])
-def test_flex_computes_the_case(kind, monkeypatch):
-    monkeypatch.setattr(flex, "compiled", lambda function, mode: function)
+@pytest.mark.parametrize(
+    "kind", ["bias", "softcap", "odd_blocks", "paged", "picked_blocks", "forgetting"]
+)
+def test_flex_computes_the_case(kind, uncompiled):
     problem = problem_of(kind)
     assert_right(problem, flex.default(problem))
+
+
+@pytest.mark.parametrize(
+    "kind", ["blocks", "fresh_blocks", "prefix_lm", "documents", "shared_picks"]
+)
+def test_flex_builds_its_mask_at_each_call_only_if_that_is_fresh(kind, uncompiled):
+    pattern = problem_of(kind).pattern
+    masks = flex.mask_source(pattern)
+    assert (masks() is not masks()) == pattern.spec.is_fresh
+
+
+def test_flex_s_flash_backend_always_gets_a_mask_function(uncompiled, monkeypatch):
+    monkeypatch.setattr(flex, "flex_attention", lambda *qkv, **options: options)
+    problem = problem_of("fresh_blocks", causal=False, block=128, dtype="bf16")
+    options = flex.flash(problem).call()
+    assert options["kernel_options"] == {"BACKEND": "FLASH"}
+    assert options["block_mask"].mask_mod is not noop_mask
+
+
+@pytest.mark.parametrize("kind", ["picked_blocks", "shared_picks", "picked_latent"])
+@pytest.mark.parametrize("room", [2**30, 5000])
+def test_the_gather_computes_the_case(kind, room, monkeypatch):
+    monkeypatch.setattr(picked, "GATHERED_AT_ONCE", 10 * room)
+    monkeypatch.setattr(picked, "MOST_KEPT", room)
+    problem = problem_of(kind, training=True)
+    assert_right(problem, picked.gather(problem))
+
+
+def parallel_nsa(q, k, v, *, block_indices, block_counts, block_size):
+    """What fla's takes: the length comes before the heads, and each key head has its picks."""
+    assert block_indices.shape == (*q.shape[:2], k.shape[2], block_counts)
+    keys = torch.arange(k.shape[1])
+    seen = (block_indices[..., None] == keys // block_size).any(3).transpose(1, 2)
+    seen = (seen & (keys <= keys[:, None])).repeat_interleave(q.shape[2] // k.shape[2], 1)
+    qkv = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(*qkv, seen, enable_gqa=True).transpose(1, 2)
+
+
+def test_nsa_gets_the_case_in_its_own_form(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fla.ops.nsa", SimpleNamespace(parallel_nsa=parallel_nsa))
+    problem = problem_of("picked_blocks", True, shape=[1, 32, 2, 72, 72, 16], topk=2)
+    assert_right(problem, picked.nsa(problem))
+    with pytest.raises(UnsupportedError, match="powers of two from 16"):
+        picked.nsa(problem_of("picked_blocks"))
+
+
+def test_two_products_compute_latent_decoding():
+    problem = problem_of("latent")
+    assert_right(problem, sdpa.matmuls(problem))
 
 
 def tiles(counts, columns, shape):
@@ -55,12 +115,14 @@ def tiles(counts, columns, shape):
     return torch.zeros_like(listed).scatter(-1, columns.long(), listed).expand(shape)
 
 
-@pytest.mark.parametrize("tile", [8, 32])
-@pytest.mark.parametrize("kind", ["window", "causal_padded", "docs", "blocks", "bigbird"])
-def test_the_block_mask_is_the_one_that_torch_builds(kind, tile):
+@pytest.mark.parametrize("tile", [(8, 8), (32, 32), (32, 16)])
+@pytest.mark.parametrize(
+    "kind", ["window", "causal_padded", "docs", "fresh_blocks", "bigbird", "picked_blocks"]
+)
+def test_the_block_mask_is_the_one_that_torch_builds(kind, tile, uncompiled):
     pattern = problem_of(kind).pattern
     batch, heads, _, q_len, kv_len, _ = pattern.spec.shape
-    ours = flex.block_mask(pattern, tile)
+    ours = flex.mask_source(pattern, *tile)()
     rule = and_masks(*pattern.rules)
     theirs = create_block_mask(rule, batch, heads, q_len, kv_len, "cpu", BLOCK_SIZE=tile)
     shape = theirs.kv_indices.shape
@@ -81,6 +143,12 @@ def test_the_lineup_takes_names_patterns_and_sets():
 def test_a_slow_peer_runs_only_when_named_in_full():
     assert "flex_autotuned" not in choose_lineup(["flex*", "peers"], []).names
     assert choose_lineup(["flex_autotuned"], []).names == ("flex_autotuned",)
+
+
+def test_a_backend_that_would_take_seconds_is_skipped_unless_it_is_the_likeliest():
+    estimates = {"chosen": 30.0, "other": 31.0}
+    decision = replace(problem_of("plain").explain(), chosen="chosen", eligible=estimates)
+    assert choose_lineup([], []).backend_excuses(decision).keys() & estimates == {"other"}
 
 
 def test_a_misspelt_contender_gets_the_nearest():

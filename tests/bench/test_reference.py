@@ -33,6 +33,8 @@ def test_the_call_and_the_reference_mean_the_same(kind, dtype):
         ("sinks", {"sinks": None}),
         ("key_padding", {"attn_mask": None}),
         ("blocks", {"attn_mask": None}),
+        ("prefix_lm", {"mask_mod": None, "is_causal": True}),
+        ("forgetting", {"score_mod": None}),
     ],
 )
 def test_a_dropped_option_is_wrong(kind, mistake):
@@ -51,6 +53,9 @@ def test_a_dropped_option_is_wrong(kind, mistake):
         ("causal", "dv"),
         ("trainable_bias", "dbias"),
         ("sinks", "dsinks"),
+        ("picked_latent", "dk"),
+        ("relative_bias", "dcaptured"),
+        ("forgetting", "dcaptured"),
     ],
 )
 def test_a_gradient_that_is_a_tenth_off_is_wrong(kind, name):

@@ -1,5 +1,8 @@
 """Real worker processes, and really broken backends that reach them as plugins."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -63,6 +66,27 @@ def test_a_crash_an_oom_and_wrong_numbers_each_cost_one_contender(broken_plugins
     }
     assert [t.contender for t in result.timings if t.wall] == ["naive", "sdpa"]
     assert setup.versions["torch"] == torch.__version__
+
+
+LOCKING = """
+import multiprocessing, torch
+from attn_dispatch.bench.worker import Worker
+
+def lock(track):
+    globals()["held"] = multiprocessing.RLock()  # as tqdm does
+
+if __name__ == "__main__":
+    worker = Worker(torch.device("cpu"), patience=300)
+    worker.run(lock)
+    worker.close()
+"""
+
+
+@pytest.mark.any_torch
+def test_a_worker_leaves_no_semaphore_behind(tmp_path):
+    (tmp_path / "locking.py").write_text(LOCKING)
+    done = subprocess.run([sys.executable, tmp_path / "locking.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_silent_worker_is_stopped():

@@ -1,6 +1,6 @@
 import pytest
 
-from attn_dispatch.bench import results, summary
+from attn_dispatch.bench import figures, results, summary
 from attn_dispatch.bench.results import Result, Timing
 from attn_dispatch.bench.workloads import UsageError
 from attn_dispatch.cli.conclusions import summary_text
@@ -93,8 +93,33 @@ def test_the_summary_ranks_by_the_floor_and_counts_a_models_weights():
     model.timings[0].peak_bytes, model.timings[1].peak_bytes = 2**30, 7 * 2**30
     text = " ".join(summary_text([near, far, model]).split())
     assert "far forward 100.000 ms operations 10.00x 20.00x near forward 800.000 ms bytes" in text
-    assert "on live bytes: near 80%" in text
+    assert "near forward 40% 80% far" in text
     assert "m train-seen 1.00 s 2.0 eager 3.00 s 8.0 3.00x 25%" in text
+
+
+def test_rates_count_live_work_and_the_backward_pass_by_itself():
+    forward, both = result("a", {"attention": 2}), result("a", {"attention": 8})
+    forward.operations, both.operations, both.mode = 8e12, 26e12, "backward"
+    first, second = figures.rates([forward, both])
+    assert (first.flops, first.backward_flops) == ({"wall": 4e12, "kernel": 8e12}, {})
+    assert second.backward_flops == {"wall": 3e12, "kernel": 6e12}
+    assert "a backward 3.25 6.5 3 6" in " ".join(summary_text([forward, both]).split())
+
+
+def test_each_rival_has_a_ratio_or_a_reason_and_losses_are_listed():
+    walls = {"attention": 2, "attention_built_in": 1.6, "flex": 3, "flex_flash": 1, "sdpa": 1.97}
+    right, wrong = (result(case, walls, wrong=[case]) for case in ("right", "flex_flash"))
+    for timed in (right, wrong):
+        timed.spec["mod"], timed.timings[1].kind = "causal", "twin"
+    wrong.timings[3].note = "dq is off"
+    text = " ".join(summary_text([right, wrong]).split())
+    assert "right forward attention_built_in 1.60 s 0.80x 0.80x 1.25x" in text
+    assert "flex_flash was wrong (dq is off): flex_flash forward" in text
+    assert "1 of 2 under 0.98x the speed of the best peer: right forward (0.500x)" in text
+    assert "1 of 2 under 1.00x the speed of FlexAttention, with a function: right" in text
+    means = summary.group_means([right, wrong])[0]
+    assert means.means["flex_wall"].ratio == pytest.approx(0.75**0.5)
+    assert means.lowest == (0.5, "right")
 
 
 def test_a_later_saved_result_replaces_an_earlier_one(tmp_path):

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from attn_dispatch.bench.drawn import MAX_DRAWN, drawn_cases
 from attn_dispatch.bench.workloads import UsageError, load, select_cases
 
 ONE_CASE = "[g]\nc = { shape = [1, 4, 2, 8, 8, 16], causal = true }\n"
@@ -56,6 +57,27 @@ def test_dtype_spellings(tmp_path, spelling):
         ),
         ("causal = true", "beams = 2", "beams needs a query length of 1, got 8"),
         ("causal = true", "docs = 9", "docs=9 needs"),
+        ("causal = true", 'mod = "prefix"', "mod: Input should be 'causal', 'window', 'prefix_lm'"),
+        ("causal = true", 'mod = "window"', 'mod = "window" needs reach'),
+        ("causal = true", "reach = 0", 'reach goes with mod = "window" or "neighbourhood"'),
+        ("causal = true", 'mod = "causal", docs = 2', 'docs goes with mod = "documents"'),
+        ("causal = true", 'mod = "neighbourhood", reach = 1', "a length that is a square, got 8"),
+        ("8, 8, 16]", '7, 7, 16], mod = "block_diffusion", span = 2', "an even length, got 7"),
+        ("8, 8, 16]", '4, 8, 16], mod = "causal"', "mod needs equal lengths, got 4 and 8"),
+        ("8, 8, 16]", '1048576, 1048576, 16], mod = "window", reach = 1', "limit of 2^38"),
+        ("causal = true", "fresh = true", "fresh needs mod, topk or block"),
+        ("causal = true", "shared = true", "shared needs topk"),
+        ("causal = true", "topk = 2, density = 0.5", "topk does not combine with density"),
+        ("causal = true", "topk = 2, block = 9", "block=9 is more than the 8 keys"),
+        ("8, 8, 16]", "8, 4, 16], topk = 2", "topk needs a key for each query, got 4 for 8"),
+        ("8, 8, 16]", "65536, 65536, 16], topk = 2", "131072 rows of 65536 blocks is over"),
+        ("causal = true", "latent = true, dv = 32", "latent needs a dv of at most the head dim 16"),
+        ("causal = true", 'cache = "int8"', "cache: Input should be 'float8_e4m3fn' or"),
+        (
+            "causal = true",
+            'cache = "float8_e5m2", train = true',
+            "cache does not combine with train",
+        ),
         ("shape = [1, 4, 2, 8, 8, 16], causal = true", "config = {}", "model: Field required"),
         (
             "shape = [1, 4, 2, 8, 8, 16], causal = true",
@@ -84,6 +106,20 @@ def test_selection_follows_the_order_given():
     names = ["swin-49", "block16-4k", "block128-32k", "tiny-call", "bigbird-4k", "longformer-16k"]
     assert [case.name for case in chosen] == names
     assert len(select_cases(load(), ["swin-49"], ["suite"])) == 30
+
+
+def test_drawn_cases_follow_the_seed_alone():
+    cases = drawn_cases(30, 7)
+    assert cases == drawn_cases(40, 7)[:30]
+    assert not {case.name for case in cases} & {case.name for case in drawn_cases(30, 8)}
+    assert len({case.name.split("-")[1] for case in cases}) == 11
+
+
+@pytest.mark.parametrize("small", [False, True])
+def test_every_drawn_case_is_valid_and_of_a_modest_size(small):
+    for case in drawn_cases(MAX_DRAWN, 1, small=small):
+        batch, heads, kv_heads, q_len, kv_len, head_dim = case.spec.shape
+        assert batch * max(heads * q_len, kv_heads * kv_len) * head_dim <= 2**29
 
 
 def test_a_misspelt_case_gets_the_nearest():

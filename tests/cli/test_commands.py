@@ -119,6 +119,8 @@ def test_explain_fails_when_nothing_allowed_is_eligible(run):
         ("bench w.toml --out no/folder/r.jsonl", "--out: "),
         ("bench --compile-only --skip-compile", "exclude one another"),
         ("bench --no-optional", "goes with --from"),
+        ("bench --seed 3", "--seed goes with --random"),
+        ("bench --from w.toml --random 3", "--random does not go with --from"),
         ("bench --from w.toml", "w.toml:2: not a line of `bench --out`"),
     ],
 )
@@ -208,6 +210,34 @@ def test_bench_prints_and_saves_and_reports_again(run):
     assert result["chosen"] in registry.backends()
     ratio = report["means"][-1]["means"]["sdpa_wall"]["ratio"]
     assert ratio == pytest.approx(walls["sdpa"] / walls["attention"])
+
+
+@pytest.mark.any_torch
+def test_bench_gives_the_figures_of_picks_caches_functions_and_drawn_shapes(run, tmp_path):
+    shape = 'shape = [1, 2, 1, 32, 32, 16], dtype = "fp32"'
+    keys = {
+        "layout": "block = 8, density = 0.5, fresh = true",
+        "picks": "topk = 4, latent = true, causal = true, train = true",
+        "cache": 'cache = "float8_e4m3fn"',
+        "window": 'mod = "window", reach = 3',
+    }
+    cases = (f"{name} = {{ {shape}, {rest} }}" for name, rest in keys.items())
+    (tmp_path / "new.toml").write_text("\n".join(["[g]", *cases]))
+    done = run("bench new.toml -g g --random 2 --seed 5 --device cpu --seconds 0 --out r.jsonl")
+    assert done.status == 0
+    assert "fla_nsa did not run (runs on CUDA only): picks forward, picks backward" in done.out
+    report = json.loads(run("bench --from r.jsonl --json").out)
+    assert {(duel["case"], duel["rival"]) for duel in report["duels"] if duel["speedup"]} == {
+        ("layout", "attention_kept"),
+        ("picks", "gather"),
+        ("cache", "attention_widened"),
+        ("window", "attention_built_in"),
+    }
+    assert all(rates["flops"]["wall"] > 0 for rates in report["rates"])
+    assert [means["cases"] for means in report["means"] if means["group"] == "random"] == [2, 1]
+    first = report["results"][-1]
+    assert (first["case"], first["mode"]) == ("window", "first-call")
+    assert first["timings"][0]["wall"] > 0
 
 
 def test_bench_fails_on_a_wrong_backend_and_does_not_rank_it(run, tmp_path):
