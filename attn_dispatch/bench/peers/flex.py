@@ -136,7 +136,7 @@ def mask_source(
         by_batch, by_head = spec.topk or spec.mod == "prefix_lm", spec.topk and spec.pick_heads > 1
         sizes = (batch if by_batch else None, heads if by_head else None, q_len, kv_len)
         create = partial(compiled(create_block_mask), BLOCK_SIZE=(rows, keys))
-        return lambda: create(and_masks(*pattern.rules), *sizes, pattern.device)
+        return lambda: create(_joined(pattern.rules), *sizes, pattern.device)
     # Where no tile straddles two blocks, the kernel need not read the layout.
     is_whole = spec.block and spec.block % rows == spec.block % keys == 0
     rules = pattern.token_rules if is_whole and not always_a_function else pattern.rules
@@ -144,13 +144,18 @@ def mask_source(
         pattern.tile_counts(rows, keys),
         (pattern.layout, spec.block) if spec.block else None,
         (rows, keys),
-        and_masks(*rules) if rules else None,
+        _joined(rules) if rules else None,
         (spec.rows, spec.shape.kv_len),
     )
     if spec.is_fresh:
         return partial(compiled(_from_counts), *given)
     mask = _from_counts(*given)
     return lambda: mask
+
+
+def _joined(rules: list[Rule]) -> Rule:
+    """A single function goes in as its user would pass it."""
+    return rules[0] if len(rules) == 1 else and_masks(*rules)
 
 
 def _from_counts(
