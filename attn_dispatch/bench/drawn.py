@@ -108,7 +108,8 @@ def drawn_cases(count: int, seed: int, *, small: bool = False) -> list[Case]:
     dice, cases = Dice(seed), []
     for number in range(count):
         kind = KINDS[number % len(KINDS)]
-        keys = kind(dice) | {"dtype": "float16" if dice.random() < 0.25 else "bfloat16"}
+        keys = kind(dice)
+        keys["dtype"] = "float16" if dice.random() < 0.25 else "bfloat16"
         if small:
             keys["dtype"] = "float32"
             for axis in (0, 3, 4):
