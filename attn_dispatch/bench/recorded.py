@@ -158,7 +158,8 @@ class Recorded(Problem):
         live = call.density * math.prod(grid)
         shape = checked_shape((1 if math.isclose(live, round(live)) else call.batch, *grid))
         order = torch.randperm(math.prod(shape), generator=seeded(), dtype=torch.int32)
-        return BlockSparse(order.view(shape) < round(live * shape[0]), call.block)
+        layout = order.view(shape) < round(live * shape[0])
+        return BlockSparse(layout.to(self.device) if call.layout_on_gpu else layout, call.block)
 
     @cached_property
     def _picks(self) -> TopK | None:

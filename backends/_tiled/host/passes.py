@@ -47,8 +47,8 @@ class TiledPlan(abc.ABC):
     ) -> None:
         """`like` is the call whose tiles to take, if the kernels see this one as another."""
         self.call, self._machine = call, machine
-        self._tiling = like or call, machine, largest_side
-        self._tiles = tiles.choose(*self._tiling)
+        self._tiles_for = like or call, machine, largest_side
+        self._tiles = tiles.choose(*self._tiles_for)
         everything = call.q_len + call.kv_len
         left, right = (everything if side is None else min(side, everything) for side in call.band)
         self.problem = Problem(
@@ -106,7 +106,7 @@ class TiledPlan(abc.ABC):
                 self._recordings, tensors, lambda *given: body(chosen, operands(given), sparse)
             )
 
-        return launch.stepping_down(run_with, self._tiles, tiles.portable(*self._tiling))
+        return launch.stepping_down(run_with, self._tiles, tiles.portable(*self._tiles_for))
 
     def _attend(self, chosen: Tiles, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
         if self.call.seqlens:
