@@ -1,7 +1,5 @@
 """8-bit keys and values, widened for code that reads only the query's dtype."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,8 @@ from attn_dispatch.contract import geometry
 from attn_dispatch.contract.backend import Inputs, Runner
 from attn_dispatch.contract.call import SCALES, Call, Feature
 from attn_dispatch.options.seqlens import Packed
+
+from .repairs import Inner
 
 
 def unscaled(call: Call) -> Call:
@@ -36,7 +36,7 @@ def widened_cache(x: Inputs, dtype: torch.dtype) -> Inputs:
     return x._replace(key=key, value=value, extras=extras)
 
 
-def widen_cache(call: Call, inner: Callable[[Call], Runner]) -> Runner:
+def widen_cache(call: Call, inner: Inner) -> Runner:
     """A repair that copies all of the cache, in `call.dtype`. `gather_pages` comes before it."""
     if Feature.SCALED not in call.features:
         return inner(call)
