@@ -21,8 +21,9 @@ from attn_dispatch.contract.requirements import (
     Sm,
 )
 
-from .._shared.repairs import pad_head_dim
+from .._shared.repairs import Inner, pad_head_dim
 from .plan import MAX_LENGTH, MAX_PACKED_SEQUENCES
+from .tiles import MAX_HEAD_DIM, MAX_WIDTH
 
 # Past both of these, a call fills the GPU without splits, and the fused kernels are faster.
 MAX_QUERIES, MAX_ROWS = 64, 16384
@@ -30,7 +31,8 @@ MAX_QUERIES, MAX_ROWS = 64, 16384
 
 def _is_prefill(call: Call, machine: Machine) -> str | None:
     rows = call.batch * call.heads * call.q_len
-    if call.page_size or call.q_len <= MAX_QUERIES or rows <= MAX_ROWS:
+    no_other_takes_it = call.page_size or max(call.head_dim, call.value_dim) > MAX_WIDTH
+    if no_other_takes_it or call.q_len <= MAX_QUERIES or rows <= MAX_ROWS:
         return None
     return f"{call.q_len} queries, {rows} over the batch and heads"
 
@@ -38,6 +40,11 @@ def _is_prefill(call: Call, machine: Machine) -> str | None:
 def _too_wide(call: Call, machine: Machine) -> int:
     widest = max(call.head_dim, call.value_dim)
     return widest if call.dtype == torch.float32 and widest > 256 else 0
+
+
+def _too_wide_for_turing(call: Call, machine: Machine) -> int:
+    """There, operands lie in shared memory as float32."""
+    return call.head_dim if call.head_dim > MAX_WIDTH and (machine.sm or 0) < 80 else 0
 
 
 def _unaligned_bytes(call: Call, machine: Machine) -> int:
@@ -54,6 +61,21 @@ def _too_large(call: Call, machine: Machine) -> int:
     return rows if rows > 2**30 else 0
 
 
+def _cut_wide_values(call: Call, inner: Inner) -> Runner:
+    """Registers hold the sums of `MAX_WIDTH` columns. The rest take a launch of their own."""
+    if call.value_dim <= MAX_WIDTH:
+        return inner(call)
+    dims = [MAX_WIDTH, call.value_dim - MAX_WIDTH]
+    runs = [inner(call.but(value_dim=dim)) for dim in dims]
+
+    def in_two(x: Inputs) -> Outputs:
+        values = x.value.split(dims, 3)  # type: ignore[no-untyped-call]
+        first, rest = (run(x._replace(value=v)) for run, v in zip(runs, values, strict=True))
+        return first._replace(output=torch.cat((first.output, rest.output), 3))
+
+    return in_two
+
+
 @register
 class TritonDecode(KernelBackend):
     """Our split-KV kernel for a few queries against a long or paged cache."""
@@ -64,13 +86,15 @@ class TritonDecode(KernelBackend):
         Installed("triton", min="3.6"),
         DTypes(torch.float16, torch.bfloat16, torch.float32),
         BF16_NEEDS_SM80,
-        HeadDim(max=512),
+        HeadDim(max=MAX_HEAD_DIM),
         Rule("head_dim", "head dim at most 256 in float32", _too_wide),
+        Rule("head_dim", f"head dim at most {MAX_WIDTH} before sm80", _too_wide_for_turing),
         Rule("head_dim", "with Scaled, head dims that are multiples of 16", _unaligned_bytes),
         SeqLen(max=MAX_LENGTH),
         Rule(
             "seqlen",
-            f"a paged cache, at most {MAX_QUERIES} queries, or {MAX_ROWS} over the batch and heads",
+            f"a paged cache, a head dim over {MAX_WIDTH}, at most {MAX_QUERIES} queries, "
+            f"or {MAX_ROWS} over the batch and heads",
             _is_prefill,
         ),
         Rule("seqlen", f"at most {MAX_PACKED_SEQUENCES} packed sequences", _too_many_sequences),
@@ -94,7 +118,7 @@ class TritonDecode(KernelBackend):
         Feature.DETERMINISTIC,
     }
     asserts_lengths = True
-    repairs = (pad_head_dim(8),)
+    repairs = (pad_head_dim(8), _cut_wide_values)
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         return self.bind(call)(inputs)

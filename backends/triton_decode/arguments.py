@@ -19,8 +19,10 @@ class Variant(NamedTuple):
     keys: int  # in one step of the loop
     head_dim: int
     value_dim: int
-    head_width: int  # the dims, rounded up to a power of two
+    head_width: int  # powers of two: a key's leading columns, the rest of them or 0, and a value
+    tail_width: int
     value_width: int
+    latent: bool  # the key's leading columns are the value
     page_size: int  # 0 without pages
     sequences: int  # the width of the plan made on the device; 0 if the host's plan is used
     packed: bool

@@ -19,20 +19,29 @@ from .._tiled.host.lengths import assert_lengths
 from .arguments import Cache, Options
 from .kernel import decode
 from .plan import DecodePlan, plan_for
+from .tiles import may_be_latent
 
 
 def runner_for(call: Call, device: torch.device) -> Runner:
-    body = functools.partial(_attend, call, plan_for(call, machine_of(device)))
-    recordings = Recordings()
+    """Neither a `Call` nor a recording knows whose memory a value is, so each run looks."""
+    machine = machine_of(device)
+    apart, latent = Recordings(), Recordings()
+    looks = may_be_latent(call)
+    plan_of = functools.cache(functools.partial(plan_for, call, machine))
 
     def run(x: Inputs) -> Outputs:
         query, key, value, mask, bias, _, seqlens, slopes, sinks, _, extras = x
+        is_latent = looks and key.data_ptr() == value.data_ptr() and key.stride() == value.stride()
+        recordings = latent if is_latent else apart
         rest = (mask, bias, slopes, sinks, *flat.seqlens_tensors(seqlens))
         if extras:
             rest += tuple(map(extras.get, SCALES))
         found = recordings.run((query, key, value, *rest))
         if found is None:
-            found = launch.run(recordings, (*map(_viewable, (query, key, value)), *rest), body)
+            query, key = _viewable(query), _viewable(key)
+            value = key[..., : call.value_dim] if is_latent else _viewable(value)
+            body = functools.partial(_attend, call, plan_of(is_latent))
+            found = launch.run(recordings, (query, key, value, *rest), body)
         return Outputs(*found)
 
     return run

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .._tiled.device.scores import NEG_INF, Positions, score_step
 from .._tiled.device.softmax import normalize, online_softmax
-from . import masks, merge, schedule, widen
+from . import columns, masks, merge, schedule, widen
 
 
 class Tile(NamedTuple):
@@ -85,8 +85,7 @@ def _rows(tile, sizes, count: tl.constexpr):
 def _attend(query, key, value, tile, first, end, cache, options, sizes, variant: tl.constexpr):
     """The online softmax over keys `first:end`: unnormalised output, row max and row sum."""
     head, token = _rows(tile, sizes, variant.rows)
-    query_rows = _row_pointers(query, tile.batch, head, token)
-    q = _load(query_rows, head >= 0, variant.head_dim, variant.head_width)  # (rows, head_width)
+    q, q_tail, q_scale = _query(_row_pointers(query, tile.batch, head, token), head >= 0, variant)
     is_plain = True
     if options.mask is not None or options.bias is not None:
         scan_head, scan_token = _rows(tile, sizes, variant.mask_rows)
@@ -95,9 +94,9 @@ def _attend(query, key, value, tile, first, end, cache, options, sizes, variant:
         )
 
     if options.key_scale is not None:
-        key_scale = widen.scale_of(options.key_scale, tile, sizes)
+        key_scale = widen.scale_of(options.key_scale, tile, sizes) * q_scale
 
-    out = tl.zeros((variant.rows, variant.value_width), tl.float32)
+    sums = columns.no_sums(variant)
     row_max = tl.full((variant.rows,), NEG_INF, tl.float32)
     row_sum = tl.zeros((variant.rows,), tl.float32)
     # From 0: if a loop starts where `trim` says, Triton 3.9 loads its keys one element at a time.
@@ -105,11 +104,30 @@ def _attend(query, key, value, tile, first, end, cache, options, sizes, variant:
         start = first + offset
         keys = start + tl.arange(0, variant.keys)
         key_rows, value_rows = _locate(key, value, tile, start, end, cache, sizes, variant)
-        k = _load(key_rows, keys < end, variant.head_dim, variant.head_width)  # (keys, head_width)
-        v = _load(value_rows, keys < end, variant.value_dim, variant.value_width)  # (keys, width)
-        k = widen.widened(k, q.dtype, variant.key_encoding)
-        v = widen.widened(v, q.dtype, variant.value_encoding)
-        products = tl.dot(q, k.T, input_precision=variant.precision)  # (rows, keys)
+        k = columns.load_parts(
+            key_rows, keys < end, variant.head_dim, variant.head_width, variant.key_encoding, q[0]
+        )
+        v = k
+        if not variant.latent:
+            v = columns.load_parts(
+                value_rows,
+                keys < end,
+                variant.value_dim,
+                variant.value_width,
+                variant.value_encoding,
+                q[0],
+            )
+        products = columns.add_products(None, q, k, variant)  # (rows, keys)
+        if variant.tail_width > 0:
+            k_tail = columns.load_parts(
+                key_rows + variant.head_width,
+                keys < end,
+                variant.head_dim - variant.head_width,
+                variant.tail_width,
+                variant.key_encoding,
+                q[0],
+            )
+            products = columns.add_products(products, q_tail, k_tail, variant)
         if options.key_scale is not None:
             products *= key_scale
         at = Positions(
@@ -127,10 +145,27 @@ def _attend(query, key, value, tile, first, end, cache, options, sizes, variant:
         p, alpha, row_max, row_sum = online_softmax(
             scores, row_max, row_sum, options.scoring, variant
         )
-        out = tl.dot(p.to(v.dtype), v, out * alpha[:, None], input_precision=variant.precision)
+        sums = columns.add_values(sums, alpha, p, v, variant)
+    out = columns.joined(sums, variant)
     if options.value_scale is not None:
         out *= widen.scale_of(options.value_scale, tile, sizes)
     return out, row_max, row_sum
+
+
+@triton.jit
+def _query(rows, exists, variant: tl.constexpr):
+    """The parts of its leading columns and of its tail, and a factor that its products lack."""
+    q = columns.load(rows, exists, variant.head_dim, variant.head_width)
+    tail, factor, scale = None, None, 1.0
+    if variant.tail_width > 0:
+        tail_dim: tl.constexpr = variant.head_dim - variant.head_width
+        tail = columns.load(rows + variant.head_width, exists, tail_dim, variant.tail_width)
+    if variant.key_encoding != "" and q.dtype == tl.bfloat16:
+        factor, scale = columns.float16_range(q, tail)
+    tail_parts = ()
+    if variant.tail_width > 0:
+        tail_parts = columns.query_parts(tail, factor, variant.key_encoding)
+    return columns.query_parts(q, factor, variant.key_encoding), tail_parts, scale
 
 
 @triton.jit
@@ -195,12 +230,3 @@ def _finish(out, row_max, row_sum, output, lse, tile, options, sizes, variant: t
 def _row_pointers(view, batch, head, row):
     offset = batch.to(tl.int64) * view.batch_stride + head.to(tl.int64) * view.head_stride
     return view.pointer + (offset + tl.cast(row, tl.int64) * view.row_stride)
-
-
-@triton.jit
-def _load(rows, exists, dim: tl.constexpr, width: tl.constexpr):
-    column = tl.arange(0, width)[None, :]
-    wanted = exists[:, None]
-    if dim < width:
-        wanted &= column < dim
-    return tl.load(rows[:, None] + column, wanted, 0.0)

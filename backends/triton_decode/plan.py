@@ -1,6 +1,5 @@
 """Tile sizes and the grid for a call: arithmetic on its description, with nothing measured."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -9,8 +8,8 @@ import torch
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
 
-from .._tiled.host.tiles import width_of
 from .arguments import Sizes, Variant
+from .tiles import Tiles, Widths, tiles_for, widths_for
 
 # Positions and the distances between them stay within int32.
 MAX_LENGTH = 2**29
@@ -19,7 +18,6 @@ PLAN_WIDTHS = (128, 1024, 4096)
 MAX_PACKED_SEQUENCES = PLAN_WIDTHS[-1] - 2
 # A larger batch fills the GPU without splits, so it needs a plan only to find packed queries.
 _MAX_BALANCED_SEQUENCES = PLAN_WIDTHS[1] - 2
-_HOPPER_SHARED_MEMORY = 200_000
 
 
 class DecodePlan(NamedTuple):
@@ -29,25 +27,11 @@ class DecodePlan(NamedTuple):
     slots: int  # of scratch, for each key head
 
 
-class Tiles(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-    residents: int  # programs that it takes to keep one multiprocessor loading
-
-
-def plan_for(call: Call, machine: Machine) -> DecodePlan:
+def plan_for(call: Call, machine: Machine, is_latent: bool) -> DecodePlan:
+    widths = widths_for(call, is_latent)
     rows = call.group * (call.max_q if call.packed_queries else call.q_len)
-    row_bytes = (width_of(call.head_dim) + width_of(call.value_dim)) * call.dtype.itemsize
-    tiles = tiles_for(
-        min(_power_of_two(rows), 128),
-        row_bytes,
-        call.dtype.itemsize,
-        call.page_size > 0,
-        machine.shared_memory,
-    )
-    variant = _variant(call, machine, tiles, min(_power_of_two(rows), tiles.rows))
+    tiles = tiles_for(call, machine, widths, min(_power_of_two(rows), 128))
+    variant = _variant(call, machine, widths, tiles, min(_power_of_two(rows), tiles.rows))
     sequences = call.sequences if call.packed_queries else call.batch
     row_tiles = _ceil(call.group * call.q_len, tiles.rows)
     wave = max(machine.multiprocessors * tiles.residents // call.kv_heads, 1)
@@ -64,21 +48,6 @@ def plan_for(call: Call, machine: Machine) -> DecodePlan:
         sequences, call.q_len, call.kv_len, call.kv_heads, call.group, row_tiles, splits, *band
     )
     return DecodePlan(variant, sizes, items * call.kv_heads, slots)
-
-
-@functools.cache
-def tiles_for(rows: int, row_bytes: int, itemsize: int, paged: bool, shared_memory: int) -> Tiles:
-    """`row_bytes` is the size of one key with its value."""
-    roomy = shared_memory >= _HOPPER_SHARED_MEMORY
-    most_rows = (65536 if roomy else 32768) // row_bytes if itemsize == 2 else 16384 // row_bytes
-    rows = max(min(rows, most_rows, 128 if roomy else 64), 16)
-    step_bytes = 32768 if roomy else 16384
-    keys = max(min(step_bytes // row_bytes, 64 if itemsize == 2 else 32), 16)
-    buffers = 3 if roomy and rows <= 64 else 2 if 3 * keys * row_bytes < shared_memory else 1
-    # Looking a page up takes its own stages of the pipeline.
-    stages = 2 * min(buffers, 2) + 1 if paged and rows < 64 else buffers + 1
-    is_deep = roomy and keys * row_bytes == step_bytes
-    return Tiles(rows, keys, 8 if rows > 64 else 4, stages, 1 if rows > 64 or is_deep else 2)
 
 
 def pieces_for(wave: int) -> int:
@@ -98,8 +67,8 @@ def splits_for(call: Call, variant: Variant, units: int, wave: int) -> int:
     return max(min(wanted, math.isqrt(keys // variant.live_rows), keys // variant.keys, 1024), 1)
 
 
-def _variant(call: Call, machine: Machine, tiles: Tiles, live_rows: int) -> Variant:
-    value_width = width_of(call.value_dim)
+def _variant(call: Call, machine: Machine, widths: Widths, tiles: Tiles, live_rows: int) -> Variant:
+    value_width = widths.value
     shapes = (call.mask_shape, call.bias_shape)
     by_row = any(shape and shape[1:3] != (1, 1) for shape in shapes)
     mask_rows = live_rows if by_row else 1
@@ -111,8 +80,10 @@ def _variant(call: Call, machine: Machine, tiles: Tiles, live_rows: int) -> Vari
         keys=tiles.keys,
         head_dim=call.head_dim,
         value_dim=call.value_dim,
-        head_width=width_of(call.head_dim),
+        head_width=widths.head,
+        tail_width=widths.tail,
         value_width=value_width,
+        latent=widths.latent,
         page_size=call.page_size,
         sequences=next(w for w in PLAN_WIDTHS if w >= call.sequences + 2) if balanced else 0,
         packed=call.packed_queries,

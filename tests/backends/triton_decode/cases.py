@@ -42,6 +42,13 @@ def planned_for(sm, multiprocessors=6):
     return mock.patch.object(host, "machine_of", lambda _: machine)
 
 
+def leading(key, dim, value=None):
+    """The view `key[..., :dim]`. A Scaled one takes the scale of `value`."""
+    if isinstance(key, ad.Scaled):
+        return ad.Scaled(key.data[..., :dim], value.scale)
+    return key[..., :dim]
+
+
 @dataclass(frozen=True)
 class Case:
     """Whatever lies outside `starts:lengths` is NaN, and unused table entries are out of range."""
@@ -60,6 +67,7 @@ class Case:
     sinks: bool = False
     narrow: tuple = (None, None)  # the dtypes of a Scaled key and value
     scale_dims: int = 2
+    latent: bool = False  # the value is a view of the key
     seed: int = 0
 
     def build(self, device):
@@ -82,6 +90,8 @@ class Case:
             if dtype:
                 scale = torch.rand((sequences, kv_heads)[2 - self.scale_dims :]) + 0.25
                 tensors[place] = ad.Scaled(tensors[place].to(dtype), scale.to(device))
+        if self.latent:
+            tensors[2] = leading(tensors[1], self.value_dim or dim, tensors[2])
         return tensors, options | self.options
 
     def _masks(self):
@@ -144,6 +154,8 @@ CASES = {
         cu_q=(1, 41, 42, 42, 43),
     ),
     "wide heads": Case((1, 2, 1, 1, 100, 512)),
+    "a value of another width": Case((1, 4, 1, 1, 100, 192), value_dim=128),
+    "a value wider than a tile": Case((1, 2, 1, 2, 70, 576), FROM_THE_END | {"return_lse": True}),
 }
 SCALED = {
     "pages in e4m3": Case(
@@ -158,6 +170,32 @@ SCALED = {
         scale_dims=1,
     ),
     "prefill in 8 bits": replace(CASES["prefill beside decode"], narrow=(E4M3, E5M2)),
+    "narrow heads in 8 bits": Case((1, 2, 1, 1, 300, 16), dtype=torch.float32, narrow=(E4M3, E4M3)),
+    "values alone in e4m3": Case((1, 2, 1, 1, 150, 576), value_dim=512, narrow=(None, E4M3)),
+}
+MLA = Case((1, 16, 1, 1, 200, 576), {"scale": 192**-0.5}, value_dim=512, latent=True)
+PAGED_MLA = replace(MLA, shape=(3, 16, 1, 1, 160, 576), lengths=(160, 17, 0), page=16)
+LATENT = {
+    "16 heads": MLA,
+    "128 heads with lengths": replace(
+        MLA, shape=(2, 128, 1, 1, 300, 576), lengths=(300, 40), starts=(3, 0), sinks=True
+    ),
+    "latent pages": PAGED_MLA,
+    "latent pages in e4m3": replace(PAGED_MLA, narrow=(E4M3, E4M3)),
+    "latent prefill": replace(
+        MLA, shape=(1, 2, 1, 70, 90, 576), options=FROM_THE_END | {"return_lse": True}
+    ),
+    "288 as 256 and 32": Case(
+        (2, 4, 2, 2, 90, 288), {"layout": "bshd"}, value_dim=256, latent=True, mask="holes"
+    ),
+    "a padded tail in e5m2": Case(
+        (1, 4, 1, 1, 150, 272), value_dim=256, latent=True, narrow=(E5M2, E5M2)
+    ),
+    "a padded value in float32": Case(
+        (1, 4, 1, 1, 90, 192), dtype=torch.float32, value_dim=104, latent=True, bias=True
+    ),
+    "all of the key": replace(MLA, shape=(1, 4, 1, 1, 70, 512)),
+    "a small part of the key": replace(MLA, value_dim=32),
 }
 
 
@@ -181,6 +219,40 @@ def check_every_byte(sm, device):
             found = attention(query, key, ad.Scaled(codes.view(dtype), 0.5))
         wanted = (codes.view(dtype).float() * 0.5).half()
         torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def check_sums_of_131072_keys(device, dim):
+    half = {"device": device, "dtype": torch.float16}
+    cache = ad.Scaled(torch.full((1, 1, 131072, dim), 1.5, **half).to(E4M3), 0.5)
+    assert (attention(torch.zeros(1, 1, 1, dim, **half), cache, cache) == 0.75).all()
+
+
+def check_range_of_bfloat16(device):
+    """Bytes are multiplied in float16, whose range neither these queries nor their weights fit."""
+    case = replace(MLA, dtype=torch.bfloat16, narrow=(E4M3, E4M3))
+    (query, key, value), options = case.build(device)
+
+    for factor in (2.0**60, 2.0**-60):
+        scaled = ad.Scaled(key.data, key.scale / factor)
+        assert_matches(attention, query * factor, scaled, value, backward=False, **options)
+
+    # The first key is 2^28 times as heavy as any other, and its value is 0.
+    key, value = torch.zeros(2, 1, 1, 65, 32, device=device)
+    key[:, :, 0, 0], value[:, :, 1:] = 28, 1
+    query = torch.ones(1, 1, 1, 32, dtype=torch.bfloat16, device=device)
+    found = attention(query, *(ad.Scaled(x.to(E4M3), 1.0) for x in (key, value)), scale=math.log(2))
+    torch.testing.assert_close(found, torch.full_like(found, 64 * 2.0**-28), rtol=2**-7, atol=0)
+
+
+def check_latent_and_its_twin(attend, device):
+    """The twin has the view's shape and strides, in other memory."""
+    (query, key, value), options = MLA.build(device)
+    twin = leading(torch.randn_like(key), 512)
+    for each in (value, twin, value, twin):
+        found = attend(query, key, each, **options)
+        assert_matches(
+            lambda *_, found=found, **__: found, query, key, each, backward=False, **options
+        )
 
 
 def run_for(sm, case):

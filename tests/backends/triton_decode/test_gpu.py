@@ -9,7 +9,7 @@ import torch
 
 import attn_dispatch as ad
 from tests.backends.triton_decode import cases
-from tests.backends.triton_decode.cases import CASES, E4M3, FROM_THE_END, SCALED, Case
+from tests.backends.triton_decode.cases import CASES, FROM_THE_END, LATENT, SCALED, Case
 from tests.oracle import assert_matches
 from tests.problems import on, qkv
 
@@ -28,13 +28,37 @@ LONG = {
 
 @pytest.mark.parametrize("name", CASES | LONG)
 def test_matches_the_formula(name):
-    cases.check((CASES | LONG)[name], "cuda")
+    cases.check(_fitting((CASES | LONG)[name]), "cuda")
+
+
+def _fitting(case):
+    if case.shape[5] > 512 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this head dim needs sm80")
+    return case
+
+
+@pytest.mark.parametrize("name", LATENT)
+def test_latent_matches_the_formula(name):
+    case = _fitting(LATENT[name])
+    if case.dtype == torch.float16 and torch.cuda.get_device_capability() >= (8, 0):
+        cases.check(replace(case, dtype=torch.bfloat16), "cuda")
+    cases.check(case, "cuda")
+
+
+def test_a_kept_plan_tells_a_latent_view_from_its_twin():
+    _fitting(cases.MLA)
+    cases.check_latent_and_its_twin(decode, "cuda")
+
+
+def test_scaled_keeps_the_range_of_bfloat16():
+    _fitting(cases.MLA)
+    cases.check_range_of_bfloat16("cuda")
 
 
 @pytest.mark.parametrize("name", SCALED)
 def test_scaled_matches_the_formula(name):
     has_bfloat16 = name == "pages in e4m3" and torch.cuda.get_device_capability() >= (8, 0)
-    case = replace(SCALED[name], dtype=torch.bfloat16 if has_bfloat16 else torch.float16)
+    case = replace(SCALED[name], dtype=torch.bfloat16) if has_bfloat16 else _fitting(SCALED[name])
     tensors, options = case.build("cuda")
     for _ in range(2):  # the second replays the launch
         assert_matches(decode, *tensors, backward=False, **options)
@@ -47,8 +71,7 @@ def test_scaled_widens_every_byte_exactly(by_bits):
 
 
 def test_scaled_sums_131072_keys_exactly():
-    cache = ad.Scaled(torch.full((1, 1, 131072, 256), 1.5, **HALF).to(E4M3), 0.5)
-    assert (cases.attention(torch.zeros(1, 1, 1, 256, **HALF), cache, cache) == 0.75).all()
+    cases.check_sums_of_131072_keys("cuda", 256)
 
 
 def test_splits_merge_alike_every_time_whatever_the_scratch_held(nan_before_kernels):

@@ -1,26 +1,65 @@
 """The decode kernel, interpreted and compiled for each card."""
 
+import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 import attn_dispatch as ad
+from attn_dispatch.contract.backend import Inputs
 from tests.backends.triton_decode import cases
-from tests.backends.triton_decode.cases import CASES, E4M3, FROM_THE_END, SCALED, Case
+from tests.backends.triton_decode.cases import CASES, E4M3, FROM_THE_END, LATENT, MLA, SCALED, Case
 from tests.backends.triton_workers import SHARED_MEMORY, interpreted, shared_memory_used
 from tests.oracle import assert_matches
 
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("name", CASES | SCALED)
+@pytest.mark.parametrize("name", CASES | SCALED | LATENT)
 def test_interpreted_kernel_matches_the_formula(name):
-    interpreted(cases.check_interpreted, (CASES | SCALED)[name])
+    interpreted(cases.check_interpreted, (CASES | SCALED | LATENT)[name])
 
 
 def test_every_byte_is_widened_exactly_without_an_e4m3_type():
     interpreted(cases.check_every_byte, 80, "cpu")
+
+
+def on_hopper(check, *args):
+    with cases.planned_for(90):
+        check(*args)
+
+
+def test_bytes_keep_the_range_of_bfloat16():
+    interpreted(on_hopper, cases.check_range_of_bfloat16, "cpu")
+
+
+def replay_latent_and_twin():
+    """One runner, whose recordings know a call by its layout alone, as those of a GPU do."""
+    from attn_dispatch.backends._runtime import launch, replay
+    from attn_dispatch.backends.triton_decode import host
+
+    def recording(body, tensors):
+        return mock.Mock(replay=lambda *_: body(*given))
+
+    def attend(query, key, value, **options):
+        given[:] = query, key, value, *[None] * 7
+        return run(Inputs(query, key, value)).output
+
+    given, (tensors, options) = [], MLA.build("cpu")
+    run = host.runner_for(ad.explain(*tensors, **options).call, torch.device("cpu"))
+    with (
+        mock.patch.object(replay, "_Recording", recording),
+        mock.patch.object(launch, "run", replay.Recordings.run),
+        mock.patch.object(launch, "launch", wraps=launch.launch) as launched,
+    ):
+        cases.check_latent_and_its_twin(attend, "cpu")
+    assert [each.args[2].latent for each in launched.call_args_list] == [True, False] * 2
+
+
+def test_a_recording_tells_a_latent_view_from_its_twin():
+    interpreted(on_hopper, replay_latent_and_twin)
 
 
 def attend_before_nan():
@@ -50,6 +89,10 @@ COMPILED = [
     (80, replace(PAGED, narrow=(E4M3, E4M3))),
     pytest.param(90, SCALED["pages in e4m3"], marks=pytest.mark.any_torch),
     (89, replace(CASES["holes and bias"], shape=(3, 8, 1, 8, 64, 256), value_dim=None)),
+    (75, LATENT["288 as 256 and 32"]),
+    (86, replace(MLA, latent=False)),
+    (90, LATENT["128 heads with lengths"]),
+    (120, LATENT["latent pages in e4m3"]),
 ]
 
 
@@ -66,6 +109,29 @@ def test_a_mask_keeps_the_keys_loading_ahead():
         for name in ("one query", "right padding")
     )
     assert masked >= plain
+
+
+def loads_and_casts(case):
+    from attn_dispatch.backends._runtime import launch
+
+    compile_kernel, kernels = launch.compile_kernel, []
+
+    def keeping(*args):
+        kernels.append(compile_kernel(*args))
+        return kernels[-1]
+
+    with mock.patch.object(launch, "compile_kernel", keeping):
+        cases.run_for(90, case)
+    ptx = kernels[0].asm["ptx"]
+    assert set(re.findall(r"cp\.async\.c[ag]\.shared\.global .*\], (\w+),", ptx)) == {"0x10"}
+    assert "cvt.rn.f16x2.e4m3x2" in ptx and not re.search(r"ld\.shared\S*\.[bu]8 ", ptx)
+
+
+def test_bytes_load_as_widely_and_as_far_ahead_as_16_bits():
+    wide = CASES["one query"]
+    narrow = replace(wide, dtype=torch.bfloat16, narrow=(E4M3, E4M3))
+    used = dict(shared_memory_used(90, loads_and_casts, narrow))
+    assert used["decode"] >= dict(shared_memory_used(90, cases.run_for, 90, wide))["decode"]
 
 
 def _explain(q_shape, kv_shape, gpu="sm90", dtype=torch.float16, **options):
@@ -86,12 +152,19 @@ def test_prefill_that_fills_the_gpu_is_left_to_the_fused_kernels(batch, q_len, s
     assert ("triton_decode" in decision.eligible) == served
 
 
+def test_prefill_is_taken_where_no_fused_kernel_is_wide_enough():
+    assert (
+        _explain((1, 128, 8192, 576), (1, 1, 8192, 576), is_causal=True).chosen == "triton_decode"
+    )
+
+
 @pytest.mark.parametrize(
     ("code", "dim", "options"),
     [
         ("sm", 64, {"gpu": "sm70"}),
         ("dtype", 64, {"gpu": "sm75", "dtype": torch.bfloat16}),
-        ("head_dim", 520, {}),
+        ("head_dim", 584, {}),
+        ("head_dim", 520, {"gpu": "sm75"}),
         ("head_dim", 264, {"dtype": torch.float32}),
         ("feature", 64, {"dropout_p": 0.1}),
     ],
