@@ -56,10 +56,11 @@ def may_be_latent(call: Call) -> bool:
 def tiles_for(call: Call, machine: Machine, widths: Widths, rows: int) -> Tiles:
     """`rows`, a power of two, is how many would fill a tile."""
     itemsize, shared_memory = call.dtype.itemsize, machine.shared_memory
-    has_tensor_cores = itemsize == 2 and (machine.sm or 0) >= 80
+    has_tensor_cores = _has_tensor_cores(call, machine)
     # Without them, each product has a copy of its operands.
     own_value = 0 if widths.latent and has_tensor_cores else widths.value
-    row_bytes = (widths.head + widths.tail + own_value) * itemsize  # of one key, once widened
+    tail = widths.tail if 4 * widths.tail > widths.head else 0  # the budgets have room for less
+    row_bytes = (widths.head + tail + own_value) * itemsize  # of one key, once widened
     roomy = shared_memory >= _HOPPER_SHARED_MEMORY
     rows_bytes = (65536 if roomy else 32768) if itemsize == 2 else 16384
     rows = max(min(rows, _count(rows_bytes, row_bytes), _most_rows(call, machine, widths)), 16)
@@ -68,10 +69,10 @@ def tiles_for(call: Call, machine: Machine, widths: Widths, rows: int) -> Tiles:
     buffers = 3 if roomy and rows <= 64 else 2 if 3 * keys * row_bytes < shared_memory else 1
     # Looking a page up takes its own stages of the pipeline.
     stages = 2 * min(buffers, 2) + 1 if call.page_size and rows < 64 else buffers + 1
-    is_deep = roomy and keys * row_bytes >= step_bytes
+    is_deep = roomy and keys * row_bytes == step_bytes
     if call.key_dtype and call.value_dtype and has_tensor_cores and rows == 16:
         keys *= 2  # for as many bytes in flight
-    warps = 8 if rows > 64 or _is_crowded(call, widths, rows) else 4
+    warps = 8 if rows > 64 or _is_crowded(call, machine, widths, rows) else 4
     return Tiles(rows, keys, warps, stages, 1 if rows > 64 or is_deep else 2)
 
 
@@ -80,6 +81,8 @@ def _most_rows(call: Call, machine: Machine, widths: Widths) -> int:
     most = 128 if roomy else 64
     if not widths.latent:
         return most
+    if not _has_tensor_cores(call, machine):
+        return 16
     # A latent step reads half the bytes, but its sums take as many registers.
     sums = 16384 if roomy else 8192
     if machine.sm == 90 and not (call.key_dtype or call.bias_shape):
@@ -87,16 +90,22 @@ def _most_rows(call: Call, machine: Machine, widths: Widths) -> int:
     return min(most, sums // widths.value)
 
 
-def _is_crowded(call: Call, widths: Widths, rows: int) -> bool:
+def _is_crowded(call: Call, machine: Machine, widths: Widths, rows: int) -> bool:
     """Whether four warps would spill."""
+    if widths.latent and not _has_tensor_cores(call, machine):
+        return widths.head >= 256
     if call.key_dtype or call.value_dtype:
         return max(widths.head, widths.value) == MAX_WIDTH
     return (widths.latent or widths.tail > 0) and rows * widths.value >= 16384
 
 
+def _has_tensor_cores(call: Call, machine: Machine) -> bool:
+    return call.dtype.itemsize == 2 and (machine.sm or 0) >= 80
+
+
 def _count(budget: int, row_bytes: int) -> int:
-    """The most rows, a power of two, that a budget holds. A key's tail may pass it by a quarter."""
-    return 1 << (budget * 5 // 4 // row_bytes).bit_length() - 1
+    """The most rows, a power of two, that a budget holds."""
+    return 1 << (budget // row_bytes).bit_length() - 1
 
 
 def _width(dim: int, narrow: torch.dtype | None) -> int:
