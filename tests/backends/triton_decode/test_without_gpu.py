@@ -124,7 +124,7 @@ def loads_and_casts(case):
         cases.run_for(90, case)
     ptx = kernels[0].asm["ptx"]
     assert set(re.findall(r"cp\.async\.c[ag]\.shared\.global .*\], (\w+),", ptx)) == {"0x10"}
-    assert "cvt.rn.f16x2.e4m3x2" in ptx and not re.search(r"ld\.shared\S*\.[bu]8 ", ptx)
+    assert "cvt.rn.f16x2.e4m3x2" in ptx and re.search(r"ldmatrix\S*\.trans", ptx)
 
 
 def test_bytes_load_as_widely_and_as_far_ahead_as_16_bits():
