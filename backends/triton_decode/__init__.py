@@ -69,7 +69,7 @@ def _cut_wide_values(call: Call, inner: Inner) -> Runner:
     runs = [inner(call.but(value_dim=dim)) for dim in dims]
 
     def in_two(x: Inputs) -> Outputs:
-        values = x.value.split(dims, 3)  # type: ignore[no-untyped-call]
+        values = x.value.split(dims, 3)
         first, rest = (run(x._replace(value=v)) for run, v in zip(runs, values, strict=True))
         return first._replace(output=torch.cat((first.output, rest.output), 3))
 
