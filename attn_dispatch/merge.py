@@ -1,13 +1,13 @@
 """`merge()`: attention over all the keys, from attention over disjoint parts of them."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from attn_dispatch.contract.merging import Merged
 from attn_dispatch.frontend.arguments import FLOATS, check_tensor
 
 
@@ -33,21 +33,12 @@ def merge(
     outs, lses = _parts("outs", outs), _parts("lses", lses)
     _check_fit(outs, lses, layout)
     wide = functools.reduce(torch.promote_types, (outs[0].dtype, lses[0].dtype, torch.float32))
-    stacked = torch.stack(lses).to(wide)
-    peak = stacked.detach().amax(0)
-    empty = peak == -math.inf
-    peak = peak.masked_fill(empty, 0)
-    shares = (stacked - peak).exp()
-    total = shares.sum(0).masked_fill(empty, 1)
-    weights, absent = shares / total, stacked == -math.inf
-    if layout == "bshd":
-        weights, absent = weights.mT, absent.mT
-    terms = (
-        out.masked_fill(hidden[..., None], 0) * weight[..., None]
-        for out, weight, hidden in zip(outs, weights.unbind(), absent.unbind(), strict=True)
-    )
-    output = functools.reduce(torch.add, terms)
-    return output.to(outs[0].dtype), (total.log() + peak).masked_fill(empty, -math.inf)
+    lses = [(lse.mT if layout == "bshd" else lse).to(wide) for lse in lses]
+    merged = Merged(lses[0])
+    for out, lse in zip(outs, lses, strict=True):
+        merged.add(out, lse)
+    output, lse = merged.result()
+    return output.to(outs[0].dtype), (lse.mT if layout == "bshd" else lse).contiguous()
 
 
 def _parts(name: str, given: Sequence[Tensor] | Tensor) -> list[Tensor]:

@@ -10,6 +10,7 @@ from attn_dispatch.contract import geometry, roofline
 from attn_dispatch.contract.backend import Backend, Inputs, Outputs
 from attn_dispatch.contract.call import SOFTMAX_FEATURES, Call, Feature
 from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.merging import Merged
 from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import Needs
 from attn_dispatch.options.seqlens import Paged
@@ -77,10 +78,14 @@ def _attend(call: Call, table: Tensor | None, x: Inputs) -> Outputs:
         first = min(int(rows.first.min()), end - 1) // page_size * page_size
         end = min(math.ceil(max(int(rows.end.max()), first + 1) / page_size) * page_size, end)
     function = attend if end - first <= step else plain.recomputed(call, attend, x)
-    running = _Running(query, x.sinks)
+    merged = Merged(query.new_empty(query.shape[:3]))
+    if x.sinks is not None:  # a part whose output is 0
+        merged.add(query.new_zeros(()), x.sinks[:, None])
     for start in range(first, end, step):
-        running.add(function(start, min(start + step, end)))
-    output, lse = running.result()
+        output, lse, *_ = function(start, min(start + step, end))
+        assert lse is not None
+        merged.add(output, lse)
+    output, lse = merged.result()
     return Outputs(output.to(call.dtype), lse)
 
 
@@ -89,25 +94,3 @@ def _chunk(cache: Tensor, table: Tensor | None, start: int, stop: int) -> Tensor
         return cache[:, :, start:stop]
     pages = table[:, start // cache.shape[2] : stop // cache.shape[2]]
     return cache[pages].transpose(1, 2).flatten(2, 3)
-
-
-class _Running:
-    """The online softmax, over chunks. A sink is a first chunk whose output is 0."""
-
-    def __init__(self, query: Tensor, sinks: Tensor | None) -> None:
-        self._row_max = query.new_full(query.shape[:3], -math.inf)
-        self._row_sum = self._output = query.new_zeros(())
-        if sinks is not None:
-            self.add(Outputs(query.new_zeros(()), sinks[:, None]))
-
-    def add(self, chunk: Outputs) -> None:
-        assert chunk.lse is not None
-        row_max = torch.maximum(self._row_max, chunk.lse.detach())
-        shift = row_max.masked_fill(row_max == -math.inf, 0)
-        alpha, weight = (self._row_max - shift).exp(), (chunk.lse - shift).exp()
-        self._output = self._output * alpha[..., None] + chunk.output * weight[..., None]
-        self._row_max, self._row_sum = row_max, self._row_sum * alpha + weight
-
-    def result(self) -> tuple[Tensor, Tensor]:
-        row_sum = self._row_sum.masked_fill(self._row_max == -math.inf, 1)
-        return self._output / row_sum[..., None], row_sum.log() + self._row_max

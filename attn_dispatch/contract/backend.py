@@ -146,6 +146,10 @@ class Backend(abc.ABC):
     def run(self, call: Call, inputs: Inputs) -> Outputs:
         """Compute the call, differentiably if `Feature.BACKWARD` is listed."""
 
+    def reads_latent(self, call: Call) -> bool:
+        """Whether other code runs if the value is `key[..., :value_dim]`. It is checked too."""
+        return False
+
     def load(self) -> None:  # noqa: B027
         """Optional. Import the kernel library: `doctor` calls this where it cannot call `run`."""
 

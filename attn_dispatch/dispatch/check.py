@@ -26,7 +26,10 @@ def check(backend: Backend, call: Call, machine: Machine, device: torch.device) 
     call = with_stand_ins(call)
     smaller = (shrunk(call, lengths=True), shrunk(call, lengths=False))
     plain = next((c for c in smaller if backend.serves(c, machine)), call.but(dropout_p=0.0))
-    _check_plain(backend, plain, device)
+    inputs = Problem(plain, device).inputs()
+    _check_plain(backend, plain, inputs)
+    if backend.reads_latent(plain):  # calls of one kind may come in both forms
+        _check_plain(backend, plain, inputs._replace(value=inputs.key[..., : plain.value_dim]))
     if not call.dropout_p:
         return
     usual = plain.but(dropout_p=DROPOUT, scale=call.head_dim**-0.5)
@@ -52,8 +55,7 @@ def _tolerance(call: Call) -> float:
     return max(4 * torch.finfo(call.dtype).eps, 1e-2 if call.allow_tf32 else 1e-4)
 
 
-def _check_plain(backend: Backend, call: Call, device: torch.device) -> None:
-    inputs = Problem(call, device).inputs()
+def _check_plain(backend: Backend, call: Call, inputs: Inputs) -> None:
     expected = _evaluate(registry.reference(), *_widened(call, inputs))
     found = _evaluate(backend, call, inputs)
     if "output" in found and found["output"].dtype != call.dtype:

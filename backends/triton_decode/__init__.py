@@ -23,7 +23,7 @@ from attn_dispatch.contract.requirements import (
 
 from .._shared.repairs import Inner, pad_head_dim
 from .plan import MAX_LENGTH, MAX_PACKED_SEQUENCES
-from .tiles import MAX_HEAD_DIM, MAX_WIDTH
+from .tiles import MAX_HEAD_DIM, MAX_WIDTH, may_be_latent
 
 # Past both of these, a call fills the GPU without splits, and the fused kernels are faster.
 MAX_QUERIES, MAX_ROWS = 64, 16384
@@ -133,6 +133,9 @@ class TritonDecode(KernelBackend):
             return runner(inputs)
 
         return run
+
+    def reads_latent(self, call: Call) -> bool:
+        return may_be_latent(call)
 
     def estimate(self, call: Call, machine: Machine) -> float:
         # A tile is computed whole, however few of its rows hold a query.

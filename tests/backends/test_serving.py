@@ -186,6 +186,24 @@ def test_the_first_use_check_catches_a_wrong_backend(fault):
         check(Wrong(), ad.explain(*arguments).call, machine_of(query.device), query.device)
 
 
+@pytest.mark.any_torch
+def test_the_first_use_check_tries_a_latent_view_too():
+    class WrongIfLatent(ad.Backend):
+        name, features = "wrong", frozenset(ad.Feature)
+
+        def reads_latent(self, call):
+            return True
+
+        def run(self, call, x):
+            value = -x.value if x.value.data_ptr() == x.key.data_ptr() else x.value
+            return registry.reference().run(call, x._replace(value=value))
+
+    query, key, value = qkv()
+    call = ad.explain(query, key, value[..., :8]).call
+    with pytest.raises(DisagreementError, match="its output disagrees"):
+        check(WrongIfLatent(), call, machine_of(query.device), query.device)
+
+
 @pytest.mark.parametrize("how", ["dense", "paged", "picked", "paged picked", "paged scaled"])
 def test_a_latent_cache(how, device):
     def latent(function):
