@@ -22,6 +22,7 @@ from attn_dispatch.contract.requirements import (
 )
 
 from .._shared.repairs import Inner, pad_head_dim
+from .._tiled.functions.requirements import FUNCTIONS_FIT
 from .plan import MAX_LENGTH, MAX_PACKED_SEQUENCES
 from .tiles import MAX_HEAD_DIM, MAX_WIDTH, may_be_latent
 
@@ -59,6 +60,11 @@ def _too_many_sequences(call: Call, machine: Machine) -> int:
 def _too_large(call: Call, machine: Machine) -> int:
     rows = call.batch * call.heads * call.q_len
     return rows if rows > 2**30 else 0
+
+
+def _may_raise_padding(call: Call, machine: Machine) -> str | None:
+    """The kernel takes the lowest bias to hide its key, and a function may show it again."""
+    return "both" if call.score_mod and call.bias_shape else None
 
 
 def _cut_wide_values(call: Call, inner: Inner) -> Runner:
@@ -99,6 +105,8 @@ class TritonDecode(KernelBackend):
         ),
         Rule("seqlen", f"at most {MAX_PACKED_SEQUENCES} packed sequences", _too_many_sequences),
         Rule("seqlen", "at most 2^30 query rows", _too_large),
+        *FUNCTIONS_FIT,
+        Rule("feature", "no score_mod beside an additive mask", _may_raise_padding),
     )
     features = {
         Feature.CAUSAL,
@@ -112,6 +120,8 @@ class TritonDecode(KernelBackend):
         Feature.SOFTCAP,
         Feature.ALIBI,
         Feature.SINKS,
+        Feature.MASK_MOD,
+        Feature.SCORE_MOD,
         Feature.LSE,
         Feature.GQA,
         Feature.VALUE_DIM,

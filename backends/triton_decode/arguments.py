@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -37,8 +37,10 @@ class Variant(NamedTuple):
     precision: str
     warps: int
     stages: int
-    natural: bool = True  # these two are as in the tiled kernels
+    natural: bool = True  # these four are as in the tiled kernels
     fast_tanh: bool = False
+    mask_mod: Any = None
+    score_mod: Any = None
 
 
 class Sizes(NamedTuple):

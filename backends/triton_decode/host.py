@@ -1,6 +1,8 @@
 """From tensors to one launch of the decode kernel."""
 
 import functools
+from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,8 @@ from .._runtime import launch
 from .._runtime.launch import Strided, View, view
 from .._runtime.replay import Recordings
 from .._tiled.arguments import scoring_of
+from .._tiled.functions import captured, generate
+from .._tiled.functions.generate import Dtypes, Typed
 from .._tiled.host.lengths import assert_lengths
 from .arguments import Cache, Options
 from .kernel import decode
@@ -23,24 +27,30 @@ from .tiles import may_be_latent
 
 
 def runner_for(call: Call, device: torch.device) -> Runner:
-    """Neither a `Call` nor a recording knows whose memory a value is, so each run looks."""
-    machine = machine_of(device)
-    apart, latent = Recordings(), Recordings()
-    looks = may_be_latent(call)
-    plan_of = functools.cache(functools.partial(plan_for, call, machine))
+    """Neither a `Call` nor a recording knows whose memory a value is, or a function's dtypes.
+
+    So each run looks.
+    """
+    machine, looks = machine_of(device), may_be_latent(call)
+    has_function = bool(call.mask_mod or call.score_mod)
+    kept: dict[tuple[bool, Dtypes], Recordings] = defaultdict(Recordings)
 
     def run(x: Inputs) -> Outputs:
         query, key, value, mask, bias, _, seqlens, slopes, sinks, _, extras = x
         is_latent = looks and key.data_ptr() == value.data_ptr() and key.stride() == value.stride()
-        recordings = latent if is_latent else apart
         rest = (mask, bias, slopes, sinks, *flat.seqlens_tensors(seqlens))
+        dtypes: Dtypes = ()
         if extras:
             rest += tuple(map(extras.get, SCALES))
+            if has_function:
+                dtypes = captured.dtypes_of(extras)
+                rest += tuple(captured.within_reach(extras[name]) for name, _ in dtypes)
+        recordings = kept[is_latent, dtypes]
         found = recordings.run((query, key, value, *rest))
         if found is None:
             query, key = _viewable(query), _viewable(key)
             value = key[..., : call.value_dim] if is_latent else _viewable(value)
-            body = functools.partial(_attend, call, plan_of(is_latent))
+            body = functools.partial(_attend, call, plan_for(call, machine, is_latent), dtypes)
             found = launch.run(recordings, (query, key, value, *rest), body)
         return Outputs(*found)
 
@@ -59,6 +69,7 @@ def _by_sequence_and_head(scale: Tensor | None) -> Strided | None:
 def _attend(
     call: Call,
     plan: DecodePlan,
+    dtypes: Dtypes,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -66,10 +77,16 @@ def _attend(
     bias: Tensor | None,
     slopes: Tensor | None,
     sinks: Tensor | None,
-    *rest: Tensor | None,
+    *rest: Any,
 ) -> flat.Tensors:
     variant, sizes, programs, slots = plan
-    seqlens, scales = rest[:3], map(_by_sequence_and_head, rest[3:] or (None, None))
+    seqlens, scales = rest[:3], map(_by_sequence_and_head, rest[3:5] or (None, None))
+    operands = {name: x for (name, _), x in zip(dtypes, rest[5:], strict=True)}
+    read = captured.for_forward(call, operands, query)
+    variant = variant._replace(
+        mask_mod=call.mask_mod and generate.mask(Typed(call.mask_mod, dtypes)),
+        score_mod=call.score_mod and generate.score(Typed(call.score_mod, dtypes)),
+    )
     rows = (call.batch, call.heads, call.q_len)
     output = rows_like(query, call.value_dim)
     lse = query.new_empty(rows, dtype=torch.float32) if call.return_lse else None
@@ -79,9 +96,10 @@ def _attend(
     first, second, third = seqlens
     cache = Cache(second, None, third, first, len(key)) if call.page_size else Cache(first, second)
     added = (None if each is None else launch.strided(each) for each in (mask, bias))
-    options = Options._make((scoring_of(call, slopes), *added, sinks, *scales))
+    options = Options._make((scoring_of(call, slopes, read), *added, sinks, *scales))
     launch.launch(
         *(decode, (programs, 1, 1), variant, view(query), view(key), view(value), view(output)),
         *(lse, View(scratch, 0, slots * variant.slot_size, 0), cache, options, sizes),
     )
+    captured.assert_indices(read)
     return output, lse

@@ -87,11 +87,9 @@ def _attend(query, key, value, tile, first, end, cache, options, sizes, variant:
     head, token = _rows(tile, sizes, variant.rows)
     q, q_tail, q_scale = _query(_row_pointers(query, tile.batch, head, token), head >= 0, variant)
     is_plain = True
-    if options.mask is not None or options.bias is not None:
+    if options.mask is not None or options.bias is not None or variant.mask_mod is not None:
         scan_head, scan_token = _rows(tile, sizes, variant.mask_rows)
-        first, end, is_plain = masks.trim(
-            first, end, options, tile.batch, scan_head, scan_token, variant
-        )
+        first, end, is_plain = masks.trim(first, end, options, tile, scan_head, scan_token, variant)
 
     if options.key_scale is not None:
         key_scale = widen.scale_of(options.key_scale, tile, sizes) * q_scale
@@ -130,8 +128,12 @@ def _attend(query, key, value, tile, first, end, cache, options, sizes, variant:
             products = columns.add_products(products, q_tail, k_tail, variant)
         if options.key_scale is not None:
             products *= key_scale
+        arguments = None
+        if variant.score_mod is not None:
+            arguments = masks.function_indices(keys, end, tile, head, token)
+        offset_of_queries = tile.origin - tile.q_begin
         at = Positions(
-            tile.batch, head[:, None], token[:, None], keys[None, :], tile.origin - tile.q_begin
+            tile.batch, head[:, None], token[:, None], keys[None, :], offset_of_queries, arguments
         )
         bias = None
         if options.bias is not None:
@@ -189,14 +191,15 @@ def _locate(key, value, tile, start, end, cache, sizes, variant: tl.constexpr):
 @triton.jit
 def _addend(tile, keys, end, options, sizes, variant: tl.constexpr):
     head, token = _rows(tile, sizes, 1 if variant.mask_rows == 1 else variant.rows)
-    return masks.addend(keys, end, options, tile.batch, head, token)
+    return masks.addend(keys, end, options, tile, head, token, variant)
 
 
 @triton.jit
 def _mask(scores, step, variant: tl.constexpr):
     """Write -inf for the keys that a row does not see."""
     tile, at, start, end, is_plain, options, sizes = step
-    if options.mask is not None and options.bias is None and not is_plain:  # else it is in the bias
+    has_mask: tl.constexpr = options.mask is not None or variant.mask_mod is not None
+    if has_mask and options.bias is None and not is_plain:  # else it is in the bias
         hidden = _addend(tile, start + tl.arange(0, variant.keys), end, options, sizes, variant)
         scores = tl.where(hidden == NEG_INF, NEG_INF, scores)
     if variant.banded:

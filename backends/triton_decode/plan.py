@@ -62,7 +62,8 @@ def splits_for(call: Call, variant: Variant, units: int, wave: int) -> int:
     if left is not None and right is not None:
         keys = min(keys, left + right + call.q_len)
     # What a mask hides is unknown here. Smaller pieces let the GPU even the work out.
-    wanted = (8 * wave if call.mask_shape or call.bias_shape else wave) // units
+    is_masked = call.mask_shape or call.bias_shape or call.mask_mod
+    wanted = (8 * wave if is_masked else wave) // units
     # One program merges the splits, so past the root they cost more than they save.
     return max(min(wanted, math.isqrt(keys // variant.live_rows), keys // variant.keys, 1024), 1)
 
@@ -70,7 +71,7 @@ def splits_for(call: Call, variant: Variant, units: int, wave: int) -> int:
 def _variant(call: Call, machine: Machine, widths: Widths, tiles: Tiles, live_rows: int) -> Variant:
     value_width = widths.value
     shapes = (call.mask_shape, call.bias_shape)
-    by_row = any(shape and shape[1:3] != (1, 1) for shape in shapes)
+    by_row = call.mask_mod or any(shape and shape[1:3] != (1, 1) for shape in shapes)
     mask_rows = live_rows if by_row else 1
     balanced = call.packed_queries or (call.seqlens and call.sequences <= _MAX_BALANCED_SEQUENCES)
     threads = 32 * tiles.warps

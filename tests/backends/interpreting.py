@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from attn_dispatch import torch_private
+from tests.backends.triton_workers import interpreted
 
 _TORCH_NAMES = {"mul_rn": "mul", "div_rn": "div", "sqrt_rn": "sqrt", "rint": "round"}
 _ACCESSES = {"create_masked_load": 1, "create_masked_store": 2, "create_atomic_rmw": 3}
@@ -33,8 +34,12 @@ def _apply(function, *operands):
     return tl.tensor(TensorHandle(found.numpy(), like.dtype.scalar), like.type)
 
 
+def on(device, check, *args):
+    """`check(*args, device)`: on a GPU as it is, and on the CPU in the interpreter."""
+    return check(*args, device) if device == "cuda" else interpreted(strictly, check, *args, device)
+
+
 def strictly(function, *args, **kwargs):
-    """Pass this to `triton_workers.interpreted`."""
     import triton.language as tl
     from triton.runtime import interpreter
 

@@ -8,8 +8,8 @@ import torch
 
 from attn_dispatch.contract.program import POINTWISE
 from attn_dispatch.frontend.tracing import Trace
-from tests.backends.interpreting import strictly
-from tests.backends.triton_workers import interpreted, shared_memory_used
+from tests.backends.interpreting import on
+from tests.backends.triton_workers import shared_memory_used
 from tests.functions import random_mask_mod
 
 pytest.importorskip("triton")
@@ -189,10 +189,6 @@ def compile_every_operation():
     run("score_mod", score_mod, "cpu", gradients, scores("cpu"))
     run("mask_mod", mask_mod, "cpu", masks, None)
     run("mask_mod", mask_mod, "cpu", bounds, 0)
-
-
-def on(device, check, *args):
-    check(*args, device) if device == "cuda" else interpreted(strictly, check, *args, device)
 
 
 @pytest.mark.parametrize(

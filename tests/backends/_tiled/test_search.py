@@ -13,7 +13,7 @@ from tests import oracle
 from tests.backends import triton_cases
 from tests.backends._tiled import searching
 from tests.backends._tiled.searching import CASES, Searched
-from tests.backends.interpreting import strictly
+from tests.backends.interpreting import on
 from tests.backends.triton_cases import Case
 from tests.backends.triton_workers import SHARED_MEMORY, interpreted, shared_memory_used
 from tests.functions import function_problem, strict_problem, window_of
@@ -22,10 +22,6 @@ from tests.problems import qkv
 pytest.importorskip("triton")
 
 PLAIN = Searched(Case((1, 1, 1, 1, 1, 16)))
-
-
-def on(device, check, *args):
-    return check(*args, device) if device == "cuda" else interpreted(strictly, check, *args, device)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -11,7 +11,13 @@ import attn_dispatch as ad
 from attn_dispatch.backends.triton_decode import TritonDecode
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.machine import imagined
-from attn_dispatch.frontend.arguments import Options, checked_options, with_masks, with_scales
+from attn_dispatch.frontend.arguments import (
+    Options,
+    checked_options,
+    with_functions,
+    with_masks,
+    with_scales,
+)
 from attn_dispatch.frontend.arrange import arrange, restore
 from attn_dispatch.frontend.describe import Wanted, describe
 from attn_dispatch.frontend.frame import frame_of
@@ -26,7 +32,8 @@ def attention(
 ):
     """`ad.attention` on `triton_decode`, without the dispatcher, which would refuse the CPU."""
     x = Inputs(query, key, value, seqlens=seqlens, alibi_slopes=alibi_slopes, sinks=sinks)
-    x, options = with_masks(with_scales(x), Options(**options | {"enable_gqa": True}), attn_mask)
+    x, options = with_functions(with_scales(x), Options(**options | {"enable_gqa": True}))
+    x, options = with_masks(x, options, attn_mask)
     options = checked_options(x, options)
     frame = frame_of(x, options)
     inputs = arrange(frame, options, x)
