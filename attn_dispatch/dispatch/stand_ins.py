@@ -20,11 +20,11 @@ MASK_MOD = SEPARATOR.join(
         "v7: bool = bitwise_and(v2, v6)",
     )
 )
-# score + weight[h] * sin(p - j)
+# score + weight[h] * atan(p - j)
 SCORE_MOD = SEPARATOR.join(
     (
         "v0: int64 = sub(p, j)",
-        "v1: float32 = sin(v0)",
+        "v1: float32 = atan(v0)",
         "v2: float32 = index(captured0, h)",
         "v3: float32 = mul(v2, v1)",
         "v4: float32 = add(score, v3)",

@@ -174,7 +174,7 @@ class Code:
         if operation.startswith("logical") or (
             dtype == torch.bool and operation.removeprefix("bitwise_") in _LOGIC
         ):
-            names = (x.to(torch.bool).name for x in given)
+            names = [x.to(torch.bool).name for x in given]
             return self.let(_LOGIC[operation[8:]].format(*names), torch.bool)
         if operation in _TESTS:
             (x,) = given
@@ -196,8 +196,9 @@ class Code:
             if self.is_exact:
                 template = _ROUNDED_ALONE.get(operation, template)
             return self._float(template.format(*names), dtype)
-        reach = _REACH.get(operation, lambda *_: _ANY)(*(x.reach for x in operands))
-        if dtype == torch.int64 and max(reach, *(x.reach for x in operands)) > _NARROW:
+        reaches = [x.reach for x in operands]
+        reach = _REACH[operation](*reaches) if operation in _REACH else _ANY
+        if dtype == torch.int64 and max(reach, *reaches) > _NARROW:
             names = [x.name if x.is_wide else f"{x.name}.to(tl.int64)" for x in operands]
         return self._integer(f"({template.format(*names)})", dtype, reach)
 

@@ -69,10 +69,10 @@ def score_gradient(program: Typed, owns_keys: bool, learns: bool) -> Any:
     for step in reversed(body.program.steps):
         if step.name in gradients and step.operation in DERIVATIVES:
             operands = (body.value(name) for name in step.reads)
-            found = DERIVATIVES[step.operation](
+            parts = DERIVATIVES[step.operation](
                 gradients[step.name], body.value(step.name), *operands
             )
-            for name, part in zip(step.reads, found, strict=True):
+            for name, part in zip(step.reads, parts, strict=True):
                 if body.dtypes[name].is_floating_point:
                     gradients[name] = gradients[name] + part if name in gradients else part
     for name, part in gradients.items():

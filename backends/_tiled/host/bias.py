@@ -24,7 +24,7 @@ def padded(bias: Tensor, keys: int) -> Tensor:
 
 def zero_gradient(call: Call, like: Tensor) -> Tensor:
     """Atomic adds fill a broadcast bias's gradient. Determinism takes every score's, to sum."""
-    assert call.bias_shape is not None
+    assert call.bias_shape is not None and call.bias_dtype is not None
     rows = (call.batch, call.heads, call.q_len) if call.deterministic else call.bias_shape[:3]
     is_summed = bias_broadcasts(call) or call.bias_shape[3] != call.kv_len
     dtype = torch.float32 if is_summed else call.bias_dtype

@@ -89,7 +89,7 @@ class TiledPlan(abc.ABC):
     def _run(self, body: _Body, x: Inputs, rest: flat.Tensors) -> Any:
         query, key, value, mask, added, sparse, seqlens, slopes, sinks, _, _ = x
         first, second, _ = flat.seqlens_tensors(seqlens)
-        tensors = (query, key, value, mask, added, slopes, sinks, first, second, *rest)
+        tensors: Any = (query, key, value, mask, added, slopes, sinks, first, second, *rest)
         extras = self.extras(x)
         if found := self._recordings.run((*tensors, *extras.values()) if extras else tensors):
             return found

@@ -32,7 +32,7 @@ class Operands(NamedTuple):
 
 def readable(x: Operands) -> Operands:
     """Rows are viewable, and statistics are contiguous."""
-    rows = {
+    rows: dict[str, Any] = {
         name: viewable(getattr(x, name)) for name in ("query", "key", "value", "out", "out_grad")
     }
     lse, lse_grad = (None if each is None else each.contiguous() for each in (x.lse, x.lse_grad))
