@@ -18,7 +18,8 @@ from attn_dispatch.compiled.signature import (
     conformed,
     unshared,
 )
-from attn_dispatch.contract import flat, registry, unbatch
+from attn_dispatch.contract import flat, unbatch
+from attn_dispatch.contract.autograd import reference_gradients
 from attn_dispatch.contract.backend import Backend, Inputs
 from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.choose import Forced
@@ -210,17 +211,14 @@ def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
 
 
 def _differentiably(s: Signature, grads: flat.Tensors) -> flat.Named:
-    """A kernel's gradients cannot be differentiated again, so these are the reference's."""
     if s.dropout_p:  # whose mask the reference cannot repeat
         raise RuntimeError(
             "with dropout, attention() has no second derivatives in an exported program, under "
             "FlopCounterMode or under selective checkpointing"
         )
-    x = _inputs(s).map(lambda _, tensor: tensor.view_as(tensor))  # one may be passed twice
+    x = _inputs(s)
     call = describe(x, s.options(), tuple(s.wanted.split()), s.query.device.type)
-    with torch_private.no_autocast():
-        outputs = registry.reference().run(call, x)
-    return flat.gradients(flat.results(outputs), x.operands(), grads, create_graph=True)
+    return reference_gradients(call, x, grads)
 
 
 def _fake_backward(grads: object, results: object, ticket: Tensor, *arguments: Any) -> list[Tensor]:

@@ -78,7 +78,7 @@ def by_torch(job: AutogradJob) -> Runner:
         return grad.new_empty_strided(grad.shape, strides).copy_(grad), *grads[1:]
 
     def from_reference(grad: Tensor, query: Tensor, key: Tensor, value: Tensor) -> flat.Tensors:
-        found = _reference_gradients(call, Inputs(query, key, value), (grad, None, None, None))
+        found = reference_gradients(call, Inputs(query, key, value), (grad, None, None, None))
         return found.get("query"), found.get("key"), found.get("value")
 
     def run(x: Inputs) -> Outputs:
@@ -148,16 +148,16 @@ def _gradients(job: AutogradJob, x: Inputs, outputs: Outputs, grads: flat.Tensor
 def _differentiable_gradients(
     job: AutogradJob, x: Inputs, outputs: Outputs, grads: flat.Tensors
 ) -> flat.Named:
-    """A kernel's gradients cannot be differentiated again, so these are the reference's."""
     if not job.call.dropout_p:  # whose mask the reference cannot repeat
-        return _reference_gradients(job.call, x, grads)
+        return reference_gradients(job.call, x, grads)
     with torch.no_grad():
         found = _gradients(job, x, outputs, grads)
     marked = _FirstOrderOnly.apply(job.name, tuple(found.values()), *x.operands().values(), *grads)
     return dict(zip(found, marked, strict=True))
 
 
-def _reference_gradients(call: Call, x: Inputs, grads: flat.Tensors) -> flat.Named:
+def reference_gradients(call: Call, x: Inputs, grads: flat.Tensors) -> flat.Named:
+    """A kernel's gradients cannot be differentiated again, and these can."""
     # Views keep one tensor that is passed twice from getting its whole gradient twice.
     views = x.map(lambda _, tensor: tensor.view_as(tensor))
     with torch_private.no_autocast():

@@ -26,10 +26,6 @@ _GATED = GatedSpec(
     l2norm=True,
     return_state=True,
 )
-_GATES = tuple((name, tuple(operand(name).order())) for name in ("decay", "beta"))
-_PICKS, _SCALES = (
-    tuple((name, tuple(operand(name).order())) for name in names) for names in (["picks"], SCALES)
-)
 
 
 def plan() -> Iterator[Finding]:
@@ -109,12 +105,16 @@ def _calls(device: torch.device) -> Iterator[Call]:
         yield dense
         yield dense.but(block=64, density=0.7)
         yield dense.but(linear=LinearSpec("elu", True, 1e-6, False, False), scale=1.0)
-        yield dense.but(gated=_GATED, operands=_GATES, is_causal=True)
+        yield dense.but(gated=_GATED, operands=_operands("decay", "beta"), is_causal=True)
         yield dense.but(q_len=1, square=False, is_causal=False)
-        yield dense.but(picks=8, pick_block=4, operands=_PICKS)
+        yield dense.but(picks=8, pick_block=4, operands=_operands("picks"))
         yield dense.but(mask_mod=MASK_MOD, score_mod=SCORE_MOD)
         narrow = torch.float8_e4m3fn
-        yield dense.but(key_dtype=narrow, value_dtype=narrow, operands=_SCALES)
+        yield dense.but(key_dtype=narrow, value_dtype=narrow, operands=_operands(*SCALES))
+
+
+def _operands(*names: str) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    return tuple((name, tuple(operand(name).order())) for name in names)
 
 
 def _idle(backend: Backend, device: torch.device) -> Finding:
