@@ -24,6 +24,7 @@ from ._shared.repairs import without_garbage
 # accelerator wants few launches.
 PIECE_ELEMENTS_CPU = 2**20
 PIECE_ELEMENTS = 2**26
+CPU_SLOWDOWN = 3  # measured: its small products and copies beside the fused kernel's roofline
 
 
 @register
@@ -77,6 +78,7 @@ class GatherSparse(KernelBackend):
         peak = machine.half_flops if _uses_tensor_cores(call) else machine.float_flops
         pieces = 4 + (pairs + gathered) / _piece_elements(call)
         forward = 2 * pairs * width / (0.7 * peak) + memory + 25 * pieces * machine.launch
+        forward *= CPU_SLOWDOWN if call.device == "cpu" else 1
         return roofline.TRAINING_COST * forward if call.training else forward
 
 

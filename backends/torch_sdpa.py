@@ -10,17 +10,21 @@ from torch import Tensor
 from attn_dispatch import torch_private
 from attn_dispatch.contract import geometry, registry, roofline
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs, Runner
-from attn_dispatch.contract.call import Call, Feature, Shape
+from attn_dispatch.contract.call import DECODE_QUERIES, Call, Feature, Shape
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.requirements import Devices, Rule
 
-from ._shared import pieces, repairs, torch_kernel
+from ._shared import pieces, ready_masks, repairs, torch_kernel
+from ._shared.ready_masks import causal_and_mask, skips_by_itself
 from ._shared.repairs import Inner
-from ._shared.torch_kernel import TorchKernel, additive_mask, aten
+from ._shared.torch_kernel import TorchKernel, aten
 
-# With fewer keys than its vectors are wide, the CPU kernel turns a NaN row to zeros.
-VECTOR_WIDTH = 16
 KEPT_SHAPES = 1024  # of pieces, for each call
+# A call under a band runs whole only within these.
+WHOLE_BAND_PAIRS, WHOLE_MASK_ELEMENTS = 2**20, 2**25
+FOLDED_KEYS = 512  # with fewer, folding query heads costs more than it saves
+
+_new = tuple.__new__  # a third of the cost of calling a NamedTuple
 
 
 def _has_cpu_kernel(call: Call) -> bool:
@@ -42,9 +46,26 @@ def _is_cut(call: Call) -> bool:
     return bool(has_dead_work) and not _is_native(call) and pieces.can_cut(call)
 
 
+def _has_ready_masks(call: Call) -> bool:
+    return _has_cpu_kernel(call) and not call.seqlens
+
+
+def _runs_in_pieces(call: Call) -> bool:
+    """Of the calls that can be cut, a CPU runs the small ones whole."""
+    if not _is_cut(call):
+        return False
+    if not _has_ready_masks(call):
+        return True
+    if not call.window and skips_by_itself(call):  # it would be one piece
+        return False
+    is_large = call.q_len * call.kv_len > WHOLE_BAND_PAIRS
+    is_large = is_large or torch_kernel.mask_elements(call, False) > WHOLE_MASK_ELEMENTS
+    return is_large or pieces.saves_time(call)
+
+
 def _in_pieces(call: Call, inner: Inner) -> Runner:
     """Hand the kernel a sequence at a time, and under a band a few queries at a time."""
-    if not _is_cut(call):
+    if not _runs_in_pieces(call):
         return inner(call)
     plain, takes_causal, left = geometry.unrestricted(call), _takes_causal(call), call.band[0]
 
@@ -99,15 +120,25 @@ def _band_masks(
     """Views of one mask. It is additive, as the kernel wants, unless the call has a bias."""
     if not cut:
         return {}
-    origin = max(piece.position for piece in cut)
-    width = origin + max(piece.kv_len - piece.position for piece in cut)
-    height, (left, right) = max(piece.q_len for piece in cut), call.band
-    mask = torch.ones(1, 1, height, width, dtype=torch.bool, device=device)
-    mask = mask if left is None else mask.triu_(origin - left)
-    mask = mask if right is None else mask.tril_(origin + right)
-    if not call.bias_shape:
-        mask = torch.full_like(mask, -math.inf, dtype=call.dtype).masked_fill_(mask, 0)
-    return {p: mask[:, :, : p.q_len].narrow(3, origin - p.position, p.kv_len) for p in cut}
+    mask, origin = ready_masks.band_mask(
+        call.band,
+        max(piece.q_len for piece in cut),
+        max(piece.position for piece in cut),
+        max(piece.kv_len - piece.position for piece in cut),
+        torch.bool if call.bias_shape else call.dtype,
+        device,
+    )
+    return {p: ready_masks.band_part(mask, origin - p.position, p.q_len, p.kv_len) for p in cut}
+
+
+def _sharing_keys(call: Call, inner: Inner) -> Runner:
+    """In decoding, the CPU kernel reads the keys once for each query head, and a head at a time."""
+    groups = call.batch * call.kv_heads
+    pays = call.q_len <= DECODE_QUERIES and groups * call.kv_len >= FOLDED_KEYS
+    pays = pays and _has_cpu_kernel(call) and not call.training
+    if pays and 2 * groups >= torch.get_num_threads():
+        return repairs.fold_query_heads(call, inner)
+    return inner(call)
 
 
 def _through_sdpa(call: Call, inner: Inner) -> Runner:
@@ -141,12 +172,14 @@ def _dense_rows(call: Call, inner: Inner) -> Runner:
 
     It lays its output out like the query, so no other dimension of the query may tie for innermost.
     """
+    if call.aligned:
+        return inner(call)
     copied = call.seqlens and call.device != "cpu"
     dense = not copied and all(strides[3] == 1 for strides in call.strides)
     if dense and call.strides:
         outer = zip((call.batch, call.heads, call.q_len), call.strides[0], strict=False)
         dense = all(size == 1 or stride > 1 for size, stride in outer)
-    return repairs.realign(call.but(aligned=call.aligned or dense), inner)
+    return repairs.realign(call.but(aligned=dense), inner)
 
 
 def _bias_is_rounded(call: Call, _: Machine) -> torch.dtype | None:
@@ -181,27 +214,37 @@ class TorchSdpa(TorchKernel):
         _dense_rows,
         _in_pieces,
         repairs.gather_pages,
-        repairs.as_dense_mask(_is_native),
+        repairs.as_dense_mask(lambda call: _is_native(call) or _has_ready_masks(call)),
         _through_sdpa,
+        _sharing_keys,
         repairs.pad_head_dim(1, equal=True),
     )
 
+    def prepare(self, call: Call) -> Runner:
+        # Each new length asks, and walking the repairs takes longer than a tiny kernel.
+        is_plain = call.aligned and call.head_dim == call.value_dim and _has_ready_masks(call)
+        if is_plain and not _runs_in_pieces(call):
+            return _sharing_keys(call, self.differentiable)
+        return super().prepare(call)
+
     def bind(self, call: Call) -> Runner:
-        is_masked, zeros = call.mask_shape or call.bias_shape, None
-        # The kernel's path for masks keeps NaN, so few keys get a mask of zeros.
-        if call.kv_len < VECTOR_WIDTH and not is_masked:
-            wide = torch.promote_types(call.dtype, torch.float32)
-            zeros = torch.zeros(1, 1, 1, call.kv_len, dtype=wide, device="cpu")
-        causal, scale, marks = call.is_causal, call.scale, is_masked and call.return_lse
+        causal, mask_of = causal_and_mask(call)
+        scale, marks = call.scale, call.return_lse and mask_of is not None
+        kernel = torch._scaled_dot_product_flash_attention_for_cpu
 
         def run(x: Inputs) -> Outputs:
-            mask = additive_mask(call, x) if is_masked else zeros
-            output, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-                x.query, x.key, x.value, 0.0, causal, attn_mask=mask, scale=scale
-            )
-            return Outputs(output, torch_kernel.mark_empty_rows(lse, mask) if marks else lse)
+            mask = None if mask_of is None else mask_of(x)
+            found = kernel(x[0], x[1], x[2], 0.0, causal, attn_mask=mask, scale=scale)
+            lse = torch_kernel.mark_empty_rows(found[1], mask) if marks else found[1]
+            return _new(Outputs, (found[0], lse, None, ()))
 
-        return run
+        def run_bare(x: Inputs) -> Outputs:  # keywords cost a tiny call 5%
+            found = kernel(x[0], x[1], x[2], 0.0, causal)
+            return _new(Outputs, (found[0], found[1], None, ()))
+
+        # The kernel's own default may differ from ours in a double's last bit.
+        is_default = scale == call.head_dim**-0.5 and call.dtype != torch.float64
+        return run_bare if mask_of is None and is_default else run
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         return self.bind(call)(inputs)
@@ -210,20 +253,22 @@ class TorchSdpa(TorchKernel):
         return call.dtype.itemsize > 2
 
     def kernel_backward(self, call: Call, x: Inputs, outputs: Outputs, grad: Tensor) -> Gradients:
-        tensors, mask = [grad, *x.qkv, outputs.output], additive_mask(call, x)
+        causal, mask_of = causal_and_mask(call)
+        tensors, mask = [grad, *x.qkv, outputs.output], mask_of(x) if mask_of else None
         if is_narrow := call.dtype.itemsize == 2:
             # The kernel sums each gradient in its own dtype, so its error grows with the length.
             tensors, mask = [t.float() for t in tensors], None if mask is None else mask.float()
         found = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            *tensors, outputs.lse, 0.0, call.is_causal, attn_mask=mask, scale=call.scale
+            *tensors, outputs.lse, 0.0, causal, attn_mask=mask, scale=call.scale
         )
         return Gradients(*(t.to(call.dtype) for t in found) if is_narrow else found)
 
     def estimate(self, call: Call, machine: Machine) -> float:
         stores_scores = call.device == "cpu" and not _has_cpu_kernel(call)
-        if not (stores_scores or _is_cut(call)):
+        is_cut = _runs_in_pieces(call)
+        if not (stores_scores or is_cut or (_has_ready_masks(call) and not _is_native(call))):
             return torch_kernel.estimate(call, machine, _is_native(call), 0.7)
-        pairs, count = pieces.work(call) if _is_cut(call) else (roofline.all_pairs(call), 1)
+        pairs, count = pieces.work(call) if is_cut else (roofline.all_pairs(call), 1)
         copied = 2 * roofline.key_bytes(call) if call.page_size else 0
         return roofline.seconds(
             call,

@@ -5,6 +5,7 @@ place is caught.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,9 +23,10 @@ _new = tuple.__new__  # a third of the cost of calling a NamedTuple
 _grad_enabled = torch.is_grad_enabled
 _SLOTS = Gradients._fields[:6]  # the common operands, which may be None
 _SEVERAL_RESULTS = {Feature.LSE, Feature.LINEAR_STATE}
-# With these alone, query, key and value are all that the reference needs to repeat a call.
+# With these alone, query, key, value and a layout are all that the reference needs.
 _LEFT_TO_TORCH = {Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW, Feature.BACKWARD}
-_LEFT_TO_TORCH |= {Feature.GQA, Feature.VALUE_DIM, Feature.DETERMINISTIC}
+_LEFT_TO_TORCH |= {Feature.GQA, Feature.VALUE_DIM, Feature.DETERMINISTIC, Feature.BLOCK_SPARSE}
+COPIED_MASK_ELEMENTS = 2**14  # a CPU's masks up to this size are left to it too, and copied
 
 Backward = Callable[[Inputs, Outputs, Outputs], Gradients]
 
@@ -44,8 +46,10 @@ def joined(job: AutogradJob) -> Runner:
     def run(x: Inputs) -> Outputs:
         if not _grad_enabled():
             return forward(x)
-        query, key, value, _, bias, _, _, slopes, sinks, state, rest = x
-        if state is None and not rest:
+        query, key, value, mask, bias, _, seqlens, slopes, sinks, state, rest = x
+        if mask is bias is seqlens is slopes is sinks is state is None and is_single and not rest:
+            found = _apply_bare((job, x), query, key, value)
+        elif state is None and not rest:
             found = _apply((job, x, (), is_single), query, key, value, bias, sinks, slopes)
         else:
             rest = rest if state is None else {**state._asdict(), **rest}
@@ -59,17 +63,22 @@ def joined(job: AutogradJob) -> Runner:
 def by_torch(job: AutogradJob) -> Runner:
     """`joined`, for a `forward` whose output comes straight from an operator with a derivative.
 
-    torch's own node is some 80 µs quicker. A hook hands it a gradient that is laid out as the
+    torch's own node is some 80 µs quicker. A hook hands a GPU's a gradient that is laid out as the
     output is, and swaps in gradients that can be differentiated again when those are asked for.
     """
     call, forward, ours = job.call, job.forward, joined(job)
+    reads_any_layout = call.device == "cpu"
 
-    def before_backward(strides: tuple[int, ...], grads: flat.Tensors) -> flat.Tensors | None:
+    def before_backward(
+        strides: tuple[int, ...] | None, masks: tuple[Any, ...], grads: flat.Tensors
+    ) -> flat.Tensors | None:
         grad = grads[0]
         if grad is None:
             return None
         if _grad_enabled():
-            torch_private.replace_running_gradients(functools.partial(from_reference, grad))
+            torch_private.replace_running_gradients(functools.partial(from_reference, grad, masks))
+        if strides is None:
+            return None
         try:
             if grad.stride() == strides and not grad.data_ptr() % ALIGNMENT:
                 return None
@@ -77,8 +86,8 @@ def by_torch(job: AutogradJob) -> Runner:
             pass
         return grad.new_empty_strided(grad.shape, strides).copy_(grad), *grads[1:]
 
-    def from_reference(grad: Tensor, query: Tensor, key: Tensor, value: Tensor) -> flat.Tensors:
-        found = reference_gradients(call, Inputs(query, key, value), (grad, None, None, None))
+    def from_reference(grad: Tensor, masks: tuple[Any, ...], *qkv: Any) -> flat.Tensors:
+        found = reference_gradients(call, Inputs(*qkv, *masks), (grad, None, None, None))
         return found.get("query"), found.get("key"), found.get("value")
 
     def run(x: Inputs) -> Outputs:
@@ -86,10 +95,17 @@ def by_torch(job: AutogradJob) -> Runner:
             return ours(x)
         outputs = forward(x)
         if (node := outputs[0].grad_fn) is not None:
-            node.register_prehook(functools.partial(before_backward, outputs[0].stride()))
+            strides = None if reads_any_layout else outputs[0].stride()
+            _, _, _, mask, bias, sparse = x[:6]
+            masks = None if mask is None else mask.clone(), None if bias is None else bias.clone()
+            node.register_prehook(functools.partial(before_backward, strides, (*masks, sparse)))
         return outputs
 
-    return run if call.features <= _LEFT_TO_TORCH else ours
+    beyond = call.features - _LEFT_TO_TORCH
+    if beyond and call.device == "cpu" and beyond <= {Feature.MASK, Feature.BIAS}:
+        largest = max(math.prod(shape or ()) for shape in (call.mask_shape, call.bias_shape))
+        return run if largest <= COPIED_MASK_ELEMENTS else ours
+    return ours if beyond else run
 
 
 class _Kernels(torch.autograd.Function):
@@ -128,12 +144,40 @@ class _Kernels(torch.autograd.Function):
         outputs = _new(Outputs, (output, lse, state, tuple(rest[count:]) if rest else ()))
         if len(grads) == 1 and not names and is_readable(grads[0]) and not _grad_enabled():
             return None, *job.backward(x, outputs, _new(Outputs, (grads[0], None, None, ())))[:6]
-        differentiate = _differentiable_gradients if _grad_enabled() else _gradients
-        found = differentiate(job, x, outputs, (*grads, None, None, None)[:4])
-        return None, *map(found.get, (*_SLOTS, *names))
+        return None, *map(_any_gradients(job, x, outputs, grads).get, (*_SLOTS, *names))
+
+
+class _BareKernels(torch.autograd.Function):
+    """`_Kernels` for the commonest calls: query, key and value in, and the output alone out."""
+
+    @staticmethod
+    def forward(ctx: Any, given: tuple[AutogradJob, Inputs], *qkv: Tensor) -> Tensor:
+        job, x = given
+        output, lse, _, saved = job.forward(x)
+        ctx.save_for_backward(*qkv, output, lse, *saved)
+        ctx.given = job, x.sparse
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> flat.Tensors:
+        (job, sparse), saved = ctx.given, ctx.saved_tensors
+        x = _new(Inputs, (*saved[:3], None, None, sparse, None, None, None, None, {}))
+        outputs = _new(Outputs, (saved[3], saved[4], None, saved[5:]))
+        if is_readable(grad) and not _grad_enabled():
+            found = job.backward(x, outputs, _new(Outputs, (grad, None, None, ())))
+            return None, found[0], found[1], found[2]
+        return None, *map(_any_gradients(job, x, outputs, (grad,)).get, _SLOTS[:3])
 
 
 _apply = torch_private.bare_apply(_Kernels)
+_apply_bare = torch_private.bare_apply(_BareKernels)
+
+
+def _any_gradients(
+    job: AutogradJob, x: Inputs, outputs: Outputs, grads: flat.Tensors
+) -> flat.Named:
+    differentiate = _differentiable_gradients if _grad_enabled() else _gradients
+    return differentiate(job, x, outputs, (*grads, None, None, None)[:4])
 
 
 def _gradients(job: AutogradJob, x: Inputs, outputs: Outputs, grads: flat.Tensors) -> flat.Named:

@@ -41,14 +41,15 @@ class KernelBackend(Backend):
         return self.prepare(call)(inputs)
 
     def prepare(self, call: Call) -> Runner:
-        return _chain(self.repairs, self._differentiable, call)
+        return _chain(self.repairs, self.differentiable, call)
 
     def has_backward(self, call: Call) -> bool:
         # `backward` undoes `forward` alone, so it serves calls that no repair has touched.
         bare = functools.partial(self.forward, call)
         return super().has_backward(call) and _chain(self.repairs, lambda _: bare, call) is bare
 
-    def _differentiable(self, call: Call) -> Runner:
+    def differentiable(self, call: Call) -> Runner:
+        """`prepare`, for a call that needs no repair."""
         forward = self.bind(call)
         if not call.training:
             return forward

@@ -14,6 +14,7 @@ from torch import Tensor
 from attn_dispatch.contract import geometry, roofline
 from attn_dispatch.contract.backend import Inputs, Outputs
 from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.contract.strides import rows_like
 from attn_dispatch.options.seqlens import KVLengths, Packed, Paged
 
@@ -21,6 +22,7 @@ from .listed import refuse_unlisted
 from .plain import nothing_to_attend
 
 MERGED_ROWS = 2048  # packed sequences of one length run side by side, up to this many rows
+PIECE_LAUNCHES = 40  # the host time of a piece, counted in operators
 ALL = slice(None)
 
 Place = tuple[slice, ...] | Tensor  # in a tensor: slices, or the numbers of pages
@@ -57,7 +59,27 @@ def height_of(call: Call) -> int:
     reach = call.max_k or call.kv_len
     if left is not None and right is not None:
         reach = min(reach, left + right + 1)
-    return 768 if reach >= 4096 or call.device != "cpu" else 192 if reach >= 256 else 64
+    if reach >= 4096 or call.device != "cpu":
+        return 768
+    # At this height, a piece's hidden keys cost as much as starting it.
+    balanced = math.sqrt(_start_in_pairs(call) / max(call.batch * call.heads, 1))
+    return min(max(64 * round(balanced / 64), 192 if reach >= 256 else 64), 768)
+
+
+def _start_in_pairs(call: Call) -> float:
+    """The query-key pairs that a CPU's threads get through while Python starts a piece."""
+    cpu = machine_of(torch.device("cpu"))
+    return (
+        PIECE_LAUNCHES * cpu.launch * cpu.float_flops / (2 * (call.head_dim + call.value_dim + 64))
+    )
+
+
+def saves_time(call: Call) -> bool:
+    """Whether a CPU's fused kernel is quicker on the pieces than on the whole under a mask."""
+    pairs, count = work(call)
+    copied = 64 * call.batch * call.heads * call.q_len
+    started = (math.ceil(count) + 1) * _start_in_pairs(call)
+    return 1.15 * pairs + copied + started < roofline.all_pairs(call)
 
 
 def work(call: Call) -> tuple[float, float]:

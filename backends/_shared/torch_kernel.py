@@ -1,6 +1,7 @@
 """What the kernels that ship in torch have in common."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -184,6 +185,10 @@ def additive_mask(call: Call, x: Inputs) -> Tensor | None:
     mask, bias = x.mask, x.bias
     if mask is None and (bias is None or _is_readable(call, bias)):
         return bias
+    if call.device == "cpu" and bias is None and mask is not None:
+        result = torch.where(mask, *_seen_and_hidden(call.dtype))
+        if _is_readable(call, result):
+            return result
     shapes = [part.shape[:3] for part in (mask, bias) if part is not None]
     padded = (*map(max, shapes[0], shapes[-1]), round_up(call.kv_len, 8))
     result = x.query.new_full(padded, -math.inf, dtype=call.bias_dtype)
@@ -194,6 +199,11 @@ def additive_mask(call: Call, x: Inputs) -> Tensor | None:
         return result.masked_fill_(mask, 0)
     result.copy_(bias)
     return result if mask is None else result.masked_fill_(~mask, -math.inf)
+
+
+@functools.cache
+def _seen_and_hidden(dtype: torch.dtype) -> tuple[Tensor, ...]:
+    return torch.tensor([0, -math.inf], dtype=dtype, device="cpu").unbind()
 
 
 def mark_empty_rows(lse: Tensor, additive: Tensor | None) -> Tensor:

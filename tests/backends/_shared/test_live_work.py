@@ -97,6 +97,7 @@ def test_estimates_alone_pick_a_backend_that_cuts(backend, training, tokens, opt
 @pytest.mark.parametrize("align", ["top_left", "bottom_right"])
 def test_many_small_pieces_make_the_whole(backend, window, align, monkeypatch):
     monkeypatch.setattr(pieces, "height_of", lambda _: 7)
+    monkeypatch.setattr(pieces, "saves_time", lambda _: True)
     monkeypatch.setattr(pieces, "MERGED_ROWS", 18)
     options = {"window": window, "align": align, "return_lse": True, **EXTRAS.get(backend, {})}
     cu_q = torch.tensor([1, 10, 19, 28, 28, 58, 61, 64])
