@@ -19,10 +19,19 @@ from attn_dispatch.contract.machine import Gpu, imagined, machine_of
 from attn_dispatch.contract.registry import REFERENCE
 from attn_dispatch.dispatch.choose import Choice, Forced
 from attn_dispatch.dispatch.decision import Decision
-from attn_dispatch.dispatch.plans import CallPlan, forced_by, keep, key_of, plans
+from attn_dispatch.dispatch.plans import (
+    CallPlan,
+    circumstances,
+    forced_by,
+    keep,
+    key_of,
+    plans,
+    put_first,
+)
 from attn_dispatch.errors import reraise_interruption
 from attn_dispatch.frontend import overrides, proxies
 from attn_dispatch.frontend.arguments import (
+    FLOATS,
     Masks,
     Options,
     check_tensor,
@@ -46,6 +55,7 @@ Cache = Tensor | Scaled
 Names = str | Sequence[str] | None
 Arguments = dict[str, Any]  # unchecked
 
+_MASK_DTYPES = frozenset({torch.bool, *FLOATS})
 _new = tuple.__new__  # a third of the cost of calling a NamedTuple
 _grad_enabled = torch.is_grad_enabled
 _harmless_sdpa: object = None  # F.scaled_dot_product_attention, when it was last looked into
@@ -151,7 +161,18 @@ def attention(
     if attn_mask is None and linear is None:
         x = _new(Inputs, tensors)
         if seqlens is None and alibi_slopes is None and sinks is None:
+            if query.is_cpu and not dispatch_modes():
+                try:
+                    plan = plans.get(circumstances(query, x[1], x[2], options, backend))
+                except (AttributeError, TypeError, RuntimeError) as error:  # as in `_planned`
+                    reraise_interruption(error)
+                    plan = None
+                if plan is not None and plan.fits(query, key, value):
+                    return plan.result(x)
             return _planned(x, options, backend)
+    elif type(attn_mask) is Tensor and linear is None and attn_mask.dtype in _MASK_DTYPES:
+        masks = (attn_mask, None) if attn_mask.dtype is torch.bool else (None, attn_mask)
+        x = _new(Inputs, (query, key, value, *masks, *tensors[5:]))
     else:
         x, options = _sorted(_new(Inputs, tensors), _new(Options, options), attn_mask, linear)
     if _extras_are_plain(x):
@@ -322,6 +343,8 @@ def _planned(x: Inputs, options: Options, backend: Names) -> Any:
     if type(x.query) in PLAIN_TENSORS and not dispatch_modes():
         try:
             plan = plans.get(identity := key_of(x, options, backend))
+            if plan is not None and plan.goes_first:
+                put_first(identity, plan, x)
         except (AttributeError, TypeError, RuntimeError) as error:  # the slow path finds out why
             reraise_interruption(error)
             identity = None

@@ -157,7 +157,8 @@ def test_nested_tensors_go_to_sdpa():
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace_records_sdpa_even_for_a_call_seen_before():
     tensors = qkv()
-    ad.attention(*tensors)
+    for _ in range(2):  # a repeat is found in a quicker way from then on
+        ad.attention(*tensors)
     # torch 2.16 keeps the tracer, but no longer under the name torch.jit.trace.
     traced = torch.jit._trace.trace(lambda *x: ad.attention(*x), tensors, check_trace=False)
     assert "aten::scaled_dot_product_attention(" in str(traced.graph)

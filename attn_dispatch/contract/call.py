@@ -290,16 +290,21 @@ class Call:
             self.pick_block and not self.picks and Feature.EMPTY,
             self.transformed and Feature.TRANSFORM,
             *(self.gated.features() if self.gated else ()),
-            *(operand(name).feature for name, _ in self.operands),
+            *([operand(name).feature for name, _ in self.operands] if self.operands else ()),
         )
         object.__setattr__(self, "features", self.gradients.union(filter(None, asked)))
 
     def but(self, **changes: object) -> "Call":
         """`dataclasses.replace` at a quarter of the cost, which each new length pays."""
-        changed = object.__new__(Call)
-        changed.__dict__.update(self.__dict__, **changes)
-        changed.__post_init__()
-        return changed
+        return Call.of(self.__dict__ | changes)
+
+    @staticmethod
+    def of(fields: dict[str, object]) -> "Call":
+        """A call that takes over this dict, which has every field."""
+        call = object.__new__(Call)
+        object.__setattr__(call, "__dict__", fields)
+        call.__post_init__()
+        return call
 
     def resized(self, **changes: object) -> "Call":
         """`but`, where the masks follow the new sizes in each dimension that they span."""

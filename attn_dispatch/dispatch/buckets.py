@@ -13,8 +13,12 @@ def _rounded(size: int | None) -> int | None:
     return size and 1 << (size - 1).bit_length()
 
 
+def _sizes(first: int, second: int, third: int) -> str:
+    return f"{_rounded(first)}x{_rounded(second)}x{_rounded(third)}"
+
+
 def _pattern(shape: Shape | None) -> str:
-    return "".join("1" if size == 1 else "n" for size in shape or ())
+    return "".join(["1" if size == 1 else "n" for size in shape or ()])
 
 
 def kind_of(call: Call) -> str:
@@ -50,13 +54,11 @@ def kind_of(call: Call) -> str:
 
 def bucket_of(call: Call, kind: str) -> str:
     """Calls in one bucket rank the backends alike."""
-    sizes = (call.batch, call.q_len, call.kv_len)
-    words = [kind, f"h{call.heads}/{call.value_heads}", "x".join(str(_rounded(n)) for n in sizes)]
+    words = [kind, f"h{call.heads}/{call.value_heads}", _sizes(call.batch, call.q_len, call.kv_len)]
     if call.window:
         words.append(f"window={_rounded(call.window[0])},{_rounded(call.window[1])}")
     if call.seqlens:
-        sizes = (call.sequences, call.max_q, call.page_size)
-        words.append("x".join(str(_rounded(n)) for n in sizes))
+        words.append(_sizes(call.sequences, call.max_q, call.page_size))
     if call.block:
         words.append(f"density=2^{round(math.log2(max(call.density, 1e-6)))}")
     if call.pick_block:

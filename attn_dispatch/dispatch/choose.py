@@ -34,7 +34,7 @@ class Forced(NamedTuple):
 
 @functools.cache
 def ledger_of(machine: Machine) -> Ledger:
-    return Ledger(Store(config.settings().cache_dir, machine))
+    return Ledger(Store(config.settings().cache_dir, machine), machine)
 
 
 config.on_change.append(ledger_of.cache_clear)
@@ -91,7 +91,6 @@ class Choice:
 
     def _choose(self) -> None:
         self._ranking: Ranking | None = None
-        self._replanning: tuple[Backend, ...] = ()
         self._note: str | None = None
         self._because: Because
         if self.forced:
@@ -133,13 +132,15 @@ class Choice:
         return next((known[n] for n in names if n in known and self._is_eligible(known[n])), None)
 
     def _candidates(self) -> tuple[Backend, ...]:
-        eligible = tuple(filter(self._is_eligible, registry.backends().values()))
-        planners = tuple(backend for backend in eligible if backend.plans_per_shape)
+        eligible = self.ledger.shortlists.serving(self._judged)
+        if self._settings.disable or self._passed_over or self.ledger.has_failures:
+            eligible = [backend for backend in eligible if not self._bars(backend)]
+        planners = [backend for backend in eligible if backend.plans_per_shape]
         if 0 < len(planners) < len(eligible) and not self.ledger.may_plan(
             self._judged, self.kind, self._contest.bucket, self._claim
         ):
-            self._replanning = planners
-        return tuple(backend for backend in eligible if backend not in self._replanning)
+            return tuple(backend for backend in eligible if not backend.plans_per_shape)
+        return tuple(eligible)
 
     @property
     def decision(self) -> Decision:

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 from attn_dispatch.contract.backend import Backend
 from attn_dispatch.contract.call import DECODE_QUERIES, Call
+from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.requirements import Rejection
 from attn_dispatch.dispatch import remedies
+from attn_dispatch.dispatch.shortlist import Shortlists
 from attn_dispatch.dispatch.store import Store
 from attn_dispatch.errors import logger
 
@@ -21,8 +23,9 @@ class Ranking(NamedTuple):
 class Ledger:
     """Failures live here and not in the store, so that a mended install needs no cache cleared."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, machine: Machine) -> None:
         self.store = store
+        self.shortlists = Shortlists(machine)
         self.rankings: dict[tuple[str, tuple[Backend, ...]], Ranking] = {}
         self.passed: set[tuple[Backend, str]] = set()  # checks that are not stored
         self.logged: set[tuple[str, Backend | None, str]] = set()  # bucket, choice and why
@@ -30,6 +33,10 @@ class Ledger:
         self._warned: set[tuple[str, str]] = set()
         self._planned: dict[str, set[Call]] = {}
         self._growing: set[str] = set()
+
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._failures)
 
     def failure(self, backend: Backend, kind: str) -> Rejection | None:
         failures = self._failures

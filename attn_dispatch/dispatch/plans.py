@@ -1,5 +1,6 @@
 """Plans: all that is worked out for one exact call, kept so that its repeats cost a look-up."""
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -18,7 +19,7 @@ from attn_dispatch.dispatch.listeners import listeners
 from attn_dispatch.dispatch.rank import can_run_trials
 from attn_dispatch.errors import NoBackendError, reraise_interruption
 from attn_dispatch.frontend.arguments import Options, checked_options
-from attn_dispatch.frontend.arrange import arrange, restore
+from attn_dispatch.frontend.arrange import arrange, needs_nothing, restore
 from attn_dispatch.frontend.describe import Wanted, describe, wanted_gradients
 from attn_dispatch.frontend.frame import frame_of
 from attn_dispatch.options.seqlens import SeqLens
@@ -32,6 +33,10 @@ plans: dict[Hashable, "CallPlan"] = {}
 config.on_change.append(plans.clear)
 registry.on_change.append(plans.clear)
 
+_WINDOW = Options._fields.index("window")
+
+# Its `check` compares class, dtype, device, dispatch keys, requires_grad, sizes and strides.
+_guards = torch_private._private("_C._dynamo.guards.TensorGuards")
 _grad_enabled = torch.is_grad_enabled
 _increment_version = torch.autograd.graph.increment_version
 
@@ -40,19 +45,17 @@ def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
     """Everything that a plan depends on. This runs on every call, so it is written flat."""
     q, k, v, mask, bias, sparse, seqlens, slopes, sinks, state, extras = x
     dtype = q.dtype
-    return (
+    key = (
         q.shape, q.stride(), dtype, q.device, q.requires_grad,
         k.shape, k.stride(), k.dtype, k.device, k.requires_grad,
         v.shape, v.stride(), v.dtype, v.device, v.requires_grad,
-        q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
-        options,
-        forced_names() if backend is None else (backend, None),
-        _grad_enabled(),
-        deterministic(),
-        transformed(),
-        current_flash_attention_impl(),
-        any_autocast() and _autocast(q),
         dtype is torch.float32 and q.is_cuda and torch_private.allows_tf32(),
+        circumstances(q, k, v, options, backend),
+    )  # fmt: skip
+    if mask is bias is sparse is seqlens is slopes is sinks is state is None and not extras:
+        return key
+    return (
+        key,
         mask is None or _signature(mask),
         bias is None or _signature(bias),
         sparse is None or (sparse.shape, sparse.block, sparse.density),
@@ -61,6 +64,24 @@ def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
         sinks is None or _signature(sinks),
         state is None or (_signature(state[0]), _signature(state[1])),
         not extras or (*extras, *map(_signature, extras.values())),
+    )
+
+
+def circumstances(
+    q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], backend: object
+) -> Hashable:
+    """The part of a key that is not the tensors' layout."""
+    window = options[_WINDOW]
+    return (
+        q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
+        options,
+        window is None or tuple(map(type, window)),  # 3.0 equals 3, but is refused
+        forced_names() if backend is None else (backend, None),
+        _grad_enabled(),
+        deterministic(),
+        transformed(),
+        current_flash_attention_impl(),
+        (any_autocast() or q.is_mps) and _autocast(q),  # torch 2.11 overlooks that device's
     )  # fmt: skip
 
 
@@ -75,7 +96,8 @@ def _autocast(x: Tensor) -> Hashable:
 
 def _seqlens_signature(seqlens: SeqLens) -> object:
     first, second, third = flat.seqlens_tensors(seqlens)
-    longest = getattr(seqlens, "max_q", None), getattr(seqlens, "max_k", None), first is second
+    max_q, max_k = getattr(seqlens, "max_q", None), getattr(seqlens, "max_k", None)
+    longest = max_q, type(max_q), max_k, type(max_k), first is second
     return type(seqlens), _signature(first), _signature(second), _signature(third), longest
 
 
@@ -100,11 +122,10 @@ class CallPlan:
         self.options = options = checked_options(x, options)
         self._frame = frame = frame_of(x, options)
         self._forced, self._wanted = forced, wanted
-        inputs = arrange(frame, options, x)
+        inputs = x if needs_nothing(frame, options, x) else arrange(frame, options, x)
         device = x.query.device
-        call = describe(
-            inputs, options, wanted_gradients(x) if wanted is None else wanted, device.type
-        )
+        wanted = wanted_gradients(x) if wanted is None else wanted
+        call = describe(inputs, options, wanted, device.type)
         has_lengths = bool(call.seqlens or call.gated) and not call.transformed
         if has_lengths:  # before any backend is timed on them
             check_lengths(call, inputs)
@@ -123,12 +144,16 @@ class CallPlan:
             raise NoBackendError(choice.refusal())
         self.backend = choice.backend
         self._checks_lengths = has_lengths and not self.backend.asserts_lengths
+        self.goes_first = call.device == "cpu" and not (
+            call.mask_shape or call.bias_shape or call.operands or call.block or call.seqlens
+        )
         self._in_place = Feature.IN_PLACE in call.features
         self._has_backward: bool | None = None
         self._runner: Runner | None = None
         self._direct: Runner | None = None  # the same, where a call needs nothing else
+        self.fits: Any = None  # see `put_first`
         self.blanks: dict[object, list[Tensor]] = {}  # the layouts that compiled graphs expect
-        self._arranged = _is_untouched(x, inputs) and not frame.autocast
+        self._arranged = inputs is x or (_is_untouched(x, inputs) and not frame.autocast)
         returns_pair = options.return_lse or options.returned()
         self._bare = frame.rank == 4 and not (frame.bshd or frame.shared or returns_pair)
 
@@ -225,8 +250,8 @@ class CallPlan:
 
 
 def _is_untouched(given: Inputs, arranged: Inputs) -> bool:
-    before, after = ((*flat.tensors(x), x.sparse) for x in (given, arranged))
-    return all(a is b for a, b in zip(before, after, strict=True))
+    before, after = flat.tensors(given), flat.tensors(arranged)
+    return given.sparse is arranged.sparse and all(map(operator.is_, before, after))
 
 
 def keep(key: Hashable, plan: CallPlan) -> CallPlan:
@@ -238,3 +263,14 @@ def keep(key: Hashable, plan: CallPlan) -> CallPlan:
         for old in list(plans)[: MOST_PLANS // 4]:
             plans.pop(old, None)
     return plans.setdefault(key, plan)
+
+
+def put_first(key: Any, plan: CallPlan, x: Inputs) -> None:
+    """Have the next CPU call in the same `circumstances` try this plan before it builds a key.
+
+    Reading three tensors for a key takes half as long as a tiny kernel, and torch compares them
+    in a fifth of that. `key` is the plan's, for a call with query, key and value alone.
+    """
+    if plan.fits is None:
+        plan.fits = _guards(*x.qkv, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    plans[key[-1]] = plan

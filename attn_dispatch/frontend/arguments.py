@@ -353,7 +353,7 @@ def _window(window: Any) -> Window | None:
 
 def checked_options(x: Inputs, given: Options) -> Options:
     """The same options as plain Python values, or an error that names the wrong one."""
-    options = given._replace(
+    options = Options(
         dropout_p=_number("dropout_p", given.dropout_p),
         is_causal=_flag("is_causal", given.is_causal),
         scale=None if given.scale is None else _number("scale", given.scale),
@@ -363,6 +363,8 @@ def checked_options(x: Inputs, given: Options) -> Options:
         window=_window(given.window),
         softcap=None if given.softcap is None else _number("softcap", given.softcap),
         return_lse=_flag("return_lse", given.return_lse),
+        mask_mod=given.mask_mod,
+        score_mod=given.score_mod,
         linear=None if given.linear is None else _linear(given.linear),
     )
     if isinstance(options.linear, GatedOptions):
@@ -376,7 +378,7 @@ def checked_options(x: Inputs, given: Options) -> Options:
         raise ValueError(f"dropout_p must be from 0 to 1, got {options.dropout_p}")
     if options.softcap is not None and options.softcap <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {options.softcap}")
-    return Options(*options)  # torch 2.11 cannot carry what `_replace` made over a graph break
+    return options
 
 
 def _linear(linear: LinearOptions | GatedOptions) -> LinearOptions | GatedOptions:

@@ -4,6 +4,7 @@ Dynamo traces this module, so it keeps to plain Python.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,6 +24,42 @@ from attn_dispatch.torch_private import surely
 
 def arrange(frame: Frame, options: Options, x: Inputs) -> Inputs:
     """Tensors that need nothing are returned as the same objects."""
+    query, key, value = _qkv(frame, options, x)
+    sparse = None if x.sparse is None else _layout(frame, x.sparse)
+    seqlens = None if x.seqlens is None else _seqlens(frame, x.seqlens)
+    arranged, optional = Inputs(query, key, value, None, None, sparse, seqlens), x.optional()
+    for name, tensor in list(optional.items()):
+        optional[name] = _operand(frame, operand(name), tensor)
+    return arranged.with_optional(optional) if optional else arranged
+
+
+def needs_nothing(frame: Frame, options: Options, x: Inputs) -> bool:
+    """Whether `arrange` would change no tensor, for the commonest calls. Others get False."""
+    _, _, _, mask, bias, sparse, seqlens, slopes, sinks, state, extras = x
+    return (
+        sparse is seqlens is slopes is sinks is state is None
+        and not (extras or frame.bshd)
+        and (mask is None or mask.ndim == 4)
+        and (bias is None or bias.ndim == 4)
+        and _fill_the_frame(frame, options, x)
+    )
+
+
+def _fill_the_frame(frame: Frame, options: Options, x: Inputs) -> bool:
+    """Whether query, key and value need at most a transpose."""
+    if frame.traced or frame.autocast or (options.scale is not None and options.scale <= 0):
+        return False
+    q, k, v, heads = x.query.shape, x.key.shape, x.value.shape, 2 if frame.bshd else 1
+    return (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and (q[heads], k[heads], v[heads]) == (frame.heads, frame.kv_heads, frame.value_heads)
+    )
+
+
+def _qkv(frame: Frame, options: Options, x: Inputs) -> Sequence[Tensor]:
+    if _fill_the_frame(frame, options, x):
+        return [t.transpose(1, 2) for t in x.qkv] if frame.bshd else x.qkv
     query, key, value = [_ranked(frame, _cast(frame, t), 3, frame.bshd) for t in x.qkv]
     if options.scale is not None and options.scale <= 0:
         # Kernels take the maximum before they scale, which holds for a positive scale only.
@@ -30,13 +67,7 @@ def arrange(frame: Frame, options: Options, x: Inputs) -> Inputs:
     query = _flattened(frame, _expanded(frame, query, (*frame.batch, frame.heads)))
     paged = isinstance(x.seqlens, Paged)
     key = _keys(frame, key, frame.kv_heads, paged)
-    value = _keys(frame, value, frame.value_heads, paged)
-    sparse = None if x.sparse is None else _layout(frame, x.sparse)
-    seqlens = None if x.seqlens is None else _seqlens(frame, x.seqlens)
-    arranged, optional = Inputs(query, key, value, None, None, sparse, seqlens), x.optional()
-    for name, tensor in list(optional.items()):
-        optional[name] = _operand(frame, operand(name), tensor)
-    return arranged.with_optional(optional) if optional else arranged
+    return query, key, _keys(frame, value, frame.value_heads, paged)
 
 
 def restore(frame: Frame, options: Options, outputs: Outputs) -> Any:

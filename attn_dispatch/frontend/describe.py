@@ -1,70 +1,83 @@
 """Builds the `Call` that describes arranged tensors and checked options."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from attn_dispatch import torch_private
+from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import Call, Feature, GatedSpec, LinearSpec, operand
+from attn_dispatch.contract.call import Call, Feature, GatedSpec, LinearSpec, Window, operand
 from attn_dispatch.contract.strides import is_aligned
 from attn_dispatch.frontend.arguments import GatedOptions, LinearOptions, Options
-from attn_dispatch.options.seqlens import KVLengths, Packed
+from attn_dispatch.options.seqlens import KVLengths, Packed, SeqLens
 
 Wanted = tuple[str, ...]  # the operands whose gradients may be asked for
+
+# Each new length pays for its `Call`, and filling a dict is far quicker than the constructor.
+_DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Call)}
 
 
 def wanted_gradients(x: Inputs) -> Wanted:
     if not torch.is_grad_enabled():
         return ()
-    return tuple(name for name, tensor in x.operands().items() if tensor.requires_grad)
+    return tuple([name for name, tensor in x.operands().items() if tensor.requires_grad])
 
 
 def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
-    batch, heads, q_len, head_dim = x.query.shape
-    lengths = _lengths(x)
-    linear = options.linear if isinstance(options.linear, LinearOptions) else None
-    picks, pick_block = x.extras["picks"].shape[3:] if "picks" in x.extras else (0, 0)
-    scale = max(head_dim, 1) ** -0.5 if options.scale is None else abs(options.scale) or 1.0
-    return Call(
-        device=device,
-        dtype=x.query.dtype,
-        batch=batch,
-        heads=heads,
-        kv_heads=x.key.shape[1],
-        q_len=q_len,
-        head_dim=head_dim,
-        value_dim=x.value.shape[3],
-        scale=1.0 if linear else scale,
-        dropout_p=options.dropout_p,
-        softcap=options.softcap,
-        mask_mod=options.mask_mod,
-        score_mod=options.score_mod,
-        mask_shape=None if x.mask is None else tuple(x.mask.shape),
-        bias_shape=None if x.bias is None else tuple(x.bias.shape),
-        bias_dtype=None if x.bias is None else x.bias.dtype,
-        block=None if x.sparse is None else x.sparse.block,
-        density=1.0 if x.sparse is None else x.sparse.density,
-        picks=picks,
-        pick_block=pick_block,
-        key_dtype=x.key.dtype if "key_scale" in x.extras else None,
-        value_dtype=x.value.dtype if "value_scale" in x.extras else None,
-        operands=tuple(_specs(x)),
-        linear=linear and LinearSpec(*linear[:3], x.state is not None, linear.return_state),
-        gated=_gated(x, options.linear) if isinstance(options.linear, GatedOptions) else None,
-        return_lse=options.return_lse,
-        training=bool(wanted),
-        gradients=frozenset(filter(None, (operand(name).grad for name in wanted)))
-        - {Feature.BACKWARD},
-        deterministic=torch_private.deterministic(),
-        allow_tf32=x.query.dtype == torch.float32 and torch_private.allows_tf32(),
-        transformed=torch_private.transformed(),
-        aligned=is_aligned(x.query) and is_aligned(x.key) and is_aligned(x.value),
-        strides=(x.query.stride(), x.key.stride(), x.value.stride()),
-        **lengths,
-        **_band(x, options, lengths),
-    )
+    query, key, value = x.qkv
+    call = _DEFAULTS.copy()
+    call["device"], call["dtype"] = device, query.dtype
+    call["batch"], call["heads"], call["q_len"], call["head_dim"] = query.shape
+    _, call["kv_heads"], call["kv_len"], _ = key.shape
+    call["value_dim"] = value.shape[3]
+    call["strides"] = query.stride(), key.stride(), value.stride()
+    call["aligned"] = is_aligned(query) and is_aligned(key) and is_aligned(value)
+    call["dropout_p"], call["softcap"] = options.dropout_p, options.softcap
+    call["mask_mod"], call["score_mod"] = options.mask_mod, options.score_mod
+    call["return_lse"] = options.return_lse
+    call["deterministic"] = torch_private.deterministic()
+    call["allow_tf32"] = query.dtype is torch.float32 and torch_private.allows_tf32()
+    call["transformed"] = torch_private.transformed()
+    if x.seqlens is None:
+        call["square"] = call["q_len"] == call["kv_len"]
+    else:
+        call |= _lengths(x, x.seqlens)
+    if x.sparse is not None:
+        call["block"], call["density"] = x.sparse.block, x.sparse.density
+    if others := x.optional():
+        call |= _optional(x, others)
+    call["is_causal"], call["window"], call["align"] = _band(x, options, call)
+    scale, linear = options.scale, options.linear
+    if isinstance(linear, LinearOptions):
+        call["linear"] = LinearSpec(*linear[:3], x.state is not None, linear.return_state)
+    else:
+        call["scale"] = max(call["head_dim"], 1) ** -0.5 if scale is None else abs(scale) or 1.0
+        call["gated"] = None if linear is None else _gated(x, linear)
+    if wanted:
+        grads = {operand(name).grad for name in wanted} - {None, Feature.BACKWARD}
+        call["training"], call["gradients"] = True, frozenset(grads)
+    return Call.of(call)
+
+
+def _optional(x: Inputs, others: flat.Named) -> dict[str, Any]:
+    """The fields for the operands beside query, key and value."""
+    fields: dict[str, Any] = {}
+    if (mask := others.pop("mask", None)) is not None:
+        fields["mask_shape"] = tuple(mask.shape)
+    if (bias := others.pop("bias", None)) is not None:
+        fields["bias_shape"], fields["bias_dtype"] = tuple(bias.shape), bias.dtype
+    if "picks" in others:
+        fields["picks"], fields["pick_block"] = others["picks"].shape[3:]
+    if "key_scale" in others:
+        fields["key_dtype"] = x.key.dtype
+    if "value_scale" in others:
+        fields["value_dtype"] = x.value.dtype
+    if others:
+        fields["operands"] = tuple(_specs(others))
+    return fields
 
 
 def _gated(x: Inputs, options: GatedOptions) -> GatedSpec:
@@ -79,8 +92,8 @@ def _gated(x: Inputs, options: GatedOptions) -> GatedSpec:
     )
 
 
-def _specs(x: Inputs) -> Iterator[tuple[str, tuple[str | int, ...]]]:
-    for name, tensor in x._replace(mask=None, bias=None).optional().items():
+def _specs(operands: flat.Named) -> Iterator[tuple[str, tuple[str | int, ...]]]:
+    for name, tensor in operands.items():
         row = operand(name)
         dims: Sequence[str | int] = row.order() or tuple(tensor.shape)
         sizes = zip(dims, tensor.shape, strict=True)
@@ -91,10 +104,8 @@ def _specs(x: Inputs) -> Iterator[tuple[str, tuple[str | int, ...]]]:
         )
 
 
-def _lengths(x: Inputs) -> dict[str, Any]:
-    seqlens, q_len, kv_len = x.seqlens, x.query.shape[2], x.key.shape[2]
-    if seqlens is None:
-        return {"kv_len": kv_len, "square": q_len == kv_len}
+def _lengths(x: Inputs, seqlens: SeqLens) -> dict[str, Any]:
+    q_len, kv_len = x.query.shape[2], x.key.shape[2]
     if isinstance(seqlens, KVLengths):
         own: dict[str, Any] = {"seqlens": "kv_lengths", "has_starts": seqlens.starts is not None}
         sequences, max_q, max_k = x.query.shape[0], q_len, kv_len
@@ -111,22 +122,19 @@ def _lengths(x: Inputs) -> dict[str, Any]:
     return {"kv_len": kv_len, "sequences": sequences, "max_k": min(int(max_k), kv_len), **own}
 
 
-def _band(x: Inputs, options: Options, lengths: dict[str, Any]) -> dict[str, Any]:
+def _band(x: Inputs, options: Options, call: dict[str, Any]) -> tuple[bool, Window | None, str]:
     """Causality, window and alignment, less whatever hides no key."""
     left, right = options.window or (None, None)
     right = 0 if options.is_causal else right
     from_the_end = options.align == "bottom_right" and not isinstance(options.linear, GatedOptions)
     if options.linear is None:
-        queries = lengths.get("max_q", x.query.shape[2])
-        keys = lengths.get("max_k", lengths["kv_len"])
+        queries = call["max_q" if call["seqlens"] else "q_len"]
+        keys = call["max_k" if call["seqlens"] else "kv_len"]
         behind, ahead = (keys, queries) if from_the_end else (queries, keys)
         left = None if left is None or left >= behind - 1 else left
         right = None if right is None or right >= ahead - 1 else right
     positional = left is not None or right is not None or x.alibi_slopes is not None
     positional = positional or bool(options.mask_mod or options.score_mod)
-    matters = from_the_end and positional and not lengths.get("square")
-    return {
-        "is_causal": right == 0,
-        "window": None if left is None and not right else (left, right),
-        "align": "bottom_right" if matters else "top_left",
-    }
+    matters = from_the_end and positional and not call["square"]
+    window = None if left is None and not right else (left, right)
+    return right == 0, window, "bottom_right" if matters else "top_left"

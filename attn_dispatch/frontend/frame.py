@@ -56,13 +56,14 @@ class Frame(NamedTuple):
 def frame_of(x: Inputs, options: Options) -> Frame:
     """Check the tensors of a call whose options have been checked."""
     bshd = options.layout == "bshd"
-    for name, tensor in (("query", x.query), ("key", x.key), ("value", x.value)):
-        _check_beside(x, name, tensor, FLOAT8 if f"{name}_scale" in x.extras else FLOATS)
-        if tensor.ndim < 2 + bshd:
-            dims = "length, heads, dim" if bshd else "length, dim"
-            raise ValueError(f"{name} must be (..., {dims}), got shape {tuple(tensor.shape)}")
-    rank = max(x.query.ndim, x.key.ndim, x.value.ndim)
-    q, k, v = (_padded_shape(tensor, max(rank, 4), bshd) for tensor in x.qkv)
+    traced = torch.compiler.is_compiling() or type(x.query) not in torch_private.PLAIN_TENSORS
+    usual = not traced and _are_usual(x)
+    rank = 4 if usual else _checked_rank(x, bshd)
+    q: Shape
+    if usual and not bshd:
+        q, k, v = tuple(x.query.shape), tuple(x.key.shape), tuple(x.value.shape)
+    else:
+        q, k, v = [_padded_shape(tensor, max(rank, 4), bshd) for tensor in x.qkv]
     if q[-1] != k[-1]:
         raise ValueError(f"query and key must have one head dim, got {q[-1]} and {k[-1]}")
     if surely(k[-2] != v[-2]):
@@ -76,18 +77,15 @@ def frame_of(x: Inputs, options: Options) -> Frame:
         value_heads = kv_heads
     if options.linear is not None and isinstance(x.seqlens, (KVLengths, Paged)):
         raise ValueError(f"linear attention cannot take seqlens={type(x.seqlens).__name__}")
-    key_batch = _broadcast(x, k[:-3], v[:-3])
     batch, kv_len = q[:-3], k[-2]
+    alike = usual and q[0] == k[0] == v[0]
+    key_batch = batch if alike else _broadcast(x, k[:-3], v[:-3])
     if isinstance(x.seqlens, Paged):
         kv_len *= _check_paged(x, x.seqlens, batch)
-    else:
+    elif not alike:
         batch = _broadcast(x, batch, key_batch)
     lengths_shape = _check_seqlens(x, batch, key_batch)
-    shared = tuple(
-        i
-        for i, (size, keys, own) in enumerate(zip(batch, key_batch, lengths_shape, strict=True))
-        if surely(keys == 1) and surely(own == 1) and surely(size > 1)
-    )
+    shared = () if alike else _beams(batch, key_batch, lengths_shape)
     may_fold = shared and heads and _is_decoding(q[-2]) and not isinstance(x.seqlens, Paged)
     shared = shared if may_fold and not unlisted(x, options, SOFTMAX_ARGUMENTS) else ()
     positional = options.is_causal or options.window is not None or x.alibi_slopes is not None
@@ -96,8 +94,8 @@ def frame_of(x: Inputs, options: Options) -> Frame:
     if isinstance(x.seqlens, (Packed, Paged)) and x.seqlens.cu_q is not None:
         sequences = (*batch[:-1], x.seqlens.cu_q.shape[0] - 1)
     sizes = (batch, sequences, heads, kv_heads, q[-2], kv_len, q[-1], v[-1], value_heads)
-    traced = torch.compiler.is_compiling() or type(x.query) not in torch_private.PLAIN_TENSORS
-    frame = Frame(*sizes, rank, *_dtype(x), bshd, shared, as_rows, lengths_shape, traced)
+    dtype, autocast = (x.query.dtype, False) if usual else _dtype(x)
+    frame = Frame(*sizes, rank, dtype, autocast, bshd, shared, as_rows, lengths_shape, traced)
     for name, tensor in x.optional().items():
         _check_operand(x, frame, name, tensor)
     if x.sparse is not None:
@@ -109,6 +107,38 @@ def frame_of(x: Inputs, options: Options) -> Frame:
         name = "linear attention takes a key-padding mask only: attn_mask"
         _check_broadcasts(name, x.mask.shape, padding, "..., heads, 1, kv_len")
     return frame
+
+
+def _are_usual(x: Inputs) -> bool:
+    """Whether query, key and value are 4-D and of one kind. A new length then skips some checks."""
+    q, k, v = x.qkv
+    return (
+        type(k) is type(v) is Tensor
+        and q.ndim == k.ndim == v.ndim == 4
+        and q.dtype is k.dtype is v.dtype in FLOATS
+        and q.layout is k.layout is v.layout is torch.strided
+        and q.device == k.device == v.device
+        and not (x.extras and x.extras.keys() & SCALES)
+        and (q.is_cuda or q.is_cpu)  # whose autocast `any_autocast` is sure to see
+        and not torch_private.any_autocast()
+    )
+
+
+def _checked_rank(x: Inputs, bshd: bool) -> int:
+    for name, tensor in (("query", x.query), ("key", x.key), ("value", x.value)):
+        _check_beside(x, name, tensor, FLOAT8 if f"{name}_scale" in x.extras else FLOATS)
+        if tensor.ndim < 2 + bshd:
+            dims = "length, heads, dim" if bshd else "length, dim"
+            raise ValueError(f"{name} must be (..., {dims}), got shape {tuple(tensor.shape)}")
+    return max(x.query.ndim, x.key.ndim, x.value.ndim)
+
+
+def _beams(batch: Shape, key_batch: Shape, lengths_shape: Shape) -> Shape:
+    return tuple(
+        i
+        for i, (size, keys, own) in enumerate(zip(batch, key_batch, lengths_shape, strict=True))
+        if surely(keys == 1) and surely(own == 1) and surely(size > 1)
+    )
 
 
 def _is_decoding(q_len: int) -> bool:
@@ -210,6 +240,8 @@ def _check_broadcasts(name: str, shape: Shape, target: Shape, meaning: str) -> N
 
 
 def _check_operand(x: Inputs, frame: Frame, name: str, tensor: Tensor) -> None:
+    if name in ("mask", "bias") and not frame.traced and _is_usual_mask(x, frame, name, tensor):
+        return
     row = operand(name)
     own, name, dims = name, row.argument or name, row.order(frame.bshd)
     _check_beside(x, name, tensor, _DTYPES.get(row.dtype, FLOATS) if dims else (tensor.dtype,))
@@ -232,11 +264,29 @@ def _check_operand(x: Inputs, frame: Frame, name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} must be {shape}, got {tuple(tensor.shape)}")
 
 
-def _fits(shape: Shape, target: Shape) -> bool:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and not any(
-        surely(a != b) and surely(a != 1) for a, b in pairs
+def _is_usual_mask(x: Inputs, frame: Frame, name: str, mask: Tensor) -> bool:
+    """Whether it is 4-D and passes, found quickly: its shape is new with each new length."""
+    if type(mask) is not Tensor or mask.ndim != 4:
+        return False
+    batch, heads, rows, keys = mask.shape
+    return (
+        (mask.dtype is torch.bool if name == "mask" else mask.dtype in FLOATS)
+        and mask.layout is torch.strided
+        and mask.device == x.query.device
+        and batch in (1, frame.batch[-1])
+        and heads in (1, frame.heads)
+        and rows in (1, frame.q_len)
+        and keys in (1, frame.kv_len)
     )
+
+
+def _fits(shape: Shape, target: Shape) -> bool:
+    if len(shape) > len(target):
+        return False
+    for place in range(-len(shape), 0):
+        if surely(shape[place] != target[place]) and surely(shape[place] != 1):
+            return False
+    return True
 
 
 def _check_picks(name: str, shape: Shape, frame: Frame, heads: int) -> None:
