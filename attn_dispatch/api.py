@@ -21,7 +21,7 @@ from attn_dispatch.dispatch.choose import Choice, Forced
 from attn_dispatch.dispatch.decision import Decision
 from attn_dispatch.dispatch.plans import (
     CallPlan,
-    circumstances,
+    first_plan,
     forced_by,
     keep,
     key_of,
@@ -160,21 +160,19 @@ def attention(
         return _unusual(Inputs(*tensors), Options(*options), attn_mask, linear, backend)
     if attn_mask is None and linear is None:
         x = _new(Inputs, tensors)
-        if seqlens is None and alibi_slopes is None and sinks is None:
-            if query.is_cpu and not dispatch_modes():
-                try:
-                    plan = plans.get(circumstances(query, x[1], x[2], options, backend))
-                except (AttributeError, TypeError, RuntimeError) as error:  # as in `_planned`
-                    reraise_interruption(error)
-                    plan = None
-                if plan is not None and plan.fits(query, key, value):
-                    return plan.result(x)
-            return _planned(x, options, backend)
     elif type(attn_mask) is Tensor and linear is None and attn_mask.dtype in _MASK_DTYPES:
         masks = (attn_mask, None) if attn_mask.dtype is torch.bool else (None, attn_mask)
         x = _new(Inputs, (query, key, value, *masks, *tensors[5:]))
     else:
         x, options = _sorted(_new(Inputs, tensors), _new(Options, options), attn_mask, linear)
+        return (_planned if _extras_are_plain(x) else _looked_into)(x, options, backend)
+    if seqlens is None and alibi_slopes is None and sinks is None:
+        if query.is_cpu and not dispatch_modes():
+            plan = first_plan(query, x[1], x[2], attn_mask, options, backend)
+            if plan is not None:
+                return plan.result(x)
+        if attn_mask is None:
+            return _planned(x, options, backend)
     if _extras_are_plain(x):
         return _planned(x, options, backend)
     return _looked_into(x, _new(Options, options), backend)
@@ -344,7 +342,7 @@ def _planned(x: Inputs, options: Options, backend: Names) -> Any:
         try:
             plan = plans.get(identity := key_of(x, options, backend))
             if plan is not None and plan.goes_first:
-                put_first(identity, plan, x)
+                put_first(plan, x, options, backend)
         except (AttributeError, TypeError, RuntimeError) as error:  # the slow path finds out why
             reraise_interruption(error)
             identity = None
@@ -354,12 +352,13 @@ def _planned(x: Inputs, options: Options, backend: Names) -> Any:
 
 
 def _unplanned(x: Inputs, options: Options, backend: Names, key: Hashable = None) -> Any:
-    if _is_nested_or_sharded(x) or torch_private.jit_tracing():
+    """A `key` vouches for plain tensors, and that no dispatch mode is on."""
+    if (key is None and _is_nested_or_sharded(x)) or torch_private.jit_tracing():
         return _not_plain(x, options, backend)
     forced = forced_by(backend)
     if torch_private.functorch_active():  # its tensors have no address to key a plan by
         return CallPlan(x, options, forced).result(x)
-    is_traced = x.query.is_meta or torch_private.tracing(x.query)
+    is_traced = x.query.is_meta or (key is None and torch_private.tracing(x.query))
     if is_traced or (dispatch_modes() and _is_watched()):
         teach_counters()
         return compiled.attention(x, options, backend, is_traced)

@@ -47,7 +47,7 @@ def joined(job: AutogradJob) -> Runner:
         if not _grad_enabled():
             return forward(x)
         query, key, value, mask, bias, _, seqlens, slopes, sinks, state, rest = x
-        if mask is bias is seqlens is slopes is sinks is state is None and is_single and not rest:
+        if is_single and mask is bias is slopes is sinks is None and not (seqlens or state or rest):
             found = _apply_bare((job, x), query, key, value)
         elif state is None and not rest:
             found = _apply((job, x, (), is_single), query, key, value, bias, sinks, slopes)

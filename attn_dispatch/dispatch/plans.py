@@ -50,9 +50,13 @@ def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
         k.shape, k.stride(), k.dtype, k.device, k.requires_grad,
         v.shape, v.stride(), v.dtype, v.device, v.requires_grad,
         dtype is torch.float32 and q.is_cuda and torch_private.allows_tf32(),
-        circumstances(q, k, v, options, backend),
+        _circumstances(q, k, v, options, backend),
     )  # fmt: skip
-    if mask is bias is sparse is seqlens is slopes is sinks is state is None and not extras:
+    if (
+        mask is bias is slopes is sinks is None
+        and seqlens is None
+        and not (sparse or state or extras)
+    ):
         return key
     return (
         key,
@@ -67,7 +71,7 @@ def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
     )
 
 
-def circumstances(
+def _circumstances(
     q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], backend: object
 ) -> Hashable:
     """The part of a key that is not the tensors' layout."""
@@ -145,7 +149,7 @@ class CallPlan:
         self.backend = choice.backend
         self._checks_lengths = has_lengths and not self.backend.asserts_lengths
         self.goes_first = call.device == "cpu" and not (
-            call.mask_shape or call.bias_shape or call.operands or call.block or call.seqlens
+            (call.mask_shape and call.bias_shape) or call.operands or call.block or call.seqlens
         )
         self._in_place = Feature.IN_PLACE in call.features
         self._has_backward: bool | None = None
@@ -265,12 +269,27 @@ def keep(key: Hashable, plan: CallPlan) -> CallPlan:
     return plans.setdefault(key, plan)
 
 
-def put_first(key: Any, plan: CallPlan, x: Inputs) -> None:
-    """Have the next CPU call in the same `circumstances` try this plan before it builds a key.
+def put_first(plan: CallPlan, x: Inputs, options: tuple[Any, ...], backend: object) -> None:
+    """Have the next call in the same circumstances try this plan before it builds a key.
 
-    Reading three tensors for a key takes half as long as a tiny kernel, and torch compares them
-    in a fifth of that. `key` is the plan's, for a call with query, key and value alone.
+    Reading the tensors for a key takes a third as long as a tiny kernel on a CPU, and torch
+    compares them far more quickly.
     """
+    tensors = [tensor for tensor in x[:5] if tensor is not None]
     if plan.fits is None:
-        plan.fits = _guards(*x.qkv, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    plans[key[-1]] = plan
+        plan.fits = _guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    plans[len(tensors), _circumstances(x[0], x[1], x[2], options, backend)] = plan
+
+
+def first_plan(
+    q: Tensor, k: Tensor, v: Tensor, mask: object, options: tuple[Any, ...], backend: object
+) -> CallPlan | None:
+    """The plan that was put first, if it fits a call that has these tensors and no other."""
+    try:
+        plan = plans.get((3 if mask is None else 4, _circumstances(q, k, v, options, backend)))
+    except (TypeError, RuntimeError) as error:  # the slow path finds out why
+        reraise_interruption(error)
+        return None
+    if plan is None or not (plan.fits(q, k, v) if mask is None else plan.fits(q, k, v, mask)):
+        return None
+    return plan

@@ -72,7 +72,8 @@ def _open_questions(backend: Backend, call: Call, machine: Machine) -> tuple[Obj
         return None
     sizes_read: list[str] = []
     watched = _watched(call, sizes_read)
-    checks, questions = [_objection(need) for need in backend.requires], []
+    checks = [_objection(need) for need in backend.requires]
+    questions: list[Objection] = []
     for index, check in enumerate(checks):
         sizes_read.clear()
         if check(watched, machine):  # later ones may take it for granted, so they are not asked

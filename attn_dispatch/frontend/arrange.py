@@ -37,8 +37,8 @@ def needs_nothing(frame: Frame, options: Options, x: Inputs) -> bool:
     """Whether `arrange` would change no tensor, for the commonest calls. Others get False."""
     _, _, _, mask, bias, sparse, seqlens, slopes, sinks, state, extras = x
     return (
-        sparse is seqlens is slopes is sinks is state is None
-        and not (extras or frame.bshd)
+        slopes is sinks is None
+        and not (sparse or seqlens or state or extras or frame.bshd)
         and (mask is None or mask.ndim == 4)
         and (bias is None or bias.ndim == 4)
         and _fill_the_frame(frame, options, x)

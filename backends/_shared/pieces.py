@@ -76,10 +76,13 @@ def _start_in_pairs(call: Call) -> float:
 
 def saves_time(call: Call) -> bool:
     """Whether a CPU's fused kernel is quicker on the pieces than on the whole under a mask."""
+    start = _start_in_pairs(call)
+    # Cutting costs as much as one more piece, and pasting a row as much as 64 keys.
+    budget = roofline.all_pairs(call) - start - 64 * call.batch * call.heads * call.q_len
+    if budget < start:
+        return False
     pairs, count = work(call)
-    copied = 64 * call.batch * call.heads * call.q_len
-    started = (math.ceil(count) + 1) * _start_in_pairs(call)
-    return 1.15 * pairs + copied + started < roofline.all_pairs(call)
+    return 1.15 * pairs + math.ceil(count) * start < budget  # short pieces run a little slower
 
 
 def work(call: Call) -> tuple[float, float]:

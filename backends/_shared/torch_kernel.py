@@ -186,7 +186,8 @@ def additive_mask(call: Call, x: Inputs) -> Tensor | None:
     if mask is None and (bias is None or _is_readable(call, bias)):
         return bias
     if call.device == "cpu" and bias is None and mask is not None:
-        result = torch.where(mask, *_seen_and_hidden(call.dtype))
+        seen, hidden = _seen_and_hidden(call.dtype)
+        result = torch.where(mask, seen, hidden)
         if _is_readable(call, result):
             return result
     shapes = [part.shape[:3] for part in (mask, bias) if part is not None]

@@ -152,6 +152,16 @@ def test_a_longest_sequence_that_is_no_int_is_refused_after_one_that_was():
         ad.attention(*tensors, seqlens=ad.Packed(offsets, offsets, 16.0, 16))
 
 
+def test_a_mask_made_under_inference_mode_trains_after_its_like_was_put_first():
+    tensors = qkv((1, 1, 130, 8), requires_grad=True)
+    bias = torch.randn(1, 1, 130, 130)
+    expected = [torch.autograd.grad(ad.attention(*tensors, bias).sum(), tensors) for _ in range(2)]
+    with torch.inference_mode():
+        bias = bias.clone()
+    found = torch.autograd.grad(ad.attention(*tensors, bias).sum(), tensors)
+    torch.testing.assert_close(found, expected[0], atol=0, rtol=0)
+
+
 def test_a_plan_that_was_put_first_is_dropped_when_its_backend_fails():
     broken = []
 
