@@ -1,5 +1,6 @@
 """Plans: all that is worked out for one exact call, kept so that its repeats cost a look-up."""
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -18,7 +19,7 @@ from attn_dispatch.dispatch.listeners import listeners
 from attn_dispatch.dispatch.rank import can_run_trials
 from attn_dispatch.errors import NoBackendError, reraise_interruption
 from attn_dispatch.frontend.arguments import Options, checked_options
-from attn_dispatch.frontend.arrange import arrange, restore
+from attn_dispatch.frontend.arrange import arrange, needs_nothing, restore
 from attn_dispatch.frontend.describe import Wanted, describe, wanted_gradients
 from attn_dispatch.frontend.frame import frame_of
 from attn_dispatch.options.seqlens import SeqLens
@@ -32,6 +33,10 @@ plans: dict[Hashable, "CallPlan"] = {}
 config.on_change.append(plans.clear)
 registry.on_change.append(plans.clear)
 
+_WINDOW = Options._fields.index("window")
+
+# Its `check` compares class, dtype, device, dispatch keys, requires_grad, sizes and strides.
+_guards = torch_private._private("_C._dynamo.guards.TensorGuards")
 _grad_enabled = torch.is_grad_enabled
 _increment_version = torch.autograd.graph.increment_version
 
@@ -40,19 +45,21 @@ def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
     """Everything that a plan depends on. This runs on every call, so it is written flat."""
     q, k, v, mask, bias, sparse, seqlens, slopes, sinks, state, extras = x
     dtype = q.dtype
-    return (
+    key = (
         q.shape, q.stride(), dtype, q.device, q.requires_grad,
         k.shape, k.stride(), k.dtype, k.device, k.requires_grad,
         v.shape, v.stride(), v.dtype, v.device, v.requires_grad,
-        q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
-        options,
-        forced_names() if backend is None else (backend, None),
-        _grad_enabled(),
-        deterministic(),
-        transformed(),
-        current_flash_attention_impl(),
-        any_autocast() and _autocast(q),
         dtype is torch.float32 and q.is_cuda and torch_private.allows_tf32(),
+        _circumstances(q, k, v, options, backend),
+    )  # fmt: skip
+    if (
+        mask is bias is slopes is sinks is None
+        and seqlens is None
+        and not (sparse or state or extras)
+    ):
+        return key
+    return (
+        key,
         mask is None or _signature(mask),
         bias is None or _signature(bias),
         sparse is None or (sparse.shape, sparse.block, sparse.is_on_gpu or (sparse.density,)),
@@ -61,6 +68,24 @@ def key_of(x: Inputs, options: tuple[Any, ...], backend: object) -> Hashable:
         sinks is None or _signature(sinks),
         state is None or (_signature(state[0]), _signature(state[1])),
         not extras or (*extras, *map(_signature, extras.values())),
+    )
+
+
+def _circumstances(
+    q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], backend: object
+) -> Hashable:
+    """The part of a key that is not the tensors' layout."""
+    window = options[_WINDOW]
+    return (
+        q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
+        options,
+        window is None or tuple(map(type, window)),  # 3.0 equals 3, but is refused
+        forced_names() if backend is None else (backend, None),
+        _grad_enabled(),
+        deterministic(),
+        transformed(),
+        current_flash_attention_impl(),
+        (any_autocast() or q.is_mps) and _autocast(q),  # torch 2.11 overlooks that device's
     )  # fmt: skip
 
 
@@ -75,7 +100,8 @@ def _autocast(x: Tensor) -> Hashable:
 
 def _seqlens_signature(seqlens: SeqLens) -> object:
     first, second, third = flat.seqlens_tensors(seqlens)
-    longest = getattr(seqlens, "max_q", None), getattr(seqlens, "max_k", None), first is second
+    max_q, max_k = getattr(seqlens, "max_q", None), getattr(seqlens, "max_k", None)
+    longest = max_q, type(max_q), max_k, type(max_k), first is second
     return type(seqlens), _signature(first), _signature(second), _signature(third), longest
 
 
@@ -100,11 +126,10 @@ class CallPlan:
         self.options = options = checked_options(x, options)
         self._frame = frame = frame_of(x, options)
         self._forced, self._wanted = forced, wanted
-        inputs = arrange(frame, options, x)
+        inputs = x if needs_nothing(frame, options, x) else arrange(frame, options, x)
         device = x.query.device
-        call = describe(
-            inputs, options, wanted_gradients(x) if wanted is None else wanted, device.type
-        )
+        wanted = wanted_gradients(x) if wanted is None else wanted
+        call = describe(inputs, options, wanted, device.type)
         has_lengths = bool(call.seqlens or call.gated) and not call.transformed
         if has_lengths:  # before any backend is timed on them
             check_lengths(call, inputs)
@@ -123,12 +148,16 @@ class CallPlan:
             raise NoBackendError(choice.refusal())
         self.backend = choice.backend
         self._checks_lengths = has_lengths and not self.backend.asserts_lengths
+        self.goes_first = call.device == "cpu" and not (
+            (call.mask_shape and call.bias_shape) or call.operands or call.block or call.seqlens
+        )
         self._in_place = Feature.IN_PLACE in call.features
         self._has_backward: bool | None = None
         self._runner: Runner | None = None
         self._direct: Runner | None = None  # the same, where a call needs nothing else
+        self.fits: Any = None  # see `put_first`
         self.blanks: dict[object, list[Tensor]] = {}  # the layouts that compiled graphs expect
-        self._arranged = _is_untouched(x, inputs) and not frame.autocast
+        self._arranged = inputs is x or (_is_untouched(x, inputs) and not frame.autocast)
         returns_pair = options.return_lse or options.returned()
         self._bare = frame.rank == 4 and not (frame.bshd or frame.shared or returns_pair)
 
@@ -225,8 +254,8 @@ class CallPlan:
 
 
 def _is_untouched(given: Inputs, arranged: Inputs) -> bool:
-    before, after = ((*flat.tensors(x), x.sparse) for x in (given, arranged))
-    return all(a is b for a, b in zip(before, after, strict=True))
+    before, after = flat.tensors(given), flat.tensors(arranged)
+    return given.sparse is arranged.sparse and all(map(operator.is_, before, after))
 
 
 def keep(key: Hashable, plan: CallPlan) -> CallPlan:
@@ -238,3 +267,29 @@ def keep(key: Hashable, plan: CallPlan) -> CallPlan:
         for old in list(plans)[: MOST_PLANS // 4]:
             plans.pop(old, None)
     return plans.setdefault(key, plan)
+
+
+def put_first(plan: CallPlan, x: Inputs, options: tuple[Any, ...], backend: object) -> None:
+    """Have the next call in the same circumstances try this plan before it builds a key.
+
+    Reading the tensors for a key takes a third as long as a tiny kernel on a CPU, and torch
+    compares them far more quickly.
+    """
+    tensors = [tensor for tensor in x[:5] if tensor is not None]
+    if plan.fits is None:
+        plan.fits = _guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    plans[len(tensors), _circumstances(x[0], x[1], x[2], options, backend)] = plan
+
+
+def first_plan(
+    q: Tensor, k: Tensor, v: Tensor, mask: object, options: tuple[Any, ...], backend: object
+) -> CallPlan | None:
+    """The plan that was put first, if it fits a call that has these tensors and no other."""
+    try:
+        plan = plans.get((3 if mask is None else 4, _circumstances(q, k, v, options, backend)))
+    except (TypeError, RuntimeError) as error:  # the slow path finds out why
+        reraise_interruption(error)
+        return None
+    if plan is None or not (plan.fits(q, k, v) if mask is None else plan.fits(q, k, v, mask)):
+        return None
+    return plan
