@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator as operators
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -79,6 +80,13 @@ sdpa_choice = _private("_fused_sdp_choice", lambda *_, **__: -1)  # SDPBackend.E
 _fp32_precision = _private(
     "_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision
 )
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Whether others have these tensors' class, dtype, device, sizes, strides and requires_grad."""
+    never = types.SimpleNamespace(check=lambda *_: False)
+    guards = _private("_C._dynamo.guards.TensorGuards", lambda *_, **__: never)
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 def allows_tf32() -> bool:

@@ -35,8 +35,6 @@ registry.on_change.append(plans.clear)
 
 _WINDOW = Options._fields.index("window")
 
-# Its `check` compares class, dtype, device, dispatch keys, requires_grad, sizes and strides.
-_guards = torch_private._private("_C._dynamo.guards.TensorGuards")
 _grad_enabled = torch.is_grad_enabled
 _increment_version = torch.autograd.graph.increment_version
 
@@ -277,7 +275,7 @@ def put_first(plan: CallPlan, x: Inputs, options: tuple[Any, ...], backend: obje
     """
     tensors = [tensor for tensor in x[:5] if tensor is not None]
     if plan.fits is None:
-        plan.fits = _guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        plan.fits = torch_private.layout_check(tensors)
     plans[len(tensors), _circumstances(x[0], x[1], x[2], options, backend)] = plan
 
 
