@@ -131,7 +131,7 @@ class Recordings:
                 layout.append(None)
             else:
                 addresses.append(address := tensor.data_ptr())
-                layout += tensor.shape, tensor.stride(), address & 15
+                layout += tensor.shape, tensor.stride(), tensor.dtype, address & 15
         for known, recording in self._known:  # there are few, so this beats hashing
             if known == layout:
                 return recording.replay(tensors[0], addresses)

@@ -3,7 +3,8 @@
 A program *owns* one tile of rows and *walks* over tiles of columns. Rows are queries and columns
 are keys, except in the kernel for dK and dV, where it is the other way round. Each field below is
 a Python value on the host and a Triton value in a kernel. A `tl.tensor` is a pointer, and a torch
-tensor on the host. Code for a None is compiled out.
+tensor on the host. Code for a None is compiled out. Triton 3.6 fails on `is None` for a tuple that
+holds a None, so a kernel asks the variant whether there is a function.
 """
 
 from __future__ import annotations
@@ -80,7 +81,7 @@ class Scoring(NamedTuple):
     softcap: float | None
     slopes: tl.tensor | None  # ALiBi's, (batch or 1, heads)
     slopes_stride: int
-    captured: Captured | None = None  # present exactly when the call has a function
+    captured: Captured | None = None  # if the call has a function
 
 
 def scoring_of(call: Call, slopes: tl.tensor | None, captured: Captured | None = None) -> Scoring:
@@ -123,7 +124,6 @@ class Bits(NamedTuple):
     head_stride: int
     word_stride: int
     rows_each: int  # rows that share a word
-    heads_each: int | None = None  # query heads that share one of its heads
 
 
 class Lists(NamedTuple):
@@ -145,6 +145,7 @@ class Walk(NamedTuple):
     lists: Lists | None = None  # without them, every tile in the band
     flagged_bits: Bits | None = None  # hold in flagged tiles
     bits: Bits | None = None  # hold in every tile
+    heads_each: int | None = None  # query heads that share a head of `flagged_bits`
 
 
 class Splits(NamedTuple):

@@ -82,7 +82,7 @@ class TiledBackend(KernelBackend):
 
 
 @functools.cache
-def searching_planner() -> Callable[[Call, Inputs], TiledPlan]:
+def searching_planner() -> Callable[[Call, torch.device], TiledPlan]:
     from .search.plan import plan_for
 
     return plan_for

@@ -1,7 +1,6 @@
 """From tensors to one launch of the decode kernel."""
 
 import functools
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from .._runtime.launch import Strided, View, view
 from .._runtime.replay import Recordings
 from .._tiled.arguments import scoring_of
 from .._tiled.functions import captured, generate
-from .._tiled.functions.generate import Dtypes, Typed
 from .._tiled.host.lengths import assert_lengths
 from .arguments import Cache, Options
 from .kernel import decode
@@ -27,30 +25,24 @@ from .tiles import may_be_latent
 
 
 def runner_for(call: Call, device: torch.device) -> Runner:
-    """Neither a `Call` nor a recording knows whose memory a value is, or a function's dtypes.
-
-    So each run looks.
-    """
+    """Neither a `Call` nor a recording knows whose memory a value is, so each run looks."""
     machine, looks = machine_of(device), may_be_latent(call)
-    has_function = bool(call.mask_mod or call.score_mod)
-    kept: dict[tuple[bool, Dtypes], Recordings] = defaultdict(Recordings)
+    apart, latent = Recordings(), Recordings()
 
     def run(x: Inputs) -> Outputs:
         query, key, value, mask, bias, _, seqlens, slopes, sinks, _, extras = x
         is_latent = looks and key.data_ptr() == value.data_ptr() and key.stride() == value.stride()
         rest = (mask, bias, slopes, sinks, *flat.seqlens_tensors(seqlens))
-        dtypes: Dtypes = ()
+        operands = {}
         if extras:
-            rest += tuple(map(extras.get, SCALES))
-            if has_function:
-                dtypes = captured.dtypes_of(extras)
-                rest += tuple(captured.within_reach(extras[name]) for name, _ in dtypes)
-        recordings = kept[is_latent, dtypes]
+            operands = captured.operands_of(extras)
+            rest += (*map(extras.get, SCALES), *operands.values())
+        recordings = latent if is_latent else apart
         found = recordings.run((query, key, value, *rest))
         if found is None:
             query, key = _viewable(query), _viewable(key)
             value = key[..., : call.value_dim] if is_latent else _viewable(value)
-            body = functools.partial(_attend, call, plan_for(call, machine, is_latent), dtypes)
+            body = functools.partial(_attend, call, plan_for(call, machine, is_latent), [*operands])
             found = launch.run(recordings, (query, key, value, *rest), body)
         return Outputs(*found)
 
@@ -69,7 +61,7 @@ def _by_sequence_and_head(scale: Tensor | None) -> Strided | None:
 def _attend(
     call: Call,
     plan: DecodePlan,
-    dtypes: Dtypes,
+    names: list[str],  # of the functions' operands, which end `rest`
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -81,11 +73,11 @@ def _attend(
 ) -> flat.Tensors:
     variant, sizes, programs, slots = plan
     seqlens, scales = rest[:3], map(_by_sequence_and_head, rest[3:5] or (None, None))
-    operands = {name: x for (name, _), x in zip(dtypes, rest[5:], strict=True)}
+    operands = dict(zip(names, rest[5:], strict=True))
     read = captured.for_forward(call, operands, query)
     variant = variant._replace(
-        mask_mod=call.mask_mod and generate.mask(Typed(call.mask_mod, dtypes)),
-        score_mod=call.score_mod and generate.score(Typed(call.score_mod, dtypes)),
+        mask_mod=call.mask_mod and generate.mask(generate.typed(call.mask_mod, operands)),
+        score_mod=call.score_mod and generate.score(generate.typed(call.score_mod, operands)),
     )
     rows = (call.batch, call.heads, call.q_len)
     output = rows_like(query, call.value_dim)

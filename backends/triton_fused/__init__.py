@@ -41,10 +41,6 @@ def _too_many_bits(call: Call, machine: Machine) -> str | None:
     return None
 
 
-def _searches(call: Call) -> bool:
-    return bool(call.mask_mod or call.score_mod or call.pick_block)
-
-
 @register
 class TritonFused(TiledBackend):
     """Our fused kernel: every softmax option, skipping the tiles that a mask hides."""
@@ -61,19 +57,13 @@ class TritonFused(TiledBackend):
     repairs = (widen_cache, *TiledBackend.repairs)
 
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
-        if _searches(call):
-            return searching_planner()(call, inputs)
-        return _planner()(call, inputs.query.device)
+        return _planner_for(call)(call, inputs.query.device)
 
     def bind(self, call: Call) -> Runner:
-        if _searches(call):
-            return super().bind(call)
         plan_on = _plans_of(call)
         return lambda x: plan_on(x[0].device).forward(x)
 
     def bind_backward(self, call: Call) -> Backward:
-        if _searches(call):
-            return super().bind_backward(call)
         plan_on = _plans_of(call)
         return lambda x, outputs, grads: plan_on(x[0].device).backward(x, outputs, grads)
 
@@ -96,7 +86,11 @@ class TritonFused(TiledBackend):
 
 def _plans_of(call: Call) -> Callable[[torch.device], TiledPlan]:
     """One call's plan on each device, found without hashing the call."""
-    return functools.cache(lambda device: _planner()(call, device))
+    return functools.cache(lambda device: _planner_for(call)(call, device))
+
+
+def _planner_for(call: Call) -> Callable[[Call, torch.device], TiledPlan]:
+    return searching_planner() if call.mask_mod or call.score_mod or call.pick_block else _planner()
 
 
 @functools.cache

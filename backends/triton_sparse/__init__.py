@@ -56,7 +56,7 @@ class TritonSparse(TiledBackend):
 
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
         if _needs_search(call) or (call.layout_on_gpu and _fits_search(call, inputs)):
-            return searching_planner()(call, inputs)
+            return searching_planner()(call, inputs.query.device)
         return _planner()(call, inputs)
 
     def estimate(self, call: Call, machine: Machine) -> float:

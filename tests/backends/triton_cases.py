@@ -57,7 +57,7 @@ def tiles_of(sm, interpreted=False):
         return tiles.Tiles(*(x._replace(hopper=False, planes=False) for x in chosen))
 
     with contextlib.ExitStack() as stack:
-        for plans in (fused.plan_for, searched._plan):
+        for plans in (fused.plan_for, searched.plan_for):
             plans.cache_clear()
             stack.callback(plans.cache_clear)
         for module in (fused, sparse, searched):

@@ -93,7 +93,7 @@ def job_at(problem: Problem, place: Place, skipped: tl.tensor, C: tl.constexpr) 
     from_the_left = k_low - q_low if problem.packing is not None else 0
     offset = tl.where(problem.bottom_right != 0, k_high - q_high, from_the_left)
     sequence = batch
-    if problem.packing is not None and problem.scoring.captured is not None:
+    if problem.packing is not None and (C.mask_mod is not None or C.score_mod is not None):
         sequence = _sequence_of(problem.packing, k_low if C.owns_keys else q_low, C)
     if C.owns_keys:
         written = k_high if problem.packing is not None else problem.kv_len

@@ -57,7 +57,7 @@ def score_step(
     if bias is not None:
         scores += bias.to(tl.float32)
     inner = capped
-    if scoring.captured is not None and C.score_mod is not None:
+    if C.score_mod is not None:
         inner = capped, scores
         scores = C.score_mod(scores, at.arguments, scoring.captured)
         if bias is not None:
@@ -140,8 +140,8 @@ def positions(scores: tl.tensor, step: Step, C: tl.constexpr) -> Positions:
     rows = step.job.start + indices(scores, 0)[:, None]  # (own, 1)
     columns = step.column + indices(scores, 1)[None, :]  # (1, step)
     queries, keys = columns if C.owns_keys else rows, rows if C.owns_keys else columns
-    arguments = None
-    if step.problem.scoring.captured is not None:
+    arguments = 0  # Triton 3.6 returns no None
+    if C.mask_mod is not None or C.score_mod is not None:
         arguments = function_indices(step.problem, step.job, step.head, rows, columns, C)
     return Positions(step.job.batch, step.head, queries, keys, step.job.offset, arguments)
 
@@ -160,20 +160,21 @@ def _mask_tile(scores: tl.tensor, step: Step, C: tl.constexpr) -> tl.tensor:
         inside = (fixed >= low[:, None] - by_lane) & (fixed <= high[:, None] - by_lane)
         scores = tl.where(inside, scores, NEG_INF)
     if walk.flagged_bits is not None and step.flagged:
-        scores = tl.where(_read_bits(walk.flagged_bits, scores, step, C), scores, NEG_INF)
+        head = step.head if walk.heads_each is None else step.head // walk.heads_each
+        scores = tl.where(_read_bits(walk.flagged_bits, head, scores, step, C), scores, NEG_INF)
     if C.mask_mod is not None and step.flagged:
         shown = C.mask_mod(positions(scores, step, C).arguments, step.problem.scoring.captured)
         scores = tl.where(shown, scores, NEG_INF)
     if walk.bits is not None:
-        scores = tl.where(_read_bits(walk.bits, scores, step, C), scores, NEG_INF)
+        scores = tl.where(_read_bits(walk.bits, step.head, scores, step, C), scores, NEG_INF)
     return scores
 
 
 @triton.jit
-def _read_bits(bits: Bits, scores: tl.tensor, step: Step, C: tl.constexpr) -> tl.tensor:
-    job, head, column = step.job, step.head, step.column
-    if bits.heads_each is not None:
-        head //= bits.heads_each
+def _read_bits(
+    bits: Bits, head: tl.tensor, scores: tl.tensor, step: Step, C: tl.constexpr
+) -> tl.tensor:
+    job, column = step.job, step.column
     rows = job.start + indices(scores, 0)
     corner = job.batch.to(tl.int64) * bits.batch_stride + head.to(tl.int64) * bits.head_stride
     corner += (column // _WORD).to(tl.int64) * bits.word_stride

@@ -16,7 +16,6 @@ from attn_dispatch.contract.program import is_operand
 from ..._runtime import launch
 from ..arguments import Captured, Table
 from ..host.fill import zeros
-from .generate import Dtypes
 from .requirements import MOST_ELEMENTS, programs_of
 
 
@@ -26,13 +25,13 @@ class _Variant(NamedTuple):
     asserts: bool = True
 
 
-def dtypes_of(extras: Mapping[str, Tensor]) -> Dtypes:
-    """A `Call` lacks them, and a kernel is compiled for them."""
-    return tuple((name, x.dtype) for name, x in extras.items() if is_operand(name))
+def operands_of(extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What the functions read. Not part of a body."""
+    return {name: _within_reach(x) for name, x in extras.items() if is_operand(name)}
 
 
-def within_reach(x: Tensor) -> Tensor:
-    """The tensor, or a copy if it is a view that spans more than 32 bits. Not part of a body."""
+def _within_reach(x: Tensor) -> Tensor:
+    """The tensor, or a copy if it is a view that spans more than 32 bits."""
     spans = (max(size - 1, 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x if sum(spans) < MOST_ELEMENTS else x.clone(memory_format=torch.contiguous_format)
 

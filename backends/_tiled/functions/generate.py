@@ -8,11 +8,12 @@ import hashlib
 import inspect
 import linecache
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 
 from attn_dispatch.contract.program import (
     INDICES,
@@ -34,12 +35,16 @@ _ARGUMENTS = "at, captured"
 _SENSITIVE = "floor ceil round trunc sign floor_divide remainder fmod sin cos tan"
 _kept = functools.lru_cache(maxsize=256)
 
-Dtypes = tuple[tuple[str, torch.dtype], ...]  # of a call's operands, in the order of its `Captured`
-
 
 class Typed(NamedTuple):
+    """A program's text, and the dtypes of a call's operands in the order of its `Captured`."""
+
     text: str
-    operands: Dtypes
+    operands: tuple[tuple[str, torch.dtype], ...]
+
+
+def typed(text: str, extras: Mapping[str, Tensor]) -> Typed:
+    return Typed(text, tuple((name, x.dtype) for name, x in extras.items() if is_operand(name)))
 
 
 @_kept
@@ -108,10 +113,10 @@ def run_bounds(program: Typed, walked: str) -> Any:
 class _Body:
     """A program's values, in code that keeps only those which the results need."""
 
-    def __init__(self, typed: Typed) -> None:
-        self.program, self.code = parse(typed.text), Code()
-        self.dtypes = self.program.dtypes(dict(typed.operands))
-        self._tables = {x: f"captured.tables[{n}]" for n, (x, _) in enumerate(typed.operands)}
+    def __init__(self, program: Typed) -> None:
+        self.program, self.code = parse(program.text), Code()
+        self.dtypes = self.program.dtypes(dict(program.operands))
+        self._tables = {x: f"captured.tables[{n}]" for n, (x, _) in enumerate(program.operands)}
         self._steps = {step.name: step for step in self.program.steps}
         self._values = {
             name: Value(self.code, f"at[{place}]", torch.int64, reach=LONGEST)

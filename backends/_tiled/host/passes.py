@@ -68,7 +68,7 @@ class TiledPlan(abc.ABC):
         """Further tensors for the body."""
         return inputs.extras
 
-    def kernel(self, role: Role, tile: Tile) -> Kernel:
+    def kernel(self, role: Role, tile: Tile, x: Operands) -> Kernel:
         return Kernel(role, self.call, self._machine, tile)
 
     def forward(self, inputs: Inputs) -> Outputs:
@@ -120,7 +120,7 @@ class TiledPlan(abc.ABC):
         return results
 
     def _attend_by(self, tile: Tile, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
-        kernel = self.kernel("forward", tile)
+        kernel = self.kernel("forward", tile, x)
         call, variant = self.call, kernel.variant
         ((walk, splits),) = self.routes(x, sparse, (kernel,))
         out = rows_like(x.query, call.value_dim)
@@ -148,8 +148,8 @@ class TiledPlan(abc.ABC):
         self, chosen: Tiles, x: Operands, sparse: BlockSparse | None
     ) -> flat.Tensors:
         call = self.call
-        for_queries = self.kernel("query_grad", chosen.query_grad)
-        for_keys = self.kernel("key_grad", chosen.key_grad)
+        for_queries = self.kernel("query_grad", chosen.query_grad, x)
+        for_keys = self.kernel("key_grad", chosen.key_grad, x)
         head_width, value_width = for_keys.variant.head_width, for_keys.variant.value_width
         problem = self._problem(x)
         by_query, by_key = self.routes(x, sparse, (for_queries, for_keys))

@@ -46,6 +46,7 @@ class _Variant(NamedTuple):
     warps: int
     runs: int = 128  # judged at a time
     stages: int = 1
+    score_mod: None = None
 
 
 class _Room(NamedTuple):
@@ -81,7 +82,7 @@ def find_tiles(
     items = like.new_empty(4 * jobs, dtype=torch.int32)
     room = _Room(items, items.new_empty(column_tiles + jobs * capacity), column_tiles, capacity)
     sizes = (32, 8 if variant.own * variant.step > 4096 else 4) if judges.mask_mod else (128, 1)
-    own = _Variant._make((*variant[:2], variant.owns_keys, variant.hopper, *judges, *sizes, 128, 1))
+    own = _Variant(variant.own, variant.step, variant.owns_keys, variant.hopper, *judges, *sizes)
     launch.launch(
         *(_find_tiles, (jobs, 1, 1), own),
         *(problem, Walk(programs, 1), cutting, hiding or None, bits, room),

@@ -42,6 +42,8 @@ class _Variant(NamedTuple):
     owns_keys: bool = False
     warps: int = 4
     stages: int = 1
+    mask_mod: None = None
+    score_mod: None = None
 
 
 def with_finite_values(x: Inputs, is_backward: bool) -> Inputs:
@@ -76,9 +78,8 @@ def scan_picks(
     launch.launch(
         _scan_bits, (cells.flags.numel(), 1, 1), variant, by_query, extent, cells.flags, by_key
     )
-    each = call.heads // heads
-    bits = (by_key if by_key and x.owns_keys else by_query for x in variants)
-    return Squares(cells, heads_each=each), [x._replace(heads_each=each) for x in bits]
+    bits = [by_key if by_key and x.owns_keys else by_query for x in variants]
+    return Squares(cells, heads_each=call.heads // heads), bits
 
 
 @triton.jit

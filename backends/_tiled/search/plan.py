@@ -11,12 +11,10 @@ from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.contract.machine import Machine, machine_of
-from attn_dispatch.contract.program import is_operand
 from attn_dispatch.options.block_sparse import BlockSparse
 
-from ..arguments import Bits, Problem, Route
+from ..arguments import Bits, Problem, Route, Walk
 from ..functions import captured, generate
-from ..functions.generate import Dtypes, Typed
 from ..host.fill import zeros
 from ..host.kernel import Kernel, Role
 from ..host.masks import as_bits, scan_bias, scan_mask, shape_of_words
@@ -35,7 +33,7 @@ class SearchedPlan(TiledPlan):
     kernel is compiled for it. Otherwise the kernels evaluate it in each flagged tile.
     """
 
-    def __init__(self, call: Call, machine: Machine, dtypes: Dtypes) -> None:
+    def __init__(self, call: Call, machine: Machine) -> None:
         side = call.block and sizes.side_for(call.block)
         is_shifted, members = sizes.has_shifted_keys(call), math.prod(sizes.members_of_mask(call))
         self._blocks_cut = bool(call.block and side and (call.block % side or is_shifted))
@@ -48,29 +46,27 @@ class SearchedPlan(TiledPlan):
         if self._blocks_cut or self._writes_mask or call.pick_block:
             like = like.but(mask_shape=(1, 1, 1, 1))  # bits are read as a dense mask's are
         super().__init__(call, machine, side, like)
-        self._mask, self._score = (x and Typed(x, dtypes) for x in (call.mask_mod, call.score_mod))
         if Feature.CAPTURED_GRAD in call.features:
-            self.learned = [name for name, _ in dtypes if name.startswith("captured")]
+            self.learned = [name for name, _ in call.operands if name.startswith("captured")]
 
     def extras(self, inputs: Inputs) -> Mapping[str, Tensor]:
-        found = {
-            name: captured.within_reach(x) for name, x in inputs.extras.items() if is_operand(name)
-        }
+        found = captured.operands_of(inputs.extras)
         if self.call.pick_block:
             found["picks"] = inputs.extras["picks"][..., 0]
         if inputs.sparse is not None:
             found["layout"] = inputs.sparse.grid(inputs.query.device)
         return found
 
-    def kernel(self, role: Role, tile: Tile) -> Kernel:
-        mods = {}
-        if self._mask and not self._writes_mask:
-            mods["mask_mod"] = generate.mask(self._mask)
-        if self._score:
-            mods["score_mod"] = generate.score(self._score)
-        if self._score and role != "forward":
-            owns_keys, learns = role == "key_grad", bool(self.learned)
-            mods["score_gradient"] = generate.score_gradient(self._score, owns_keys, learns)
+    def kernel(self, role: Role, tile: Tile, x: Operands) -> Kernel:
+        call, mods = self.call, {}
+        if call.mask_mod and not self._writes_mask:
+            mods["mask_mod"] = generate.mask(generate.typed(call.mask_mod, x.extras))
+        if call.score_mod:
+            program = generate.typed(call.score_mod, x.extras)
+            mods["score_mod"] = generate.score(program)
+            if role != "forward":
+                owns_keys, learns = role == "key_grad", bool(self.learned)
+                mods["score_gradient"] = generate.score_gradient(program, owns_keys, learns)
         return Kernel(role, self.call, self._machine, tile, **mods)
 
     def forward(self, inputs: Inputs) -> Outputs:
@@ -135,13 +131,13 @@ class SearchedPlan(TiledPlan):
         # A list that is too long can be replaced only if every tile can be masked.
         is_exact = self._writes_mask or (call.block and not self._blocks_cut)
         most_entries = None if is_exact else min(sizes.room_for(call) // 8, sizes.MOST_ENTRIES)
-        routes = []
+        routes, each = [], cutting.heads_each if cutting and call.pick_block else None
         for kernel, own, dense in zip(kernels, flagged, everywhere, strict=True):
             lists = find_tiles(
                 *(x.query, problem, kernel.variant, kernel.walk.programs, cutting, tuple(hiding)),
-                *(self._judges(kernel), own if self._writes_mask else None, most_entries),
+                *(self._judges(kernel, x), own if self._writes_mask else None, most_entries),
             )
-            routes.append(Route(kernel.walk._replace(lists=lists, flagged_bits=own, bits=dense)))
+            routes.append(Route(Walk(*kernel.walk[:2], lists, own, dense, each)))
         return routes
 
     def _room_for_mask(self, like: Tensor, owns_keys: bool) -> Bits:
@@ -157,19 +153,16 @@ class SearchedPlan(TiledPlan):
             heads = problem.heads if squares.cells.head_stride else heads
         return problem._replace(batch=batch, heads=heads, group=1)
 
-    def _judges(self, kernel: Kernel) -> Judges:
-        if not (mask := self._mask):
+    def _judges(self, kernel: Kernel, x: Operands) -> Judges:
+        if not self.call.mask_mod:
             return Judges()
+        mask = generate.typed(self.call.mask_mod, x.extras)
         walked = "p" if kernel.variant.owns_keys else "j"
         return Judges(
             generate.mask(mask), generate.tile_bounds(mask), generate.run_bounds(mask, walked)
         )
 
 
-def plan_for(call: Call, inputs: Inputs) -> TiledPlan:
-    return _plan(call, inputs.query.device, captured.dtypes_of(inputs.extras))
-
-
 @functools.lru_cache(maxsize=256)
-def _plan(call: Call, device: torch.device, dtypes: Dtypes) -> TiledPlan:
-    return SearchedPlan(call, machine_of(device), dtypes)
+def plan_for(call: Call, device: torch.device) -> TiledPlan:
+    return SearchedPlan(call, machine_of(device))

@@ -128,3 +128,10 @@ def test_a_constant_outlives_the_launches_of_every_stream(cuda, monkeypatch):
         monkeypatch.setattr(torch_private, "raw_stream", lambda index, stream=stream: stream)
         recordings.run((tensor, None, tensor), body)
     assert cuda.marked == [7, 8]
+
+
+def test_a_recording_serves_no_other_dtype(cuda):
+    recordings, x = Recordings(), torch.empty(4, 8)
+    recordings.run((x, None, x), body)
+    assert recordings.run((x, None, x))
+    assert recordings.run((x, None, x.view(torch.int32))) is None

@@ -35,13 +35,11 @@ def run(kind, function, device, make, given):
     """Launch `one_tile` for each variant that `make` gives. Returns what it wrote, and the sums."""
     from attn_dispatch.backends._runtime import launch, replay
     from attn_dispatch.backends._tiled.arguments import Captured, Table
-    from attn_dispatch.backends._tiled.functions import captured, generate
+    from attn_dispatch.backends._tiled.functions import generate
     from tests.backends._tiled import one_tile
 
     score, extras = scores(device), {}
-    typed = generate.Typed(
-        Trace(kind, score, extras).program_of(function), captured.dtypes_of(extras)
-    )
+    typed = generate.typed(Trace(kind, score, extras).program_of(function), extras)
     sums = {n: torch.zeros(x.shape, device=device) for n, x in extras.items() if x.requires_grad}
     tables = [
         Table(x, sums.get(n), tuple(x.shape) or None, x.stride() or None) for n, x in extras.items()
