@@ -3,11 +3,13 @@
 import contextlib
 from types import MappingProxyType
 
+import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 import attn_dispatch as ad
 from attn_dispatch.integrations.transformers import register
+from attn_dispatch.integrations.transformers.stand_in import StandIn
 
 register()
 
@@ -100,6 +102,23 @@ def small(name, device="cpu", attn_implementation=OURS, **settings):
     config = AutoConfig.for_model(name, **SMALL | (DECODERS | HYBRIDS).get(name, {}) | settings)
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attn_implementation)
     return model.to(device).eval()
+
+
+def needs(model_type):
+    return pytest.mark.skipif(model_type not in CONFIG_MAPPING, reason=f"needs {model_type}")
+
+
+def each_of(model_types):
+    return pytest.mark.parametrize("name", [pytest.param(x, marks=needs(x)) for x in model_types])
+
+
+@contextlib.contextmanager
+def watching_stand_ins():
+    """Lists the class of each mask, key or value that has to be made after all."""
+    made, own = [], StandIn.tensor
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(StandIn, "tensor", lambda x: made.append(type(x).__name__) or own(x))
+        yield made
 
 
 def padded(lengths=(19, 12, 3), side="left", device="cpu"):

@@ -179,11 +179,16 @@ def test_the_kernel_is_named_unless_settings_say_otherwise(variable, forced, cal
 
 
 @pytest.mark.skipif(IS_5_17, reason="its cache holds no latents")
-def test_latent_attention_runs_on_gathered_keys(calls, replays):
-    model = small("deepseek_v3", **TOP_K, first_k_dense_replace=2)
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_latents_are_read_in_place_unless_their_projection_is_hooked(is_hooked, calls, replays):
+    model = small("deepseek_v3", **TOP_K | {"kv_lora_rank": 32}, first_k_dense_replace=2)
+    if is_hooked:
+        model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda *x: x[2].tanh())
     prompts = prompts_of(21, 2, 6)
     assert batched(model, prompts, kv_padding_interval_size=32) == expected(model, prompts)
-    assert replays and not calls
+    assert replays and bool(calls) != is_hooked
+    for (_, key, value), _ in calls:
+        assert key.shape[2:] == (1, 48) and value.data_ptr() == key.data_ptr()
 
 
 @pytest.mark.parametrize("device", ["meta", "cpu"])

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 import attn_dispatch as ad
-from attn_dispatch.integrations import transformers as integration
+from attn_dispatch.integrations.transformers import attending
 from tests.integrations.models import (
     CAPTURING,
     SMALL,
@@ -59,7 +59,7 @@ def test_each_document_is_as_if_alone(name, rows):
         assert_close(got.loss, loss)
         assert_close(gradients(model, got.loss), expected)
         assert {d.call.seqlens for d in decisions} == {"packed"}
-        assert name == "deepseek_v32" or {d.call.mask_shape for d in decisions} == {None}
+        assert {d.call.mask_shape for d in decisions} == {None}
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v32", "llama4_text"])
@@ -150,7 +150,7 @@ class HostReads(TorchDispatchMode):
 
 def test_positions_are_read_once_for_all_layers_and_never_in_a_decoding_step(monkeypatch):
     # On a CPU, attention() itself reads the offsets.
-    monkeypatch.setattr(integration, "attention", lambda query, *_, **__: query)
+    monkeypatch.setattr(attending, "attention", lambda query, *_, **__: query)
 
     def reads(model, **inputs):
         with HostReads() as seen:
@@ -225,7 +225,7 @@ def test_a_compiled_model_reads_the_positions_at_each_call(name, fullgraph):
         assert_close(got, expected)
         assert_close(*(gradients(model, x.square().sum()) for x in (got, expected)))
         assert {d.call.seqlens for d in decisions} == {"packed"}
-        assert name == "deepseek_v32" or all(is_structured(d.call) for d in decisions)
+        assert all(is_structured(d.call) for d in decisions)
 
 
 def test_the_mask_that_a_cuda_graph_records(monkeypatch):
@@ -234,7 +234,7 @@ def test_the_mask_that_a_cuda_graph_records(monkeypatch):
     with ad.record() as decisions:
         got = model(**batch).logits
     assert_close(got, alone(model, batch["input_ids"], THREE_ROWS))
-    assert {d.call.seqlens for d in decisions} == {None}
+    assert all(d.call.seqlens is None and is_structured(d.call) for d in decisions)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -236,7 +236,7 @@ def test_a_compiled_model_has_no_graph_break_and_two_graphs_for_all_lengths(name
         assert_close(got, expected)
         gradients = (torch.autograd.grad(x.square().sum(), embeddings)[0] for x in (got, expected))
         assert_close(*gradients, tolerance=1e-3)
-        assert decisions and all(is_structured(d.call) == masked for d in decisions)
+        assert decisions and all(is_structured(d.call) for d in decisions)
     assert compiler.frame_count == 2
 
 

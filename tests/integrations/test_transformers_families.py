@@ -14,7 +14,6 @@ from tests.integrations.models import (
     OURS,
     SMALL,
     assert_close,
-    assert_same_generation,
     assert_same_training,
     both,
     padded,
@@ -106,7 +105,7 @@ def test_a_tower_makes_one_packed_call_in_each_layer(name, longest, monkeypatch)
         packings.append(seqlens)
         return ad.attention(*arguments, seqlens=seqlens, **keywords)
 
-    monkeypatch.setattr("attn_dispatch.integrations.transformers.attention", attention)
+    monkeypatch.setattr("attn_dispatch.integrations.transformers.attending.attention", attention)
     assert_same_training(*with_tower(name))
     *tower, text = packings
     assert [x.max_q for x in tower] == longest and text is None
@@ -127,18 +126,6 @@ def test_a_tower_gives_weights_in_the_form_that_eager_attention_does():
     assert len(got) == 2
     for ours, theirs in zip(got, expected, strict=True):
         assert_close(ours, theirs)
-
-
-def test_blocks_that_an_indexer_picks_keep_their_padding():
-    model = small(
-        "minimax_m3_vl_text", num_hidden_layers=1, mlp_layer_types=["dense"], rotary_dim=8,
-        dense_intermediate_size=32, index_n_heads=2, index_head_dim=16, index_block_size=2,
-        index_topk_blocks=3, layer_types=["minimax_m3_sparse"],
-    )  # fmt: skip
-    assert model.model.layers[0].self_attn.indexer is not None
-    inputs = padded((19, 12))
-    assert_same_training(model, inputs, inputs["attention_mask"].bool())
-    assert_same_generation(model, inputs, max_new_tokens=2)
 
 
 def test_an_unpickled_model_is_adapted_too(monkeypatch):

@@ -2,15 +2,15 @@
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
 from attn_dispatch.integrations.transformers import attend
 from tests.integrations.models import (
     SMALL,
-    TOP_K,
     assert_close,
     assert_same_generation,
     assert_same_training,
+    needs,
     padded,
     small,
 )
@@ -22,10 +22,6 @@ SINKS = {
     "unpadded_vocab_size": SMALL["vocab_size"],
 }
 VISION = {"hidden_size": 64, "num_hidden_layers": 1, "image_size": 32, "patch_size": 8}
-
-
-def needs(model_type):
-    return pytest.mark.skipif(model_type not in CONFIG_MAPPING, reason=f"needs {model_type}")
 
 
 def formula(query, key, value, seen, sinks=None):
@@ -62,15 +58,9 @@ def test_a_sink_for_each_query_of_a_padding_free_batch(output_attentions):
         assert_close(weights, expected_weights)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        pytest.param("deepseek_v32", TOP_K, id="indices"),
-        pytest.param("inkling2_text", SINKS, id="sinks", marks=needs("inkling2_text")),
-    ],
-)
-def test_models_that_pass_them(name, settings):
-    model, inputs = small(name, **settings), padded(side="right")
+@needs("inkling2_text")
+def test_a_model_that_passes_sinks():
+    model, inputs = small("inkling2_text", **SINKS), padded(side="right")
     assert_same_training(model, inputs, inputs["attention_mask"].bool())
     assert_same_generation(model, padded((11, 11)))
 

@@ -52,13 +52,42 @@ def test_the_same_keys_are_seen(name):
             value = torch.eye(kv_len).expand(BATCH, 1, -1, -1)
             weights, _ = attend(torch.nn.Module(), query, key, value, ours)
             assert torch.equal(weights.transpose(1, 2) > 0, theirs == 0), where
-            assert torch.equal(ours.additive(), theirs), where
+            assert torch.equal(ours.tensor(), theirs), where
 
 
 @pytest.mark.parametrize("name", STRUCTURED | OVERLAID)
-def test_only_an_overlay_is_dense(name):
-    ours, _ = masks((STRUCTURED | OVERLAID)[name])
-    assert (ours.structure.allowed is None) == (name in STRUCTURED)
+def test_only_what_has_no_option_is_a_function(name):
+    structure = masks((STRUCTURED | OVERLAID)[name])[0].structure
+    assert structure.allowed is None and (structure.overlay is None) == (name in STRUCTURED)
+    assert structure.is_causal or name not in ("chunked", "dilated", "two-windows")
+
+
+@pytest.mark.parametrize("name", OVERLAID)
+def test_an_overlay_in_a_padding_free_batch(name):
+    """A collator's offsets cut what the mask leaves."""
+    ours, theirs = masks(OVERLAID[name])
+    query, value = (
+        torch.zeros(BATCH, 1, POSITIONS, 8),
+        torch.eye(POSITIONS).expand(BATCH, 1, -1, -1),
+    )
+    offsets = torch.tensor([0, 5, 12, 13, 21, 24])
+    weights, _ = attend(torch.nn.Module(), query, query, value, ours, cu_seq_lens_q=offsets)
+    assert torch.equal(weights.transpose(1, 2) > 0, (theirs == 0) & (masks(SAME_GROUP)[1] == 0))
+    assert ours.elements is None
+
+
+def test_an_overlay_keeps_its_place_when_a_static_cache_advances():
+    count = torch.tensor(5)
+    ours, theirs = masks(OVERLAID["blocks"], (3, 12, count, 0))
+    count += 3
+    assert torch.equal(ours.tensor(), theirs)
+
+
+def test_an_overlay_is_evaluated_for_another_device():
+    mask = masks(OVERLAID["blocks"])[0]
+    assert mask.to("cpu").structure.allowed is None
+    moved = mask.to("meta").structure
+    assert moved.overlay is None and moved.allowed.is_meta
 
 
 @pytest.mark.parametrize(
@@ -109,5 +138,5 @@ def test_compiled_code_tells_a_window_from_chunks(name):
 
     torch._dynamo.reset()
     ours = torch.compile(build, backend="eager", fullgraph=True)()
-    assert (ours.structure.allowed is None) == (name in STRUCTURED)
-    assert torch.equal(ours.additive(), masks(function)[1])
+    assert (ours.structure.overlay is None) == (name in STRUCTURED)
+    assert torch.equal(ours.tensor(), masks(function)[1])

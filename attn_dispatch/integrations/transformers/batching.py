@@ -23,6 +23,7 @@ from transformers.generation.continuous_batching import (
 
 from attn_dispatch.integrations.transformers import pages
 from attn_dispatch.integrations.transformers.calls import NAME
+from attn_dispatch.integrations.transformers.latent import latents_of
 from attn_dispatch.integrations.transformers.paged import STEP, Cache, Step, Tables
 
 _ALIGNMENT = 4  # in int32
@@ -104,7 +105,8 @@ def _on(stream: Any) -> Any:
 class _Probe:
     """Stands for both the cache and the step, to see what a model does between them."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_latent_rows: bool = False) -> None:
+        self._has_latent_rows = has_latent_rows
         self.cached: dict[int, tuple[Tensor, Tensor]] = {}
         self.attended: list[int | None] = []
         self.is_unchanged = True
@@ -117,15 +119,20 @@ class _Probe:
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
         self.attended.append(layer := getattr(module, "layer_idx", None))
-        cached_key, cached_value = self.cached.get(layer or 0, (key, value))
-        self.is_unchanged &= cached_key is key and cached_value is value
+        latents = latents_of(query, key, value) if self._has_latent_rows else None
+        read = (key, value) if latents is None else (latents.latent, latents.rotated)
+        cached = self.cached.get(layer or 0, read)
+        self.is_unchanged &= cached[0] is read[0] and cached[1] is read[1]
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
 
 @torch.no_grad()
 def _is_pageable(model: Any) -> bool:
-    """Whether each layer attends once, to just what it caches. Latent attention does not."""
-    probe, tokens = _Probe(), torch.arange(2, device=model.device)[None]
+    """Whether each layer attends once, to just what it caches."""
+    config = model.config.get_text_config()
+    # A sliding layer's cache keeps a latent and its rotated key apart.
+    probe = _Probe(has_latent_rows=getattr(config, "sliding_window", None) is None)
+    tokens = torch.arange(2, device=model.device)[None]
     # In 5.17 the attention writes the cache. Later the model does, and transformers can gather.
     update = inspect.signature(cache_module.PagedAttentionCache.update)
     can_gather = "kwargs" in update.parameters
@@ -142,7 +149,7 @@ def _is_pageable(model: Any) -> bool:
             f"{type(model).__name__} does not run without a dense attention mask, which our "
             f"continuous batching never builds: use generate(), or 'sdpa'. It raised: {error}"
         ) from error
-    layers = list(range(model.config.get_text_config().num_hidden_layers))
+    layers = list(range(config.num_hidden_layers))
     is_pageable = probe.is_unchanged and probe.attended == layers
     if not (is_pageable or can_gather):
         raise ValueError(

@@ -14,17 +14,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import assume_constant_result, is_compiling
-from transformers import PreTrainedModel, masking_utils
+from transformers import PreTrainedModel, QuantizedCache, masking_utils
 from transformers.utils.output_capturing import _active_collector
 
-from attn_dispatch.integrations.transformers.documents import Documents
+from attn_dispatch.integrations.transformers.documents import KEYWORDS, Documents
+from attn_dispatch.integrations.transformers.fp8 import call_on_fp8
 from attn_dispatch.integrations.transformers.gated import call_with_cuts, hook_gated_layers
-from attn_dispatch.integrations.transformers.indexers import cache_of, call_in_one_row
+from attn_dispatch.integrations.transformers.indexers import (
+    cache_of,
+    call_in_one_row,
+    call_in_rows,
+    spread_of,
+)
 
 NAME = "attn_dispatch"
 _CROSS_INPUTS = ("encoder_hidden_states", "encoder_outputs", "cross_attention_states")
-
-_DOCUMENT_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_INDEX_BY_ROW = ("deepseek_v4", "kolibri1_1", "minimax_m3_vl")
 
 
 class ModelCall(NamedTuple):
@@ -72,15 +77,26 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if getattr(config, "_attn_implementation", None) == NAME:
         if outer is not None and outer.config is not config and not _takes_text(type(self)):
             # A tower is handed all of its model's keywords, but these describe the text.
-            keywords = {name: x for name, x in keywords.items() if name not in _DOCUMENT_KEYWORDS}
+            keywords = {name: x for name, x in keywords.items() if name not in KEYWORDS}
         names = _parameters(type(self)) if arguments else ()
         named = {**dict(zip(names, arguments, strict=False)), **keywords}
         call = _noted(config, named)
         is_stack = hasattr(self, "layers")
         is_gated = is_stack and hook_gated_layers(type(self))
-        if call is not None and is_stack and _has_indexer(type(self)):
-            run = functools.partial(_call_rearranged, run) if is_gated else run
-            return call_in_one_row(run, named, call.documents, _uses_cache(config, named))
+        if isinstance(cache_of(named), QuantizedCache):
+            run = functools.partial(call_on_fp8, run)
+        if call is not None and is_stack:
+            rearranged = functools.partial(_call_rearranged, run) if is_gated else run
+            if _indexes_by_row(type(self)):
+                spread = spread_of(named, call.documents)
+                if spread is not None:
+                    return _as(None, call_in_rows, rearranged, named, spread)
+                # Each row is one document, and offsets would only mislead the indexer.
+                keywords = {name: x for name, x in keywords.items() if name not in KEYWORDS}
+                call = None
+            elif _has_indexer(type(self)):
+                use_cache = _uses_cache(config, named)
+                return call_in_one_row(rearranged, named, call.documents, use_cache)
         if is_gated:
             is_untold = call is None and named.get("position_ids") is None
             if is_untold and outer is not None and outer.config is config:
@@ -91,7 +107,13 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
             run = functools.partial(call_with_cuts, run, named, documents)
     if call is None and outer is None:
         return run(*arguments, **keywords)
-    _running.call = call
+    return _as(call, run, *arguments, **keywords)
+
+
+def _as(
+    call: ModelCall | None, run: Callable[..., Any], /, *arguments: Any, **keywords: Any
+) -> Any:
+    outer, _running.call = _running.call, call
     try:
         return run(*arguments, **keywords)
     finally:
@@ -154,6 +176,14 @@ def _leave_packing_to_us(position_ids: Tensor) -> Tensor | None:
 @assume_constant_result  # type: ignore[untyped-decorator]
 def _parameters(model: type[torch.nn.Module]) -> tuple[str, ...]:
     return tuple(inspect.signature(model.forward).parameters)[1:]
+
+
+@assume_constant_result  # type: ignore[untyped-decorator]
+def _indexes_by_row(model: type) -> bool:
+    """Such a model groups its keys from the start of a row, whatever documents the row holds."""
+    families = _INDEX_BY_ROW if _has_indexer(model) else (*_INDEX_BY_ROW, "glm5_next")  # in 5.17
+    folders = tuple(f"transformers.models.{family}." for family in families)
+    return any(base.__module__.startswith(folders) for base in model.__mro__)
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]

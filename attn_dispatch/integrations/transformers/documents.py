@@ -15,6 +15,8 @@ from attn_dispatch.frontend.overrides import context_parallel_on
 from attn_dispatch.options.seqlens import Packed
 from attn_dispatch.parallel.context import whole
 
+KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
 
 class Documents:
     """What one call of a model says about them: by a collator's offsets or numbers, or else by

@@ -1,10 +1,9 @@
 """Reads the structure out of the mask functions that transformers composes.
 
 Only transformers' own building blocks are recognised, by their code objects. Any other function
-is evaluated into a dense mask. Dynamo traces this module, so it keeps to plain Python.
+becomes a `mask_mod`. Dynamo traces this module, so it keeps to plain Python.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,10 +21,9 @@ from attn_dispatch.integrations.transformers.documents import (
     is_recorded,
     packed,
 )
-from attn_dispatch.integrations.transformers.structured_mask import Structure, StructuredMask
+from attn_dispatch.integrations.transformers.structure import MaskFunction, Overlay, Structure
+from attn_dispatch.integrations.transformers.structured_mask import StructuredMask
 from attn_dispatch.options.seqlens import KVLengths, Packed
-
-MaskFunction = Callable[..., Any]
 
 _blocks: Any = masking_utils
 _ALL_OF = _blocks.and_masks().__code__
@@ -42,33 +40,34 @@ def _captured(function: Any, name: str) -> Any:
 
 
 class _Pattern:
-    """What a mask function asks for. Each `read` says whether that is all it asks for."""
+    """What a mask function asks for. Each `read` returns the parts that have no option."""
 
     def __init__(self) -> None:
         self.is_causal = False
         self.window: Window | None = None
         self.sequence_ids: Tensor | None = None
 
-    def read(self, function: MaskFunction) -> bool:
+    def read(self, function: MaskFunction) -> list[MaskFunction]:
         if function is masking_utils.causal_mask_function:
             self.is_causal = True
-            return True
+            return []
         if function is masking_utils.bidirectional_mask_function:
-            return True
+            return []
         if torch.compiler.is_dynamo_compiling():  # it cannot look into a closure
-            return False
-        code = getattr(function, "__code__", False)
+            return [function]
+        code, is_read = getattr(function, "__code__", False), False
         if code is _ALL_OF:
             # Last first, so that the sequences are known before a pattern that counts by them.
-            return all(map(self.read, reversed(_captured(function, "mask_functions"))))
-        if code is _BY_POSITION:  # within a sequence, a band of positions is a band of indices
-            return self.sequence_ids is not None and self.read(_captured(function, "mask_function"))
-        if code is _SAME_SEQUENCE and self.sequence_ids is None:
-            self.sequence_ids = _captured(function, "packed_sequence_mask")
-            return True
-        if (code is _LOOKS_BACK or code is _LOOKS_AROUND) and self.window is None:
-            return self._read_size(_captured(function, "sliding_window"), code is _LOOKS_BACK)
-        return False
+            parts = reversed(_captured(function, "mask_functions"))
+            return [rest for part in parts for rest in self.read(part)]
+        if code is _BY_POSITION and self.sequence_ids is not None:
+            # Within a sequence, a band of positions is a band of indices.
+            is_read = not self.read(_captured(function, "mask_function"))
+        elif code is _SAME_SEQUENCE and self.sequence_ids is None:
+            self.sequence_ids, is_read = _captured(function, "packed_sequence_mask"), True
+        elif (code is _LOOKS_BACK or code is _LOOKS_AROUND) and self.window is None:
+            is_read = self._read_size(_captured(function, "sliding_window"), code is _LOOKS_BACK)
+        return [] if is_read else [function]
 
     def read_from_config(self, config: object, local_size: int | None, is_causal: bool) -> bool:
         """For a mask that transformers says has no overlay: it is then a window or chunks."""
@@ -106,39 +105,38 @@ def build_mask(
         return attention_mask
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
     pattern = _Pattern()
-    is_known = pattern.read(mask_function)
+    rest = pattern.read(mask_function)
     has_no_overlay = allow_is_causal_skip or allow_is_bidirectional_skip
-    if not is_known and has_no_overlay and torch.compiler.is_dynamo_compiling():
-        is_known = pattern.read_from_config(config, local_size, allow_is_causal_skip)
+    if rest and has_no_overlay and torch.compiler.is_dynamo_compiling():
+        rest = [] if pattern.read_from_config(config, local_size, allow_is_causal_skip) else rest
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     padding = None if padding is None else padding.bool()
-    chunk = _chunk_size(config, local_size) if allow_is_causal_skip and not is_known else None
+    chunk = _chunk_size(config, local_size) if allow_is_causal_skip and rest else None
     documents = documents_for(config, batch_size, q_length, pattern.is_causal)
     restarts = None if documents is None else _restarts(documents, shape, padding, q_offset, device)
     if restarts is not None and chunk is not None:  # `_within` counts chunks from each start
-        pattern, is_known, mask_function = _Pattern(), True, masking_utils.causal_mask_function
+        pattern, rest, mask_function = _Pattern(), [], masking_utils.causal_mask_function
         pattern.is_causal = True
 
     # A static cache's steps are compiled, so they must all look alike.
     steady = q_length == 1 and pattern.is_causal and not allow_is_causal_skip
     shift = q_offset - kv_offset
-    structure = _placed(pattern, shape, shift, steady, device) if is_known else None
-    real_keys = None if padding is None else padding[:, kv_offset : kv_offset + kv_length]
+    structure = _placed(pattern, shape, shift, steady, device)
     if structure is None:
-        allowed = masking_utils.sdpa_mask(
-            batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask,
-            allow_is_causal_skip=False, use_vmap=use_vmap, device=device,
-        )  # fmt: skip
-        structure = Structure(allowed=allowed)
-    elif real_keys is not None:
+        structure, rest = Structure(), [mask_function]
+    if rest:
+        function = rest[0] if len(rest) == 1 else masking_utils.and_masks(*rest)
+        structure = structure.overlaid(Overlay(_offset(function, q_offset, kv_offset), use_vmap))
+    real_keys = None if padding is None else padding[:, kv_offset : kv_offset + kv_length]
+    if real_keys is not None:
         from_the_start = structure.is_causal and structure.align == "top_left"
         reached = real_keys[:, :q_length] if from_the_start else real_keys
         if steady or is_tracing(real_keys) or not reached.all():
             structure = structure.restricted(real_keys[:, None, None])
 
     keyless = None
-    if real_keys is not None and structure.allowed is not None and _has_convolution(type(config)):
-        keyless = _keyless(structure, q_length, shift)
+    if real_keys is not None and structure.allowed is not None and _reads_padding(type(config)):
+        keyless = _keyless(structure, shape, shift)
     if documents is not None and restarts is not None:
         left_padding = 0 if padding is None else (padding.cumsum(1) == 0).sum(1, keepdim=True)
         first = first_seen(restarts, left_padding - q_offset, chunk)
@@ -146,9 +144,20 @@ def build_mask(
         structure = _within(
             structure, first, restarts if chunk is None else None, given, shift, kv_length
         )
+    if q_length == 1:  # one row serves every layer, and every decoding kernel takes it
+        structure = structure.evaluated(batch_size, q_length, kv_length, device)
     if structure.hides_nothing() and allow_is_bidirectional_skip:
         return None
     return StructuredMask(structure, shape, dtype, device, restarts is not None, keyless)
+
+
+def _offset(function: MaskFunction, q_offset: Any, kv_offset: int) -> MaskFunction:
+    if isinstance(q_offset, Tensor):  # a static cache advances its own count in place
+        q_offset = q_offset.clone()
+    elif q_offset == 0 and kv_offset == 0:
+        return function
+    moved: MaskFunction = masking_utils.add_offsets_to_mask_function(function, q_offset, kv_offset)
+    return moved
 
 
 def _chunk_size(config: object, local_size: int | None) -> int | None:
@@ -188,35 +197,42 @@ def _within(
     kv_len: int,
 ) -> Structure:
     """Hide from each query the keys before the `first` of its document, and those after it."""
-    is_causal, window, _, seqlens, allowed = structure
-    if isinstance(seqlens, Packed):
+    if isinstance(structure.seqlens, Packed):
         return structure
     q_len = first.shape[1]
     if restarts is None:
         restarts = first == torch.arange(q_len, device=first.device)
     if q_len == kv_len and (given is not None or not is_recorded()):
-        return Structure(is_causal, window, "top_left", given or packed(restarts), allowed)
+        return structure._replace(align="top_left", seqlens=given or packed(restarts))
     keys = torch.arange(kv_len, device=first.device) - shift
-    later = first[:, keys.clamp(0, q_len - 1)][:, None] > first[..., None]
-    return structure.restricted(((keys >= first[..., None]) & ~later)[:, None])
+    first_of_keys = first[:, keys.clamp(0, q_len - 1)]
+
+    def is_within(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return (keys[j] >= first[b, i]) & (first_of_keys[b, j] <= first[b, i])
+
+    return structure.overlaid(Overlay(is_within))
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]
-def _has_convolution(config: type) -> bool:
-    """One along the sequence may carry what attention gave at padding into real tokens."""
-    return any("conv" in name for name in getattr(config, "__dataclass_fields__", ()))
+def _reads_padding(config: type) -> bool:
+    """A convolution along the sequence may carry what attention gave at padding into real tokens.
+    So may MiniMax-M3's indexer in 5.17, where indexers have no mask of their own."""
+    settings = getattr(config, "__dataclass_fields__", ())
+    if "index_block_size" in settings and not hasattr(masking_utils, "create_compression_mask"):
+        return True
+    return any("conv" in name for name in settings)
 
 
-def _keyless(structure: Structure, q_len: int, shift: Any) -> Tensor | None:
+def _keyless(structure: Structure, shape: tuple[int, ...], shift: Any) -> Tensor | None:
     """The queries that see only padding. None if it is known that there are none."""
-    allowed = structure.allowed
+    allowed, (batch, _, q_len, kv_len) = structure.allowed, shape
     assert allowed is not None
     if q_len == 1 and is_tracing(allowed):  # a generated token sees itself
         return None
-    if allowed.shape[2] > 1:
-        keyless = ~allowed[:, 0].any(-1)
+    if structure.overlay is not None:
+        keyless = ~structure.visible(batch, q_len, kv_len, allowed.device)[:, 0].any(-1)
     else:
-        kv_len, counts = allowed.shape[3], pad(allowed[:, 0, 0].cumsum(1), (1, 0))
+        counts = pad(allowed[:, 0, 0].cumsum(1), (1, 0))
         places = torch.arange(q_len, device=allowed.device) + shift
         left, right = structure.window or (None, None)
         right = 0 if structure.is_causal else right
@@ -229,7 +245,7 @@ def _keyless(structure: Structure, q_len: int, shift: Any) -> Tensor | None:
 def _placed(
     pattern: _Pattern, shape: tuple[int, ...], shift: Any, steady: bool, device: torch.device
 ) -> Structure | None:
-    """The pattern, for queries that start `shift` keys in. None if it has to be dense."""
+    """The pattern, for queries that start `shift` keys in. None if no options say that."""
     batch, _, q_len, kv_len = shape
     is_causal, window, ids = pattern.is_causal, pattern.window, pattern.sequence_ids
     on_host = not isinstance(shift, Tensor)

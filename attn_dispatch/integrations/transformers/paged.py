@@ -8,7 +8,9 @@ from torch import Tensor
 
 from attn_dispatch.api import attention, explain
 from attn_dispatch.errors import reraise_interruption
+from attn_dispatch.integrations.transformers.latent import latents_of
 from attn_dispatch.integrations.transformers.pages import Group
+from attn_dispatch.integrations.transformers.stand_in import real
 from attn_dispatch.options.seqlens import Packed, Paged
 
 STEP = "attn_dispatch_step"
@@ -71,14 +73,21 @@ class Step:
         self._cu_q, self._max_q = cu_q, max_q  # no offsets if each sequence has one query
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def attend(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any
-    ) -> Tensor:
+    def attend(self, module: Any, query: Tensor, key: Any, value: Any, **options: Any) -> Tensor:
         """Takes (1, heads, tokens, dim), writes the cache, and returns (1, tokens, heads, dim)."""
         number = self._cache.group_of[module.layer_idx]
         group, tables = self._cache.groups[number], self._tables[number]
         pools = group.pools[module.layer_idx]
-        query, news = query.transpose(1, 2), (key[0].transpose(0, 1), value[0].transpose(0, 1))
+        latents = latents_of(query, key, value) if len(pools) == 1 else None
+        if latents is not None:
+            query, key, _ = latents.absorb(query)
+        elif len(pools) == 1:
+            raise RuntimeError(
+                f"{type(module).__name__}'s kv_b_proj has been wrapped or hooked since its "
+                "continuous batching began: start a new manager"
+            )
+        query = query.transpose(1, 2)
+        news = [real(x)[0].transpose(0, 1) for x in (key, value)[: len(pools)]]
         window = None if group.window is None else (group.window - 1, 0)
         options.update(
             is_causal=True, align="bottom_right", window=window, enable_gqa=True, layout="bshd"
@@ -90,10 +99,14 @@ class Step:
             rows, paged = query.transpose(0, 1), Paged(tables.table, tables.lengths)
         else:
             rows, paged = query, Paged(tables.table, tables.lengths, self._cu_q, self._max_q)
-        pages = (pool.unflatten(0, (-1, group.page_size)) for pool in pools)
+        pages = [pool.unflatten(0, (-1, group.page_size)) for pool in pools]
+        if latents is not None:
+            pages.append(pages[0][..., : latents.rank])
         kind = number, self._cu_q is None
         output: Tensor = self._cache.read(kind, rows, *pages, seqlens=paged, **options)
-        output = output.reshape(query.shape)
+        output = output.reshape(*query.shape[:3], -1)
+        if latents is not None:
+            return latents.project(output)
         # A sequence has keys in one of the two calls, and gets zeros from the other.
         return output if overwriting is None else output + overwriting
 
@@ -130,7 +143,7 @@ def take_step(keywords: dict[str, Any]) -> Any:
 def attend_in_step(
     step: Any,
     module: torch.nn.Module,
-    tensors: Sequence[Tensor],
+    tensors: Sequence[Any],
     dense: dict[str, Tensor | None],
     options: dict[str, Any],
 ) -> Tensor:

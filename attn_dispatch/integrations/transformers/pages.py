@@ -32,7 +32,8 @@ class Group(NamedTuple):
     allocator: Any
     block_size: int
     block_stride: int  # in slots
-    pools: dict[int, tuple[Tensor, Tensor]]  # each layer's keys and values: (slots, heads, dim)
+    # Each layer's keys and values, or its latents alone: (slots, heads, dim).
+    pools: dict[int, tuple[Tensor, ...]]
 
     @property
     def window(self) -> int | None:
@@ -61,9 +62,13 @@ def groups_of(cache: Any) -> list[Group]:
 
 def _group_of(allocator: Any) -> Group:
     # The views are one tensor from different starts. Cut alike, all layers make the same call.
-    views = allocator._kv_token_views
-    slots = min(len(values) for _, values in views.values())
-    pools = {layer: (keys[:slots], values[:slots]) for layer, (keys, values) in views.items()}
+    if hasattr(allocator, "kv_lora_rank"):  # a row holds a latent, and then its rotated key
+        rows, page = allocator.cache_tensor[:, None], allocator.tokens_per_page
+        views = {layer: (rows[n * page :],) for n, layer in enumerate(allocator.layer_indices)}
+    else:
+        views = allocator._kv_token_views
+    slots = min(len(parts[-1]) for parts in views.values())
+    pools = {layer: tuple(x[:slots] for x in parts) for layer, parts in views.items()}
     return Group(allocator, allocator.tokens_per_page, allocator.block_physical_stride, pools)
 
 

@@ -11,7 +11,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -23,11 +23,14 @@ from transformers.utils.import_utils import is_tracing
 
 from attn_dispatch import torch_private
 from attn_dispatch.api import attention
+from attn_dispatch.integrations.transformers import latent, picks
 from attn_dispatch.integrations.transformers.calls import NAME, collects_weights
 
 _ASKS_FOR_FLASH = is_flash_attention_requested.__name__
 _ASKS_FOR_PACKING = "attn_dispatch_takes_packed"
-_TAKE_A_MASK = ("eager", "sdpa")
+_MASKS_PICKS = "build_attention_mask_from_topk"
+_SELECTS = "build_selection_mask"
+_SELECTS_NOTHING = "attn_dispatch_keep_picks"
 
 _adapting = threading.Lock()
 _check_name = PreTrainedModel.get_correct_attn_implementation
@@ -75,20 +78,38 @@ def _adapt(source: ModuleType) -> None:
         return
     if names.get(get_max_seqlen.__name__) is get_max_seqlen:
         names[get_max_seqlen.__name__] = _longest
-    forwards = list(_forwards(source))
-    picks_blocks = any(_has_keyword(forward, "block_indices") for forward in forwards)
-    for forward in forwards:
+    if _MASKS_PICKS in names:
+        names[_MASKS_PICKS] = picks.keeping_picks(names[_MASKS_PICKS])
+    for kind, forward in _forwards(source):
+        _adapt_layer(kind, forward)
         code = forward.__code__
         if _ASKS_FOR_FLASH in code.co_names and _has_keyword(forward, "cu_seq_lens_q"):
             # Only here does the question mean "can it take packed sequences?". Elsewhere in the
             # file it means "does it lack masks, or float32?", so the global has to stay.
             names[_ASKS_FOR_PACKING] = _takes_packed
-            asked = (_ASKS_FOR_PACKING if x == _ASKS_FOR_FLASH else x for x in code.co_names)
-            forward.__code__ = code.replace(co_names=tuple(asked))
-        elif picks_blocks and _TAKE_A_MASK in code.co_consts:
-            # MiniMax-M3 takes any other name for its own kernel's, and drops the padding.
-            listed = ((*x, NAME) if x == _TAKE_A_MASK else x for x in code.co_consts)
-            forward.__code__ = code.replace(co_consts=tuple(listed))
+            forward.__code__ = _renamed(code, _ASKS_FOR_FLASH, _ASKS_FOR_PACKING)
+
+
+def _adapt_layer(kind: Any, forward: FunctionType) -> None:
+    """Wrap the methods that would expand latents, or turn picks into a mask."""
+    code, names = forward.__code__, forward.__globals__
+    if "expand_kv" in vars(kind):
+        kind.expand_kv = latent.deferring(kind.expand_kv)
+    if _MASKS_PICKS in vars(kind):  # as GLM-5-Next has it in 5.17
+        setattr(kind, _MASKS_PICKS, picks.keeping_picks(vars(kind)[_MASKS_PICKS]))
+    if kind.__name__ == "MiniMaxM3VLAttention":
+        kind.forward = picks.with_padding(kind.forward)
+    elif kind.__name__ == "DeepseekV4Attention":
+        kind.forward = picks.with_window_aside(kind.forward)
+    elif kind.__name__ == "DeepseekV4Compressor" and _SELECTS in code.co_names:
+        names[_SELECTS_NOTHING] = lambda indices, _: indices
+        code = _renamed(code, _SELECTS, _SELECTS_NOTHING)
+        unmasked = FunctionType(code, names, None, forward.__defaults__, forward.__closure__)
+        kind.forward = picks.with_picks_aside(kind.forward, unmasked)
+
+
+def _renamed(code: CodeType, old: str, new: str) -> CodeType:
+    return code.replace(co_names=tuple(new if x == old else x for x in code.co_names))
 
 
 def _is_table_of_layers(x: object) -> bool:
@@ -96,12 +117,12 @@ def _is_table_of_layers(x: object) -> bool:
     return isinstance(layer, type) and issubclass(layer, torch.nn.Module)
 
 
-def _forwards(source: ModuleType) -> Iterator[FunctionType]:
+def _forwards(source: ModuleType) -> Iterator[tuple[type, FunctionType]]:
     for kind in list(vars(source).values()):
         if isinstance(kind, type) and kind.__module__ == source.__name__:
             forward = inspect.unwrap(vars(kind).get("forward"))  # type: ignore[arg-type]
             if isinstance(forward, FunctionType) and forward.__globals__ is vars(source):
-                yield forward
+                yield kind, forward
 
 
 def _has_keyword(function: FunctionType, name: str) -> bool:
