@@ -43,7 +43,7 @@ def step(model, inputs, cache=None, new=1, run=None):
     tokens, mask = inputs.values()
     given = {} if cache is None else {"past_key_values": cache}
     cache = model(tokens[:, :-new], mask[:, :-new], **given).past_key_values
-    return (run or model)(tokens[:, -new:], mask, past_key_values=cache).logits
+    return (model if run is None else run)(tokens[:, -new:], mask, past_key_values=cache).logits
 
 
 @each_of(LATENT)

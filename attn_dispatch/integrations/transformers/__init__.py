@@ -227,4 +227,4 @@ def _with_sequences(structure: Structure, packed: Packed, q_len: int, kv_len: in
             raise ValueError("cu_seq_lens_q cannot be combined with a static cache")
     elif causal:  # self-attention, which more kernels serve when they can see that it is
         packed = Packed(packed.cu_q, packed.cu_q, packed.max_q, packed.max_q)
-    return structure._replace(align="bottom_right", seqlens=packed)
+    return structure.but(align="bottom_right", seqlens=packed)

@@ -112,7 +112,7 @@ def _attend_by_row(tensors: Tensors, structure: Structure, options: dict[str, An
         cu_q = cu_k = (seqlens.cu_q - row * q_len).clamp(0, q_len)
         if seqlens.cu_k is not seqlens.cu_q:
             cu_k = (seqlens.cu_k - row * kv_len).clamp(0, kv_len)
-        part = structure._replace(
+        part = structure.but(
             seqlens=Packed(cu_q, cu_k, seqlens.max_q, seqlens.max_k),
             allowed=_row(allowed, row),
             overlay=None if overlay is None else _from_row(overlay, row),
@@ -170,7 +170,7 @@ def attend_with_weights(
     query, key, value, bias, sinks = tensors
     batch, heads, q_len, _ = query.shape
     kv_len, picks = key.shape[2], structure.picks
-    visible = structure._replace(picks=None).visible(batch, q_len, kv_len, query.device)
+    visible = structure.but(picks=None).visible(batch, q_len, kv_len, query.device)
     if picks is not None:
         sharing = heads // picks.indices.shape[1]
         visible = visible & picks.to_dense(kv_len).repeat_interleave(sharing, 1)

@@ -24,6 +24,7 @@ from attn_dispatch.integrations.transformers.indexers import (
     cache_of,
     call_in_one_row,
     call_in_rows,
+    real_tokens,
     spread_of,
 )
 
@@ -77,7 +78,7 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if getattr(config, "_attn_implementation", None) == NAME:
         if outer is not None and outer.config is not config and not _takes_text(type(self)):
             # A tower is handed all of its model's keywords, but these describe the text.
-            keywords = {name: x for name, x in keywords.items() if name not in KEYWORDS}
+            keywords = _without_documents(keywords)
         names = _parameters(type(self)) if arguments else ()
         named = {**dict(zip(names, arguments, strict=False)), **keywords}
         call = _noted(config, named)
@@ -85,18 +86,16 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         is_gated = is_stack and hook_gated_layers(type(self))
         if isinstance(cache_of(named), QuantizedCache):
             run = functools.partial(call_on_fp8, run)
-        if call is not None and is_stack:
-            rearranged = functools.partial(_call_rearranged, run) if is_gated else run
-            if _indexes_by_row(type(self)):
-                spread = spread_of(named, call.documents)
-                if spread is not None:
-                    return _as(None, call_in_rows, rearranged, named, spread)
-                # Each row is one document, and offsets would only mislead the indexer.
-                keywords = {name: x for name, x in keywords.items() if name not in KEYWORDS}
-                call = None
-            elif _has_indexer(type(self)):
-                use_cache = _uses_cache(config, named)
-                return call_in_one_row(rearranged, named, call.documents, use_cache)
+        rearranged = functools.partial(_call_rearranged, run) if is_gated else run
+        if call is not None and is_stack and _indexes_by_row(type(self)):
+            real = real_tokens(named, call.documents)
+            spread = None if real is None else spread_of(named, call.documents, real)
+            if spread is not None:
+                return _as(None, call_in_rows, rearranged, named, spread)
+            if real is not None:  # each row is one document, and offsets would mislead the indexer
+                call, keywords = None, _without_documents(keywords)
+        elif call is not None and is_stack and _has_indexer(type(self)):
+            return call_in_one_row(rearranged, named, call.documents, _uses_cache(config, named))
         if is_gated:
             is_untold = call is None and named.get("position_ids") is None
             if is_untold and outer is not None and outer.config is config:
@@ -118,6 +117,10 @@ def _as(
         return run(*arguments, **keywords)
     finally:
         _running.call = outer
+
+
+def _without_documents(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in keywords.items() if name not in KEYWORDS}
 
 
 def _call_rearranged(run: Callable[..., Any], /, **named: Any) -> Any:

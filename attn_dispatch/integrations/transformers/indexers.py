@@ -28,7 +28,7 @@ _NOT_IN_A_GRAPH = (
 def call_in_one_row(
     run: Callable[..., Any], named: dict[str, Any], documents: Documents, use_cache: bool
 ) -> Any:
-    real, mask = _real_tokens(named, documents), named.get("attention_mask")
+    real, mask = real_tokens(named, documents), named.get("attention_mask")
     if real is None:
         return run(**named)
     batch, length = real.shape
@@ -49,7 +49,7 @@ def call_in_one_row(
     return run(**named) if batch == 1 else _call_joined(run, named, batch, length)
 
 
-def _real_tokens(named: dict[str, Any], documents: Documents) -> Tensor | None:
+def real_tokens(named: dict[str, Any], documents: Documents) -> Tensor | None:
     """(batch, length), and False at padding. None if the call cannot be a packed one."""
     tokens = named.get("input_ids")
     tokens = named.get("inputs_embeds") if tokens is None else tokens
@@ -65,18 +65,14 @@ def _real_tokens(named: dict[str, Any], documents: Documents) -> Tensor | None:
 
 
 class Spread(NamedTuple):
-    """A batch with a row for each document, padded on the right. Both count through all rows."""
+    """A batch with a row for each document, filled up on the right. Both count through rows."""
 
     sources: Tensor  # (documents, longest): each one's token in the packed batch
     places: Tensor  # (batch, length): where each token has gone
-    real: Tensor  # (documents, longest)
 
 
-def spread_of(named: dict[str, Any], documents: Documents) -> Spread | None:
+def spread_of(named: dict[str, Any], documents: Documents, real: Tensor) -> Spread | None:
     """None if each row is one document already."""
-    real = _real_tokens(named, documents)
-    if real is None:
-        return None
     restarts = documents.restarts(real)
     if is_tracing(restarts):
         torch._assert_async(~restarts.any(), _NOT_IN_A_GRAPH)
@@ -89,15 +85,14 @@ def spread_of(named: dict[str, Any], documents: Documents) -> Spread | None:
     tokens = real.flatten().nonzero()[:, 0]
     lengths = numbers[tokens].unique_consecutive(return_counts=True)[1][:, None]
     steps = torch.arange(int(lengths.max()), device=real.device)
-    # Padding repeats the document's last token, so that nothing of another is in its row.
+    # The filling repeats the document's last token, so that nothing of another is in its row.
     sources = tokens[lengths.cumsum(0) - lengths + steps.minimum(lengths - 1)]
-    is_real = steps < lengths
-    places = torch.zeros_like(numbers).index_copy(0, tokens, is_real.flatten().nonzero()[:, 0])
-    return Spread(sources, places.view(real.shape), is_real)
+    places = (steps < lengths).flatten().nonzero()[:, 0]
+    return Spread(sources, torch.zeros_like(numbers).index_copy(0, tokens, places).view(real.shape))
 
 
 def call_in_rows(run: Callable[..., Any], named: dict[str, Any], spread: Spread) -> Any:
-    sources, places, real = spread
+    sources, places = spread
     batch, length = places.shape
 
     def moved(name: str, x: Any) -> Any:
@@ -113,7 +108,9 @@ def call_in_rows(run: Callable[..., Any], named: dict[str, Any], spread: Spread)
         return x[index.flatten()] if is_flat else x.flatten(0, 1)[index]
 
     rows = {name: moved(name, x) for name, x in named.items() if name not in KEYWORDS}
-    output = run(**rows | {"attention_mask": real, "use_cache": False, "return_dict": True})
+    # Causality hides the filling. Kolibri's indexer would take masked tokens to be on the left.
+    rows["attention_mask"] = torch.ones_like(sources)
+    output = run(**rows | {"use_cache": False, "return_dict": True})
     for name in ("last_hidden_state", "hidden_states", "router_logits"):
         if name in output:
             output[name] = returned(output[name], name == "router_logits")

@@ -203,7 +203,7 @@ def _within(
     if restarts is None:
         restarts = first == torch.arange(q_len, device=first.device)
     if q_len == kv_len and (given is not None or not is_recorded()):
-        return structure._replace(align="top_left", seqlens=given or packed(restarts))
+        return structure.but(align="top_left", seqlens=given or packed(restarts))
     keys = torch.arange(kv_len, device=first.device) - shift
     first_of_keys = first[:, keys.clamp(0, q_len - 1)]
 

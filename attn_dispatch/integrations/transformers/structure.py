@@ -42,6 +42,10 @@ class Structure(NamedTuple):
     overlay: Overlay | None = None
     picks: TopK | None = None  # counted from the start of the row, even under Packed
 
+    def but(self, **changes: Any) -> "Structure":
+        """`_replace`, whose result torch 2.11 cannot carry over a graph break."""
+        return Structure(*[changes.get(name, self[n]) for n, name in enumerate(self._fields)])
+
     def visible(self, batch: int, q_len: int, kv_len: int, device: torch.device) -> Tensor:
         """The same as one bool mask, (batch, 1 or heads, q_len, kv_len). Picks keep their heads."""
         seen = self._in_band(torch.arange(kv_len, device=device), batch, q_len, kv_len)
@@ -103,23 +107,23 @@ class Structure(NamedTuple):
         return seen if right is None else seen & (keys <= positions + right)
 
     def restricted(self, allowed: Tensor) -> "Structure":
-        return self._replace(allowed=allowed if self.allowed is None else allowed & self.allowed)
+        return self.but(allowed=allowed if self.allowed is None else allowed & self.allowed)
 
     def overlaid(self, overlay: Overlay) -> "Structure":
         if self.overlay is not None:
             both = masking_utils.and_masks(self.overlay.function, overlay.function)
             overlay = Overlay(both, self.overlay.needs_vmap or overlay.needs_vmap)
-        return self._replace(overlay=overlay)
+        return self.but(overlay=overlay)
 
     def evaluated(self, batch: int, q_len: int, kv_len: int, device: torch.device) -> "Structure":
         """With a tensor in the overlay's place."""
         if self.overlay is None:
             return self
         seen = self.overlay.dense(batch, q_len, kv_len, device)
-        return self._replace(overlay=None).restricted(seen)
+        return self.but(overlay=None).restricted(seen)
 
     def picking(self, picks: TopK) -> "Structure":
-        return self._replace(picks=picks if self.picks is None else self.picks & picks)
+        return self.but(picks=picks if self.picks is None else self.picks & picks)
 
     def hides_nothing(self) -> bool:
         limits = (self.window, self.seqlens, self.allowed, self.overlay, self.picks)
@@ -130,7 +134,7 @@ class Structure(NamedTuple):
         seqlens: Any = map_seqlens(self.seqlens, lambda x: x.to(device))
         allowed, picks = None if self.allowed is None else self.allowed.to(device), self.picks
         picks = None if picks is None else TopK(picks.indices.to(device), picks.block)
-        return self._replace(seqlens=seqlens, allowed=allowed, picks=picks)
+        return self.but(seqlens=seqlens, allowed=allowed, picks=picks)
 
 
 def columns_of(seen: Tensor) -> Tensor:
