@@ -76,6 +76,25 @@ def test_an_overlay_in_a_padding_free_batch(name):
     assert ours.elements is None
 
 
+def in_place(b, h, q, k):
+    return torch.nn.functional.relu((q - k).float(), inplace=True) > 2
+
+
+@pytest.mark.parametrize(
+    ("function", "is_dense"),
+    [
+        (OVERLAID["blocks"], False),
+        (lambda b, h, q, k: GROUPS[0].index_select(0, k.reshape(-1)).reshape(()) == q % 2, True),
+        (in_place, True),
+    ],
+)
+def test_a_models_own_function_is_dense_if_no_kernel_could_evaluate_it(function, is_dense):
+    arguments = (BATCH, *PLACES[0], function)
+    ours = build_mask(*arguments, use_vmap=True)
+    assert (ours.structure.overlay is None) == is_dense
+    assert torch.equal(ours.tensor(), hf.eager_mask(*arguments, use_vmap=True))
+
+
 def test_an_overlay_keeps_its_place_when_a_static_cache_advances():
     count = torch.tensor(5)
     ours, theirs = masks(OVERLAID["blocks"], (3, 12, count, 0))

@@ -99,7 +99,8 @@ def deferring(own: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(own)
     def expand_kv(self: Any, kv_nope: Any, k_rot: Any) -> Any:
-        if self.config._attn_implementation != NAME or not _is_its_weight(self.kv_b_proj):
+        is_ours = self.config._attn_implementation == NAME
+        if not (is_ours and _is_its_weight(self.kv_b_proj, kv_nope.device)):
             return own(self, real(kv_nope), real(k_rot))
         latents = Latents(own, self, kv_nope, k_rot)
         key_dim = latents.plain_dim + k_rot.shape[3]
@@ -108,13 +109,13 @@ def deferring(own: Callable[..., Any]) -> Callable[..., Any]:
     return expand_kv
 
 
-def _is_its_weight(projection: Any) -> bool:
+def _is_its_weight(projection: Any, device: torch.device) -> bool:
     """Whether calling it is a product with its weight, and no more. An adapter, a quantised or
     sharded layer, offloading and hooks each show in its class, its weight's, or its hooks."""
     if type(projection) is not nn.Linear or projection.bias is not None:
         return False
     weight, everywhere = projection.weight, torch.nn.modules.module
-    if type(weight) not in (nn.Parameter, Tensor) or not weight.is_floating_point():
+    if type(weight) not in (nn.Parameter, Tensor) or weight.device != device:
         return False
     if any(getattr(projection, x) or getattr(everywhere, f"_global{x}") for x in _HOOKS):
         return False

@@ -1,7 +1,8 @@
 """Reads the structure out of the mask functions that transformers composes.
 
 Only transformers' own building blocks are recognised, by their code objects. Any other function
-becomes a `mask_mod`. Dynamo traces this module, so it keeps to plain Python.
+becomes a `mask_mod` if a kernel could evaluate it, and else a dense mask. Dynamo traces this
+module, so it keeps to plain Python.
 """
 
 from typing import Any
@@ -14,6 +15,8 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from attn_dispatch.contract.call import Window
+from attn_dispatch.contract.program import parse
+from attn_dispatch.frontend.tracing import Trace
 from attn_dispatch.integrations.transformers.calls import documents_for
 from attn_dispatch.integrations.transformers.documents import (
     Documents,
@@ -144,7 +147,8 @@ def build_mask(
         structure = _within(
             structure, first, restarts if chunk is None else None, given, shift, kv_length
         )
-    if q_length == 1:  # one row serves every layer, and every decoding kernel takes it
+    # A single row serves every layer, and every decoding kernel takes it.
+    if q_length == 1 or (use_vmap and rest and not _is_pointwise(rest, device)):
         structure = structure.evaluated(batch_size, q_length, kv_length, device)
     if structure.hides_nothing() and allow_is_bidirectional_skip:
         return None
@@ -158,6 +162,22 @@ def _offset(function: MaskFunction, q_offset: Any, kv_offset: int) -> MaskFuncti
         return function
     moved: MaskFunction = masking_utils.add_offsets_to_mask_function(function, q_offset, kv_offset)
     return moved
+
+
+def _is_pointwise(functions: list[MaskFunction], device: torch.device) -> bool:
+    """Anything else would be evaluated by every layer, at every pair, in plain PyTorch."""
+    trace = Trace("mask_mod", torch.empty(0, device=device), {})
+    try:
+        return bool(
+            _has_only_pointwise_steps(trace.program_of(masking_utils.and_masks(*functions)))
+        )
+    except (TypeError, ValueError, IndexError):  # transformers' own evaluation may allow it
+        return False
+
+
+@assume_constant_result  # type: ignore[untyped-decorator]
+def _has_only_pointwise_steps(program: str) -> bool:
+    return not parse(program).beyond
 
 
 def _chunk_size(config: object, local_size: int | None) -> int | None:
