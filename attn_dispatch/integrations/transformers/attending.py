@@ -41,7 +41,8 @@ def attend_to(tensors: Tensors, structure: Structure, options: dict[str, Any]) -
     batch, _, q_len, _ = query.shape
     if batch > 1 and isinstance(seqlens, Packed):
         is_dense = bias is not None or (allowed is not None and allowed.shape[1:3] != (1, 1))
-        if is_dense or overlay is not None or picks is not None or isinstance(key, Scaled):
+        is_scaled = isinstance(key, Scaled) or isinstance(value, Scaled)
+        if is_dense or is_scaled or overlay is not None or picks is not None:
             return _attend_by_row(tensors, structure, options)
         query, key, value = _joined(query), _joined(key), _joined(value)
         sinks = None if sinks is None else _joined(sinks)

@@ -65,7 +65,7 @@ class Latents:
 
     def _weight(self) -> Tensor:
         weight: Tensor = self._layer.kv_b_proj.weight
-        return weight.unflatten(0, (self.heads, -1))
+        return weight.reshape(self.heads, -1, self.rank)
 
 
 class Expanded(StandIn):

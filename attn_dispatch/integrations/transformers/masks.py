@@ -224,7 +224,7 @@ def _within(
         restarts = first == torch.arange(q_len, device=first.device)
     if q_len == kv_len and (given is not None or not is_recorded()):
         return structure.but(align="top_left", seqlens=given or packed(restarts))
-    keys = torch.arange(kv_len, device=first.device) - shift
+    keys: Tensor = torch.arange(kv_len, device=first.device) - shift
     first_of_keys = first[:, keys.clamp(0, q_len - 1)]
 
     def is_within(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:

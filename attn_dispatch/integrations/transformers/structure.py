@@ -44,7 +44,8 @@ class Structure(NamedTuple):
 
     def but(self, **changes: Any) -> "Structure":
         """`_replace`, whose result torch 2.11 cannot carry over a graph break."""
-        return Structure(*[changes.get(name, self[n]) for n, name in enumerate(self._fields)])
+        fields: Any = [changes.get(name, self[n]) for n, name in enumerate(self._fields)]
+        return Structure(*fields)
 
     def visible(self, batch: int, q_len: int, kv_len: int, device: torch.device) -> Tensor:
         """The same as one bool mask, (batch, 1 or heads, q_len, kv_len). Picks keep their heads."""
