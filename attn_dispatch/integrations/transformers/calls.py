@@ -14,17 +14,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import assume_constant_result, is_compiling
-from transformers import PreTrainedModel, masking_utils
+from transformers import PreTrainedModel, QuantizedCache, masking_utils
 from transformers.utils.output_capturing import _active_collector
 
-from attn_dispatch.integrations.transformers.documents import Documents
+from attn_dispatch.integrations.transformers.documents import KEYWORDS, Documents
+from attn_dispatch.integrations.transformers.fp8 import call_on_fp8
 from attn_dispatch.integrations.transformers.gated import call_with_cuts, hook_gated_layers
-from attn_dispatch.integrations.transformers.indexers import cache_of, call_in_one_row
+from attn_dispatch.integrations.transformers.indexers import (
+    cache_of,
+    call_in_one_row,
+    call_in_rows,
+    real_tokens,
+    spread_of,
+)
 
 NAME = "attn_dispatch"
 _CROSS_INPUTS = ("encoder_hidden_states", "encoder_outputs", "cross_attention_states")
-
-_DOCUMENT_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_INDEX_BY_ROW = ("deepseek_v4", "kolibri1_1", "minimax_m3_vl")
 
 
 class ModelCall(NamedTuple):
@@ -72,15 +78,24 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if getattr(config, "_attn_implementation", None) == NAME:
         if outer is not None and outer.config is not config and not _takes_text(type(self)):
             # A tower is handed all of its model's keywords, but these describe the text.
-            keywords = {name: x for name, x in keywords.items() if name not in _DOCUMENT_KEYWORDS}
+            keywords = _without_documents(keywords)
         names = _parameters(type(self)) if arguments else ()
         named = {**dict(zip(names, arguments, strict=False)), **keywords}
         call = _noted(config, named)
         is_stack = hasattr(self, "layers")
         is_gated = is_stack and hook_gated_layers(type(self))
-        if call is not None and is_stack and _has_indexer(type(self)):
-            run = functools.partial(_call_rearranged, run) if is_gated else run
-            return call_in_one_row(run, named, call.documents, _uses_cache(config, named))
+        if isinstance(cache_of(named), QuantizedCache):
+            run = functools.partial(call_on_fp8, run)
+        rearranged = functools.partial(_call_rearranged, run) if is_gated else run
+        if call is not None and is_stack and _indexes_by_row(type(self)):
+            real = real_tokens(named, call.documents)
+            spread = None if real is None else spread_of(named, call.documents, real)
+            if spread is not None:
+                return _as(None, call_in_rows, rearranged, named, spread)
+            if real is not None:  # each row is one document, and offsets would mislead the indexer
+                call, keywords = None, _without_documents(keywords)
+        elif call is not None and is_stack and _has_indexer(type(self)):
+            return call_in_one_row(rearranged, named, call.documents, _uses_cache(config, named))
         if is_gated:
             is_untold = call is None and named.get("position_ids") is None
             if is_untold and outer is not None and outer.config is config:
@@ -91,11 +106,21 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
             run = functools.partial(call_with_cuts, run, named, documents)
     if call is None and outer is None:
         return run(*arguments, **keywords)
-    _running.call = call
+    return _as(call, run, *arguments, **keywords)
+
+
+def _as(
+    call: ModelCall | None, run: Callable[..., Any], /, *arguments: Any, **keywords: Any
+) -> Any:
+    outer, _running.call = _running.call, call
     try:
         return run(*arguments, **keywords)
     finally:
         _running.call = outer
+
+
+def _without_documents(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in keywords.items() if name not in KEYWORDS}
 
 
 def _call_rearranged(run: Callable[..., Any], /, **named: Any) -> Any:
@@ -154,6 +179,14 @@ def _leave_packing_to_us(position_ids: Tensor) -> Tensor | None:
 @assume_constant_result  # type: ignore[untyped-decorator]
 def _parameters(model: type[torch.nn.Module]) -> tuple[str, ...]:
     return tuple(inspect.signature(model.forward).parameters)[1:]
+
+
+@assume_constant_result  # type: ignore[untyped-decorator]
+def _indexes_by_row(model: type) -> bool:
+    """Such a model groups its keys from the start of a row, whatever documents the row holds."""
+    families = _INDEX_BY_ROW if _has_indexer(model) else (*_INDEX_BY_ROW, "glm5_next")  # in 5.17
+    folders = tuple(f"transformers.models.{family}." for family in families)
+    return any(base.__module__.startswith(folders) for base in model.__mro__)
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]
