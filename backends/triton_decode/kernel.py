@@ -7,9 +7,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .._tiled.device import widen
 from .._tiled.device.scores import NEG_INF, Positions, score_step
 from .._tiled.device.softmax import normalize, online_softmax
-from . import masks, merge, schedule, widen
+from . import masks, merge, schedule
 
 
 class Tile(NamedTuple):

@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from .._tiled.device.geometry import clamp
+from .geometry import clamp
 
 
 @triton.jit
