@@ -11,7 +11,7 @@ from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.contract.call import SOFTMAX_FEATURES, Call, Feature, operand
 from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.contract.machine import Machine
-from attn_dispatch.contract.picks import Picked, Picks
+from attn_dispatch.contract.picks import Picked, Picks, is_latent
 from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import Needs
 from attn_dispatch.contract.strides import rows_like
@@ -28,20 +28,20 @@ class GatherPicked(KernelBackend):
     requires = (Needs(Feature.TOP_K),)
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
-        picks, is_latent = Picks(call, inputs), _is_latent(inputs)
+        picks, latent = Picks(call, inputs), is_latent(inputs)
         output = rows_like(inputs.query, call.value_dim)
         wide = torch.promote_types(call.dtype, torch.float32)
         lse = output.new_empty(output.shape[:3], dtype=wide)
         for queries in gathering.slices(call, picks):
             picked = picks.of(queries)
-            part = gathering.taken(call, inputs, picked, is_latent)
-            rows, lse[picked.place] = gathering.attend(call, part, picked, is_latent)
+            part = gathering.taken(call, inputs, picked, latent)
+            rows, lse[picked.place] = gathering.attend(call, part, picked, latent)
             output[picked.place] = rows.to(call.dtype)
         return Outputs(output, lse)
 
     def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
         """Each slice is computed again, and its gradients are added where it was gathered from."""
-        picks, is_latent, given = Picks(call, inputs), _is_latent(inputs), inputs.operands()
+        picks, latent, given = Picks(call, inputs), is_latent(inputs), inputs.operands()
         wide = torch.promote_types(call.dtype, torch.float32)
         totals = {
             name: x.new_zeros(x.shape, dtype=wide)
@@ -50,7 +50,7 @@ class GatherPicked(KernelBackend):
         }
         for queries in gathering.slices(call, picks):
             picked = picks.of(queries)
-            part = gathering.taken(call, inputs, picked, is_latent)
+            part = gathering.taken(call, inputs, picked, latent)
             upstream = [None if x is None else x[picked.place].to(wide) for x in grads[:2]]
             with torch_private.no_autocast(), torch_private.autograd_restored():
                 part = part.map(lambda _, x: x.detach())
@@ -64,12 +64,6 @@ class GatherPicked(KernelBackend):
 
     def estimate(self, call: Call, machine: Machine) -> float:
         return gathering.seconds(call, machine)
-
-
-def _is_latent(x: Inputs) -> bool:
-    """Whether the value is `key[..., :value_dim]`."""
-    key, value = ((t.data_ptr(), t.stride(), t.dtype) for t in (x.key, x.value))
-    return key == value and x.value.shape[3] <= x.key.shape[3]
 
 
 def _add(call: Call, x: Inputs, picked: Picked, name: str, grad: Tensor, total: Tensor) -> None:

@@ -58,6 +58,12 @@ class Picks:
         return Picked(entry, row, sequence, position, keys.where(seen, 0), seen)
 
 
+def is_latent(x: Inputs) -> bool:
+    """Whether the value is `key[..., :value_dim]`, so that one gather serves both."""
+    key, value = ((t.data_ptr(), t.stride(), t.dtype) for t in (x.key, x.value))
+    return key == value and x.value.shape[3] <= x.key.shape[3]
+
+
 def _places(call: Call, x: Inputs) -> tuple[Tensor, Tensor, geometry.Rows]:
     """Each query's sequence, the key that its picks count from, and the keys that it may see."""
     seqlens, device = x.seqlens, x.query.device

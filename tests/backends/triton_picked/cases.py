@@ -1,0 +1,225 @@
+"""Seeded calls with picked keys, and a way to run them on any device."""
+
+import contextlib
+import itertools
+import math
+from dataclasses import dataclass, field, replace
+from unittest import mock
+
+import torch
+
+import attn_dispatch as ad
+from attn_dispatch.backends.triton_picked import TritonPicked
+from attn_dispatch.contract.backend import Inputs
+from attn_dispatch.contract.machine import imagined
+from attn_dispatch.frontend.arguments import Options, checked_options, with_masks, with_scales
+from attn_dispatch.frontend.arrange import arrange, restore
+from attn_dispatch.frontend.describe import describe, wanted_gradients
+from attn_dispatch.frontend.frame import frame_of
+from tests.backends.triton_picked import bounds
+from tests.oracle import assert_matches, formula
+
+CAUSAL = {"is_causal": True}
+FROM_THE_END = {"is_causal": True, "align": "bottom_right"}
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def attention(
+    query, key, value, attn_mask=None, seqlens=None, alibi_slopes=None, sinks=None, **options
+):
+    """`ad.attention` on `triton_picked`, without the dispatcher, which would refuse the CPU."""
+    x = Inputs(query, key, value, seqlens=seqlens, alibi_slopes=alibi_slopes, sinks=sinks)
+    x, options = with_masks(with_scales(x), Options(**options | {"enable_gqa": True}), attn_mask)
+    options = checked_options(x, options)
+    frame = frame_of(x, options)
+    inputs = arrange(frame, options, x)
+    call = describe(inputs, options, wanted_gradients(inputs), "cuda")
+    return restore(frame, options, TritonPicked().run(call, inputs))
+
+
+@contextlib.contextmanager
+def planned_for(sm, multiprocessors=1):
+    """Plan as that card would. With one multiprocessor, a program lists several queries' picks."""
+    from attn_dispatch.backends.triton_picked import host
+
+    machine = replace(imagined(sm), multiprocessors=multiprocessors)
+    with mock.patch.object(host, "passes_for", lambda call, _: host.Passes(call, machine)):
+        yield
+
+
+@dataclass(frozen=True)
+class Case:
+    """Picks have repeats, padding of both kinds and an empty row. Keys that do not exist are NaN."""
+
+    shape: tuple  # sequences, heads, kv heads, queries, keys, head dim
+    picks: int
+    block: int = 1
+    options: dict = field(default_factory=dict)
+    dtype: torch.dtype = torch.float16
+    value_dim: int | None = None
+    latent: bool = False
+    shared: bool = False  # one list of picks for all key heads
+    index_dtype: torch.dtype = torch.int32
+    lengths: tuple | None = None
+    starts: tuple | None = None
+    page: int | None = None
+    cu_q: tuple | None = None
+    cu_k: tuple | None = None
+    alibi: bool = False
+    sinks: bool = False
+    narrow: tuple = (None, None)  # the dtypes of a Scaled key and value
+    trains: bool = True
+    multiprocessors: int = 1
+
+    def build(self, device):
+        """Query, key and value, and the options."""
+        sequences, heads, kv_heads, q_len, kv_len, dim = self.shape
+        torch.manual_seed(0)
+        query = torch.randn(1 if self.cu_q else sequences, heads, q_len, dim)
+        rows = (1 if self.cu_k else sequences, kv_heads, kv_len)
+        cache = [torch.randn(*rows, width) for width in (dim, self.value_dim or dim)]
+        top = ad.TopK(self._indices(len(query)).to(device), self.block)
+        options = {"enable_gqa": True, "attn_mask": top}
+        if self.lengths or self.cu_k:
+            cache, options["seqlens"] = self._ragged(cache, device)
+        if self.alibi:
+            options["alibi_slopes"] = torch.rand(len(query), heads).to(device) / 16
+        if self.sinks:
+            options["sinks"] = torch.randn(heads).to(device).requires_grad_(self.trains)
+        tensors = [x.to(device, self.dtype) for x in (query, *cache)]
+        if self.options.get("layout") == "bshd":
+            tensors = [x.transpose(1, 2).contiguous() for x in tensors]
+        for place, dtype in enumerate(self.narrow, 1):
+            if dtype:
+                scale = torch.rand(sequences, kv_heads) + 0.25
+                tensors[place] = ad.Scaled(tensors[place].to(dtype), scale.to(device))
+        return tensors, options | self.options
+
+    def given(self, function):
+        """With `latent`, the function takes the key's first columns for its value."""
+
+        def attend(query, key, value, **options):
+            if isinstance(key, ad.Scaled):
+                value = ad.Scaled(key.data[..., : self.value_dim], value.scale)
+            else:
+                value = key[..., : self.value_dim]
+            return function(query, key, value, **options)
+
+        return attend if self.latent else function
+
+    def _indices(self, batch):
+        _, _, kv_heads, q_len, kv_len, _ = self.shape
+        blocks = math.ceil((_longest(self.cu_k) or kv_len) / self.block)
+        shape = (self.picks, q_len, 1 if self.shared else kv_heads, batch)
+        picks = torch.randint(-1, blocks + 1, shape, dtype=self.index_dtype).permute(3, 2, 1, 0)
+        picks[..., -1] = picks[..., 0]
+        limits = torch.iinfo(self.index_dtype)
+        picks[0, 0, 0, 1:3] = torch.tensor([limits.min + 1, limits.max - 2**31 + 2 or limits.max])
+        if q_len > 2:
+            picks[0, :, 2] = -1
+        return picks
+
+    def _ragged(self, cache, device):
+        def indices(values):
+            return None if values is None else torch.as_tensor(values).to(device, torch.int32)
+
+        keys = torch.arange(self.shape[4])
+        if self.cu_k:
+            ends, starts = self.cu_k[-1:], self.cu_k[:1]
+        else:
+            ends, starts = self.lengths, self.starts or (0,)
+        gone = (keys >= torch.tensor(ends)[:, None]) | (keys < torch.tensor(starts)[:, None])
+        cache = [x.masked_fill(gone[:, None, :, None], math.nan) for x in cache]
+        if self.cu_k:
+            offsets = (self.cu_q, self.cu_k)
+            return cache, ad.Packed(*map(indices, offsets), *map(_longest, offsets))
+        if not self.page:
+            return cache, ad.KVLengths(indices(ends), indices(self.starts))
+        pools = [x.unflatten(2, (-1, self.page)).transpose(1, 2).flatten(0, 1) for x in cache]
+        order = torch.randperm(len(pools[0]))
+        table = order.argsort().view(len(ends), -1).masked_fill(gone[:, :: self.page], 10**9)
+        paged = ad.Paged(indices(table), indices(ends), indices(self.cu_q), _longest(self.cu_q))
+        return [pool[order].contiguous() for pool in pools], paged
+
+
+def _longest(offsets):
+    return offsets and max(b - a for a, b in itertools.pairwise(offsets))
+
+
+EVERYTHING = {"window": (70, 3), "align": "bottom_right", "softcap": 2.0, "return_lse": True}
+PACKED = {"cu_q": (1, 4, 4, 5, 7), "cu_k": (2, 43, 50, 50, 97)}
+CASES = {
+    "single keys": Case((2, 6, 2, 3, 300, 32), 150, index_dtype=torch.int64),
+    "blocks of 3, shared": Case(
+        (1, 4, 2, 5, 5, 20), 4, 3, CAUSAL | {"layout": "bshd"}, torch.float32, 40, shared=True
+    ),
+    "blocks of 64": Case((1, 16, 1, 6, 200, 64), 4, 64, FROM_THE_END),
+    "blocks of 100, shared": Case((2, 6, 2, 3, 250, 16), 4, 100, shared=True),
+    "one vast block": Case((1, 2, 1, 4, 70, 16), 6, 2**31 - 1, FROM_THE_END),
+    "every option": Case(
+        (3, 2, 1, 3, 120, 16),
+        40,
+        2,
+        EVERYTHING,
+        lengths=(120, 0, 50),
+        starts=(0, 0, 7),
+        alibi=True,
+        sinks=True,
+    ),
+    "packed": Case((4, 2, 1, 8, 99, 16), 30, 1, FROM_THE_END, sinks=True, **PACKED),
+    "packed blocks": Case((4, 4, 2, 8, 99, 16), 4, 16, EVERYTHING, alibi=True, **PACKED),
+    "pages": Case((2, 2, 1, 2, 70, 16), 40, lengths=(69, 8), page=7),
+    "blocks across pages": Case(
+        (3, 3, 1, 6, 96, 16), 4, 32, EVERYTHING, lengths=(96, 5, 41), page=12, cu_q=(0, 3, 3, 5)
+    ),
+    "split": Case(
+        (2, 4, 1, 1, 9000, 24),
+        1500,
+        options={"return_lse": True},
+        lengths=(9000, 100),
+        sinks=True,
+        trains=False,
+        multiprocessors=132,
+    ),
+    "latent": Case((1, 80, 1, 2, 100, 576), 90, value_dim=512, latent=True),
+    "latent blocks": Case((1, 2, 1, 3, 60, 48), 4, 16, value_dim=24, latent=True),
+    "latent pages in e4m3": Case(
+        (2, 4, 1, 2, 64, 80),
+        40,
+        value_dim=64,
+        latent=True,
+        lengths=(64, 17),
+        page=16,
+        narrow=(E4M3, E4M3),
+    ),
+    "packed keys in e5m2": Case((4, 2, 2, 8, 99, 16), 4, 16, narrow=(E5M2, None), **PACKED),
+    "values in e4m3": Case((2, 4, 2, 1, 40, 16), 20, narrow=(None, E4M3)),
+}
+
+
+def check(case, device, function=attention):
+    tensors, options = case.build(device)
+    reference = case.given(formula)
+    assert_matches(
+        case.given(function), *tensors, backward=case.trains, reference=reference, **options
+    )
+
+
+@contextlib.contextmanager
+def interpreting(sm=90, multiprocessors=1):
+    with planned_for(sm, multiprocessors), bounds.checked():
+        yield
+
+
+def check_interpreted(case, sm=90):
+    with interpreting(sm, case.multiprocessors):
+        check(case, "cpu")
+
+
+def run_for(sm, case):
+    """Both passes, for whoever watches the launches."""
+    (query, key, value), options = case.build("cpu")
+    with planned_for(sm, case.multiprocessors):
+        found = case.given(attention)(query.requires_grad_(case.trains), key, value, **options)
+        if case.trains:
+            (found[0] if isinstance(found, tuple) else found).sum().backward()
