@@ -30,10 +30,11 @@ def gradients_by_query(
     q = parts.load(gather.own_rows(problem.query, job), job.live, C.head_dim, C.head_dim, C)
     do = parts.load(gather.own_rows(out_grad, job), job.live, C.value_dim, C.value_held, C)
     shift, delta = _prepare_rows(out, do, statistics, job, problem, C)
-    key_scale, value_scale = gather.scales(job.owner, problem)
+    key_scale, value_scale = gather.scales(job.owner, job.record, problem)
 
     dq = parts.zeros(C.rows, C.head_dim, C.head_dim, C)
-    for start in range(0, count, C.keys):
+    # Hoisted out of the loop, the addresses of all the parts would spill from the registers.
+    for start in tl.range(0, count, C.keys, disable_licm=True):
         step = start + tl.arange(0, C.keys)
         seen = step < count
         keys = gather.keys_in(first + step, seen, job, C)
@@ -42,7 +43,9 @@ def gradients_by_query(
         products = parts.inner_products(q, k, start, C) * key_scale  # (rows, keys)
         dp = parts.inner_products(do, v, start, C) * value_scale
         at = gather.positions(keys, job)
-        p, ds = recompute(products, dp, shift[:, None], delta[:, None], at, seen[None, :], problem, C)
+        p, ds = recompute(
+            products, dp, shift[:, None], delta[:, None], at, seen[None, :], problem, C
+        )
         dq = parts.add_products(dq, ds, k, C)
         if totals.key is not None:
             rows = parts.row_pointers(totals.key, entry, job.owner.kv_head, row)
@@ -114,7 +117,10 @@ def _scatter(
     C: tl.constexpr,
 ) -> None:
     """Add factor * tile.T @ right to the keys' rows, a part at a time, which spares registers."""
-    left = tile.to(right[0].dtype).T  # (keys, rows)
+    tile = tile.to(right[0].dtype)
     for index in tl.static_range(len(right)):
-        product = tl.dot(left, right[index], input_precision=C.precision)
+        if C.rows == 64:  # Hopper's instruction takes 64 rows, which the keys do not fill
+            product = tl.dot(right[index].T, tile, input_precision=C.precision).T
+        else:
+            product = tl.dot(tile.T, right[index], input_precision=C.precision)
         parts.add_to(rows, seen, product * factor, index * C.part, DIM)

@@ -50,7 +50,7 @@ def gradients_by_key(
     exists = (within < C.block) & (keys >= first) & (keys < end)
     entry, row = gather.locate(keys, exists, owner, problem, C)
     k, v = gather.keys_and_values(entry, row, exists, owner, problem, C)
-    key_scale, value_scale = gather.scales(owner, problem)
+    key_scale, value_scale = gather.scales(owner, record, problem)
 
     dk = parts.zeros(C.keys, C.head_dim, C.head_dim, C)
     dv = parts.zeros(C.keys, C.value_dim, C.value_held, C)
@@ -83,7 +83,9 @@ def gradients_by_key(
     if totals.key is not None:
         rows = parts.row_pointers(totals.key, entry, kv_head, row)
         for index in tl.static_range(len(dk)):
-            parts.add_to(rows, exists, dk[index] * problem.scoring.scale, index * C.part, C.head_dim)
+            parts.add_to(
+                rows, exists, dk[index] * problem.scoring.scale, index * C.part, C.head_dim
+            )
     if totals.value is not None:
         rows = parts.row_pointers(totals.value, entry, kv_head, row)
         for index in tl.static_range(len(dv)):

@@ -39,7 +39,7 @@ def attend_picked(problem: Problem, results: Results, C: tl.constexpr) -> None:
     first = job.record.first_slot + split * share
     count = tl.minimum(share, job.record.end_slot - first)
     q = parts.load(gather.own_rows(problem.query, job), job.live, C.head_dim, C.head_dim, C)
-    key_scale, value_scale = gather.scales(job.owner, problem)
+    key_scale, value_scale = gather.scales(job.owner, job.record, problem)
 
     out = parts.zeros(C.rows, C.value_dim, C.value_held, C)
     row_max = tl.full([C.rows], NEG_INF, tl.float32)
@@ -90,7 +90,9 @@ def merge_splits(results: Results, heads: tl.tensor, sizes: Sizes, C: tl.constex
             exists = split < results.splits
             cells = parts.row_pointers(results.partial, place, split, place * 0)[:, None] + columns
             outs += (tl.load(cells, exists[:, None] & (columns < C.dim), 0.0),)
-            maxes += (tl.load(results.partial_lse + place * results.splits + split, exists, NEG_INF),)
+            maxes += (
+                tl.load(results.partial_lse + place * results.splits + split, exists, NEG_INF),
+            )
             sums += (1.0,)
         shares, row_max, row_sum = merge_parts(maxes, sums)
         out *= shares[0][:, None]

@@ -119,13 +119,15 @@ def keys_and_values(
 
 
 @triton.jit
-def scales(owner: Owner, problem: Problem) -> tuple[tl.tensor, tl.tensor]:
-    """Of the keys and of the values. A product with 1 is compiled out."""
+def scales(owner: Owner, record: Record, problem: Problem) -> tuple[tl.tensor, tl.tensor]:
+    """Of the keys and of the values. A row with no key stays zero, whatever they hold."""
     key_scale, value_scale = 1.0, 1.0
     if problem.cache.key_scale is not None:
         key_scale = widen.scale_of(problem.cache.key_scale, owner, problem.sizes)
+        key_scale = tl.where(record.listed > 0, key_scale, 0.0)
     if problem.cache.value_scale is not None:
         value_scale = widen.scale_of(problem.cache.value_scale, owner, problem.sizes)
+        value_scale = tl.where(record.listed > 0, value_scale, 0.0)
     return key_scale, value_scale
 
 

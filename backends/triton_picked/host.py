@@ -13,6 +13,7 @@ from attn_dispatch.contract.call import SCALES, Call
 from attn_dispatch.contract.machine import Machine, machine_of
 from attn_dispatch.contract.picks import is_latent
 from attn_dispatch.contract.strides import rows_like
+from attn_dispatch.options.top_k import INDEX_DTYPES
 
 from .._runtime import launch
 from .._runtime.launch import Strided, view
@@ -30,6 +31,7 @@ from .by_key import gradients_by_key
 from .forward import MergeVariant, Results, attend_picked, merge_splits
 from .lists import lists_of
 from .pickers import counters_for, pickers_of
+from .tiles import Kernel
 
 
 class _Tensors(NamedTuple):
@@ -71,7 +73,9 @@ class Passes:
         self._sizes = Sizes(
             sequences, call.q_len, call.kv_len, call.kv_heads, plan.pick_heads_of(call)
         )
-        self._recordings = Recordings()  # the two passes differ in how many tensors they have
+        self._backward_kernels = plan.backward_kernels(call)
+        # A recording knows no dtypes. The two passes differ in how many tensors they have.
+        self._recordings = {dtype: Recordings() for dtype in INDEX_DTYPES}
 
     def forward(self, inputs: Inputs) -> Outputs:
         return Outputs(*self._run(self._attend, inputs, ()))
@@ -82,22 +86,26 @@ class Passes:
             None if narrow else x.new_zeros(x.shape, dtype=torch.float32)
             for x, narrow in ((inputs.key, call.key_dtype), (inputs.value, call.value_dtype))
         ]
-        counters = counters_for(call, self._sizes, inputs.query) if plan.goes_by_key(call) else None
+        counters = None
+        if "by_key" in self._backward_kernels:
+            counters = counters_for(call, self._sizes, inputs.query)
         rest = (outputs.output, grads.output, outputs.lse, grads.lse, *totals, counters)
         dq, sinks_grad = self._run(self._differentiate, inputs, rest)
         rounded: list[Any] = [None if x is None else x.to(call.dtype) for x in totals]
         return Gradients(dq, rounded[0], rounded[1], sinks=sinks_grad)
 
     def _run(self, body: Callable[[_Tensors], flat.Tensors], x: Inputs, rest: flat.Tensors) -> Any:
+        picks = x.extras["picks"]
+        recordings = self._recordings[picks.dtype]
         tensors = (
-            *(x.query, x.key, None if is_latent(x) else x.value, x.extras["picks"]),
+            *(x.query, x.key, None if is_latent(x) else x.value, picks),
             *(x.alibi_slopes, x.sinks, *map(x.extras.get, SCALES)),
             *(*flat.seqlens_tensors(x.seqlens), *rest),
         )
-        if found := self._recordings.run(tensors):
+        if found := recordings.run(tensors):
             return found
         tensors = _readable(_Tensors(*tensors))[: len(tensors)]
-        return launch.run(self._recordings, tensors, lambda *given: body(_Tensors(*given)))
+        return launch.run(recordings, tensors, lambda *given: body(_Tensors(*given)))
 
     def _attend(self, x: _Tensors) -> flat.Tensors:
         call, variant = self._call, self._variant("forward", x)
@@ -118,7 +126,8 @@ class Passes:
         return out, lse
 
     def _differentiate(self, x: _Tensors) -> flat.Tensors:
-        call, variant, problem = self._call, self._variant("by_query", x), self._problem(x)
+        call, problem = self._call, self._problem(x)
+        variant = self._variant(self._backward_kernels[0], x)
         prepared = view(x.lse.new_empty((call.batch, call.heads, 2, round_up(call.q_len, 4))))
         totals = Totals._make(None if t is None else view(t) for t in (x.key_total, x.value_total))
         dq = rows_like(x.query, call.head_dim)
@@ -138,7 +147,7 @@ class Passes:
             )
         return dq, sinks_gradient(x.sinks, x.lse, prepared) if call.sinks_grad else None
 
-    def _variant(self, kernel: plan.Kernel, x: _Tensors) -> Variant:
+    def _variant(self, kernel: Kernel, x: _Tensors) -> Variant:
         return plan.variant_for(self._call, self._machine, kernel, x.value is None)
 
     def _problem(self, x: _Tensors) -> Problem:
@@ -162,7 +171,9 @@ def _readable(x: _Tensors) -> _Tensors:
         if (rows := getattr(x, name)) is not None:
             rows = rows.view(torch.uint8) if rows.itemsize == 1 else rows
             is_viewable = launch.is_viewable(rows)
-            changed[name] = rows if is_viewable else rows.clone(memory_format=torch.contiguous_format)
+            changed[name] = (
+                rows if is_viewable else rows.clone(memory_format=torch.contiguous_format)
+            )
     lse, lse_grad = (None if each is None else each.contiguous() for each in (x.lse, x.lse_grad))
     return x._replace(**changed, lse=lse, lse_grad=lse_grad)
 

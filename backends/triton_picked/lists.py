@@ -147,7 +147,10 @@ def _place(batch: tl.tensor, token: tl.tensor, bounds: _Bounds, sizes: Sizes) ->
         for _ in range(bounds.halvings):
             middle = (sequence + past) // 2
             has_begun = tl.load(bounds.cu_q + middle) <= token
-            sequence, past = tl.where(has_begun, middle, sequence), tl.where(has_begun, past, middle)
+            sequence, past = (
+                tl.where(has_begun, middle, sequence),
+                tl.where(has_begun, past, middle),
+            )
         q_begin = clamp(tl.load(bounds.cu_q + sequence), 0, sizes.q_len)
         q_end = clamp(tl.load(bounds.cu_q + sequence + 1), 0, sizes.q_len)
     origin, first, end = zero, zero, zero + sizes.kv_len

@@ -132,7 +132,9 @@ def visit_picks(
             number = tl.atomic_add(pickers.run_count + bucket * 0, 1, begins, sem="relaxed")
             run = Run(place, length, row, block)
             for field in tl.static_range(_RUN_FIELDS):
-                tl.store(pickers.runs + number.to(tl.int64) * _RUN_FIELDS + field, run[field], begins)
+                tl.store(
+                    pickers.runs + number.to(tl.int64) * _RUN_FIELDS + field, run[field], begins
+                )
         else:
             tl.atomic_add(buckets.sizes + bucket, 1, exists, sem="relaxed")
 

@@ -1,26 +1,17 @@
-"""Tiles and splits for a call: arithmetic on its description. Importing this imports no Triton."""
-
-from typing import Literal, NamedTuple
+"""Kernels, variants and grids for a call: arithmetic on its description, with nothing measured."""
 
 import torch
 
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
 
-from .._tiled.host.tiles import width_of
+from .._tiled.arguments import GROUP_ROWS
 from .arguments import Variant
+from .tiles import Kernel, tiles_for
 
 MAX_LENGTH = 2**29  # positions, slots and the distances between them stay within int32
 LONGEST_RUN = 1024  # tokens
-Kernel = Literal["forward", "by_query", "by_key"]
-
-
-class Tiles(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-    part: int
+_LEAST_SPLIT, _MOST_SPLITS = 128, 64  # in keys; past either, merging costs what splitting saves
 
 
 def block_of(call: Call) -> int:
@@ -39,6 +30,7 @@ def buckets_of(call: Call) -> int:
 
 
 def run_length(call: Call) -> int:
+    """The tokens that one program of `gradients_by_key` walks over."""
     return min(max(4096 // call.group, 16), LONGEST_RUN)
 
 
@@ -46,26 +38,42 @@ def has_key_gradients(call: Call) -> bool:
     return call.training and not (call.key_dtype and call.value_dtype)
 
 
-def goes_by_key(call: Call) -> bool:
-    return has_key_gradients(call) and call.pick_block >= 16 and call.head_dim + call.value_dim <= 512
+def backward_kernels(call: Call) -> tuple[Kernel, ...]:
+    """Going by key reads the queries again for each pick, which pays when a pick is a block."""
+    if not has_key_gradients(call):
+        return ("by_query",)
+    slots = call.batch * call.kv_heads * call.q_len * call.picked_keys
+    fits_int32 = slots <= 2**33 and call.kv_heads * buckets_of(call) <= 2**29
+    fits_registers = call.head_dim + call.value_dim <= 512
+    goes_by_key = call.pick_block >= 16 and fits_registers and fits_int32
+    return ("by_query", "by_key") if goes_by_key else ("scatter",)
 
 
-def tiles_for(call: Call, machine: Machine, kernel: Kernel, is_latent: bool) -> Tiles:
-    return Tiles(16, 32, 4, 3, max(width_of(max(call.head_dim, call.value_dim) + 1) // 2, 16))
+def programs_for(call: Call, variant: Variant) -> int:
+    return call.batch * call.kv_heads * call.q_len * -(-call.group // variant.rows)
 
 
 def splits_for(call: Call, machine: Machine, variant: Variant) -> int:
-    programs = call.batch * call.kv_heads * call.q_len * -(-call.group // variant.rows)
-    return max(min(machine.multiprocessors // programs, call.picked_keys // 128), 1)
+    """How many programs share a query's slots, so that few queries still fill the GPU."""
+    wave = machine.multiprocessors * 8 // variant.warps
+    worthwhile = min(call.picked_keys, call.kv_len) // _LEAST_SPLIT
+    return max(min(wave // programs_for(call, variant), worthwhile, _MOST_SPLITS), 1)
 
 
 def variant_for(call: Call, machine: Machine, kernel: Kernel, is_latent: bool) -> Variant:
     tiles = tiles_for(call, machine, kernel, is_latent)
-    own = tiles.keys if kernel == "by_key" else tiles.rows
+    assert tiles is not None
+    rows, keys = (tiles.step, tiles.own) if kernel == "by_key" else (tiles.own, tiles.step)
+    # Triton shares the stages among the loads of a chain: the list, any page table, the rows.
+    chain = 3 if call.page_size and kernel != "by_key" else 2
     is_float = call.dtype == torch.float32
     return Variant(
-        *tiles,
-        halves=machine.sm == 90 and own == 64 and tiles.warps == 8,
+        rows=rows,
+        keys=keys,
+        warps=tiles.warps,
+        stages=tiles.ahead * chain + 1,
+        part=tiles.part,
+        halves=machine.sm == 90 and tiles.own == GROUP_ROWS and tiles.warps == 8,
         group=call.group,
         block=block_of(call),
         page_size=call.page_size,
@@ -83,7 +91,3 @@ def _encoding(dtype: torch.dtype | None, machine: Machine) -> str:
     if dtype == torch.float8_e4m3fn:  # before sm89, neither the card nor Triton has this type
         return "e4m3" if (machine.sm or 0) >= 89 else "e4m3 by bits"
     return "e5m2" if dtype else ""
-
-
-def programs_for(call: Call, variant: Variant) -> int:
-    return call.batch * call.kv_heads * call.q_len * -(-call.group // variant.rows)
