@@ -72,6 +72,9 @@ EXPECTED = {
     "triton_decode": lambda call: has(call, "backward dropout packed block_sparse"),
     "triton_fused": lambda call: has(call, "top_k paged block_sparse score_mod"),
     "triton_gated": lambda call: call.kind != "gated",
+    "triton_picked": lambda call: (
+        not has(call, "top_k") or has(call, "dropout mask bias block_sparse alibi_grad")
+    ),
     "triton_sparse": lambda call: call.kind != "sparse",
     "xformers": _beyond_torch,
 }

@@ -106,6 +106,7 @@ def _shared_bytes(needs: _Needs, tiles: Tiles) -> int:
     if needs.sm < 80 and size == 2:  # operands pass through as float32, a part at a time
         size, walked = 4, 4 * part
     scores = own * step * size * (1 if needs.kernel == "forward" else 2)
+    scores *= 2 if 100 <= needs.sm < 120 else 1  # on their way out of tensor memory
     scattered = step * part * 4 if needs.kernel == "scatter" else 0
     indices = 1024 * (ahead + 1) * (4 if needs.kernel == "by_key" else 1)
     return own * needs.own * size + step * walked + scores + scattered + indices

@@ -49,7 +49,7 @@ def planned_for(sm, multiprocessors=1):
 
 @dataclass(frozen=True)
 class Case:
-    """Picks have repeats, padding of both kinds and an empty row. Keys that do not exist are NaN."""
+    """Picks have repeats, both kinds of padding and an empty row. Keys that do not exist: NaN."""
 
     shape: tuple  # sequences, heads, kv heads, queries, keys, head dim
     picks: int
@@ -114,7 +114,9 @@ class Case:
         picks = torch.randint(-1, blocks + 1, shape, dtype=self.index_dtype).permute(3, 2, 1, 0)
         picks[..., -1] = picks[..., 0]
         limits = torch.iinfo(self.index_dtype)
-        picks[0, 0, 0, 1:3] = torch.tensor([limits.min + 1, limits.max - 2**31 + 2 or limits.max])
+        # Narrowed to 32 bits, these would be block 1.
+        vast = [1 - 2**32, 1 + 2**32] if limits.bits == 64 else [limits.min, limits.max]
+        picks[0, 0, 0, 1:3] = torch.tensor(vast)
         if q_len > 2:
             picks[0, :, 2] = -1
         return picks
@@ -149,12 +151,13 @@ def _longest(offsets):
 EVERYTHING = {"window": (70, 3), "align": "bottom_right", "softcap": 2.0, "return_lse": True}
 PACKED = {"cu_q": (1, 4, 4, 5, 7), "cu_k": (2, 43, 50, 50, 97)}
 CASES = {
-    "single keys": Case((2, 6, 2, 3, 300, 32), 150, index_dtype=torch.int64),
+    "single keys": Case((2, 6, 2, 1, 300, 32), 150, index_dtype=torch.int64),
     "blocks of 3, shared": Case(
-        (1, 4, 2, 5, 5, 20), 4, 3, CAUSAL | {"layout": "bshd"}, torch.float32, 40, shared=True
+        (1, 4, 2, 4, 4, 20), 4, 3, CAUSAL | {"layout": "bshd"}, torch.float32, 40, shared=True
     ),
     "blocks of 64": Case((1, 16, 1, 6, 200, 64), 4, 64, FROM_THE_END),
-    "blocks of 100, shared": Case((2, 6, 2, 3, 250, 16), 4, 100, shared=True),
+    "blocks of 100, shared": Case((1, 6, 2, 2, 130, 16), 4, 100, shared=True),
+    "many blocks": Case((1, 1, 1, 1, 17000, 16), 20, 16),
     "one vast block": Case((1, 2, 1, 4, 70, 16), 6, 2**31 - 1, FROM_THE_END),
     "every option": Case(
         (3, 2, 1, 3, 120, 16),
@@ -167,7 +170,7 @@ CASES = {
         sinks=True,
     ),
     "packed": Case((4, 2, 1, 8, 99, 16), 30, 1, FROM_THE_END, sinks=True, **PACKED),
-    "packed blocks": Case((4, 4, 2, 8, 99, 16), 4, 16, EVERYTHING, alibi=True, **PACKED),
+    "packed blocks": Case((4, 2, 1, 8, 99, 16), 4, 16, EVERYTHING, alibi=True, **PACKED),
     "pages": Case((2, 2, 1, 2, 70, 16), 40, lengths=(69, 8), page=7),
     "blocks across pages": Case(
         (3, 3, 1, 6, 96, 16), 4, 32, EVERYTHING, lengths=(96, 5, 41), page=12, cu_q=(0, 3, 3, 5)
@@ -181,7 +184,7 @@ CASES = {
         trains=False,
         multiprocessors=132,
     ),
-    "latent": Case((1, 80, 1, 2, 100, 576), 90, value_dim=512, latent=True),
+    "latent": Case((1, 80, 1, 1, 100, 576), 130, value_dim=512, latent=True),
     "latent blocks": Case((1, 2, 1, 3, 60, 48), 4, 16, value_dim=24, latent=True),
     "latent pages in e4m3": Case(
         (2, 4, 1, 2, 64, 80),
@@ -192,7 +195,7 @@ CASES = {
         page=16,
         narrow=(E4M3, E4M3),
     ),
-    "packed keys in e5m2": Case((4, 2, 2, 8, 99, 16), 4, 16, narrow=(E5M2, None), **PACKED),
+    "packed keys in e5m2": Case((4, 1, 1, 8, 99, 16), 4, 16, narrow=(E5M2, None), **PACKED),
     "values in e4m3": Case((2, 4, 2, 1, 40, 16), 20, narrow=(None, E4M3)),
 }
 
@@ -207,8 +210,17 @@ def check(case, device, function=attention):
 
 @contextlib.contextmanager
 def interpreting(sm=90, multiprocessors=1):
-    with planned_for(sm, multiprocessors), bounds.checked():
+    """Runs are short, so that a block has several."""
+    from attn_dispatch.backends.triton_picked import pickers
+
+    short_runs = mock.patch.object(pickers, "run_length", lambda _: 3)
+    with planned_for(sm, multiprocessors), short_runs, bounds.checked():
         yield
+
+
+def in_the_interpreter(function, *args):
+    with interpreting():
+        function(*args, "cpu")
 
 
 def check_interpreted(case, sm=90):
@@ -216,10 +228,78 @@ def check_interpreted(case, sm=90):
         check(case, "cpu")
 
 
-def run_for(sm, case):
-    """Both passes, for whoever watches the launches."""
+def launches_of(sm, case):
+    """(kernel, variant, arguments) of each launch in both passes, by the kernel's name."""
+    from attn_dispatch.backends._runtime import launch
+
+    found = {}
+
+    def note(kernel, grid, variant, *arguments):
+        found[kernel.__name__] = kernel, variant, arguments
+
     (query, key, value), options = case.build("cpu")
-    with planned_for(sm, case.multiprocessors):
-        found = case.given(attention)(query.requires_grad_(case.trains), key, value, **options)
+    with planned_for(sm, case.multiprocessors), mock.patch.object(launch, "launch", note):
+        output = case.given(attention)(query.requires_grad_(case.trains), key, value, **options)
         if case.trains:
-            (found[0] if isinstance(found, tuple) else found).sum().backward()
+            (output[0] if isinstance(output, tuple) else output).sum().backward()
+    return found
+
+
+def _results(tensors, grad=None, **options):
+    """The output, the LSE and the gradients."""
+    leaves = [x.clone().requires_grad_() for x in tensors]
+    output, lse = attention(*leaves, return_lse=True, **options)
+    leaves += [options["sinks"]] if "sinks" in options else []
+    grad = torch.ones_like(output) if grad is None else grad
+    return output, lse, *torch.autograd.grad(output, leaves, grad)
+
+
+def check_unseen_nan(block, device):
+    """Block 0 is picked by nobody, and block 3 by all. The last query alone sees its last key."""
+    tensors = [torch.randn(1, 1, length, 16, device=device) for length in (3, 4 * block, 4 * block)]
+    top = ad.TopK(torch.tensor([[[[3, 1], [-1, 3], [2, 3]]]], device=device), block)
+    wanted = _results(tensors, attn_mask=top, **FROM_THE_END)
+    for x in tensors[1:]:
+        x[:, :, :block] = x[:, :, -1] = math.nan
+    found = _results(tensors, attn_mask=top, **FROM_THE_END)
+    assert found[0][:, :, 2].isnan().all()
+    for got, want, rows in zip(found, wanted, (2, 2, 2, 2 * block, 2 * block), strict=True):
+        torch.testing.assert_close(got[:, :, :rows], want[:, :, :rows])
+
+
+def check_strangers(block, device):
+    """Rows 1 and 2, with keys 5 to 24, lie between a spare row and a sequence of NaN."""
+    tensors = [torch.randn(1, 1, length, 16, device=device) for length in (4, 30, 30, 4)]
+    offsets = (torch.tensor(each, device=device) for each in ([1, 3, 4], [5, 25, 30]))
+    picks = torch.arange(-2, 30, device=device).expand(1, 1, 4, -1)
+    options = {"attn_mask": ad.TopK(picks, block), "seqlens": ad.Packed(*offsets, 2, 20)}
+    options["sinks"] = torch.zeros(1, device=device, requires_grad=True)
+    wanted = _results(tensors[:3], tensors[3], **options)
+    for x, first in zip(tensors, (1, 5, 5, 1), strict=True):
+        x[:, :, :first] = math.nan
+    torch.testing.assert_close(_results(tensors[:3], tensors[3], **options), wanted)
+    ends = (3, 25, 25, 3)
+    for x, end in zip(tensors, ends, strict=True):
+        x[:, :, end:] = math.nan
+    found = _results(tensors[:3], tensors[3], **options)
+    for got, want, end in zip(found, wanted, (3, 3, *ends[:3]), strict=False):
+        torch.testing.assert_close(got[:, :, :end], want[:, :, :end])
+
+
+def check_any_order(device):
+    tensors = [torch.randn(1, 1, length, 16, device=device) for length in (1, 200, 200)]
+    picks = torch.randperm(200, device=device)[:70].view(1, 1, 1, -1)
+    again = torch.cat([picks.flip(-1), picks], -1)
+    outputs = [attention(*tensors, ad.TopK(x)) for x in (picks, picks.int(), again)]
+    assert all(torch.equal(output, outputs[0]) for output in outputs)
+
+
+def check_far_rows(device):
+    """Rows past 2^31 elements, in memory that is otherwise never touched."""
+    stride, near = 2**21, torch.randn(1, 1, 16, 16, device=device).half()
+    far = torch.empty(1040 * stride, dtype=near.dtype, device=device)
+    far = far.as_strided((1, 1, 1040, 16), (0, 0, stride, 1))
+    far[:, :, 1024:] = near
+    query, block = near[:, :, :1].clone(), torch.zeros(1, 1, 1, 1, dtype=torch.int32, device=device)
+    found = attention(query, far, far, ad.TopK(block + 64, 16))
+    assert torch.equal(found, attention(query, near, near, ad.TopK(block, 16)))
