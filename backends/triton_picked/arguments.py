@@ -24,7 +24,9 @@ class Variant(NamedTuple):
     warps: int
     stages: int
     part: int  # a row is held in tiles of at most this many columns
-    halves: bool  # two warp groups share a tile of scores
+    # Two warp groups share a tile of scores. Their sums leave no registers for addresses that are
+    # hoisted out of a loop.
+    halves: bool
     group: int
     block: int
     page_size: int  # 0 without pages

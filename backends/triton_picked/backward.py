@@ -33,7 +33,6 @@ def gradients_by_query(
     key_scale, value_scale = gather.scales(job.owner, job.record, problem)
 
     dq = parts.zeros(C.rows, C.head_dim, C.head_dim, C)
-    # Hoisted out of the loop, the addresses of all of a wide tile's parts would spill.
     for start in tl.range(0, count, C.keys, disable_licm=C.halves):
         step = start + tl.arange(0, C.keys)
         seen = step < count

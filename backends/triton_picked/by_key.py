@@ -55,7 +55,7 @@ def gradients_by_key(
     dk = parts.zeros(C.keys, C.head_dim, C.head_dim, C)
     dv = parts.zeros(C.keys, C.value_dim, C.value_held, C)
     count = run.length * C.group
-    for start in range(0, count, C.rows):
+    for start in tl.range(0, count, C.rows, disable_licm=C.halves):
         columns = start + tl.arange(0, C.rows)
         live = columns < count
         # Spare columns repeat the last token, to stay valid.

@@ -44,7 +44,7 @@ def attend_picked(problem: Problem, results: Results, C: tl.constexpr) -> None:
     out = parts.zeros(C.rows, C.value_dim, C.value_held, C)
     row_max = tl.full([C.rows], NEG_INF, tl.float32)
     row_sum = tl.zeros([C.rows], tl.float32)
-    for start in range(0, count, C.keys):
+    for start in tl.range(0, count, C.keys, disable_licm=C.halves):
         step = start + tl.arange(0, C.keys)
         seen = step < count
         keys = gather.keys_in(first + step, seen, job, C)
