@@ -26,32 +26,39 @@ def gradients_by_query(
 ) -> None:
     """dQ and the statistics of its rows. Each step's dK and dV are added to any `totals`."""
     job = gather.find_job(tl.program_id(0), problem, C)
-    first, count = job.record.first_slot, job.record.end_slot - job.record.first_slot
     q = parts.load(gather.own_rows(problem.query, job), job.live, C.head_dim, C.head_dim, C)
     do = parts.load(gather.own_rows(out_grad, job), job.live, C.value_dim, C.value_held, C)
-    shift, delta = _prepare_rows(out, do, statistics, job, problem, C)
     key_scale, value_scale = gather.scales(job.owner, job.record, problem)
+    places = gather.own_places(job, problem.sizes, C)
+    lse = tl.load(statistics.lse + places, job.live, NEG_INF)  # a spare head's weights are 0
+    shift = shift_of_lse(lse, C)
+    if problem.cache.value_scale is None:
+        delta = _delta_of_output(out, do, job, C)
+    else:
+        delta = _delta_of_weights(q, do, shift, job, problem, C)
+    if statistics.lse_grad is not None:
+        delta -= tl.load(statistics.lse_grad + places, job.live, 0.0)
+    delta = tl.where(lse == NEG_INF, 0.0, delta)
+    shifts = shifts_of(statistics.prepared, job.owner.batch, job.heads, job.token)
+    tl.store(shifts, shift, job.live)
+    tl.store(shifts + statistics.prepared.row_stride, delta, job.live)
 
     dq = parts.zeros(C.rows, C.head_dim, C.head_dim, C)
+    first, count = job.record.first_slot, job.record.end_slot - job.record.first_slot
     for start in tl.range(0, count, C.keys, disable_licm=C.halves):
-        step = start + tl.arange(0, C.keys)
-        seen = step < count
-        keys = gather.keys_in(first + step, seen, job, C)
-        entry, row = gather.locate(keys, seen, job.owner, problem, C)
-        k, v = gather.keys_and_values(entry, row, seen, job.owner, problem, C)
-        products = parts.inner_products(q, k, start, C) * key_scale  # (rows, keys)
-        dp = parts.inner_products(do, v, start, C) * value_scale
-        at = gather.positions(keys, job)
+        step = gather.take_step(first, start, count, job, problem, C)
+        products = parts.inner_products(q, step.k, start, C) * key_scale  # (rows, keys)
+        dp = parts.inner_products(do, step.v, start, C) * value_scale
         p, ds = recompute(
-            products, dp, shift[:, None], delta[:, None], at, seen[None, :], problem, C
+            products, dp, shift[:, None], delta[:, None], step.at, step.seen[None, :], problem, C
         )
-        dq = parts.add_products(dq, ds, k, C)
+        dq = parts.add_products(dq, ds, step.k, C)
         if totals.key is not None:
-            rows = parts.row_pointers(totals.key, entry, job.owner.kv_head, row)
-            _scatter(rows, seen, ds, q, problem.scoring.scale, C.head_dim, C)
+            rows = parts.row_pointers(totals.key, step.entry, job.owner.kv_head, step.row)
+            _scatter(rows, step.seen, ds, q, problem.scoring.scale, C.head_dim, C)
         if totals.value is not None:
-            rows = parts.row_pointers(totals.value, entry, job.owner.kv_head, row)
-            _scatter(rows, seen, p, do, 1.0, C.value_dim, C)
+            rows = parts.row_pointers(totals.value, step.entry, job.owner.kv_head, step.row)
+            _scatter(rows, step.seen, p, do, 1.0, C.value_dim, C)
 
     dq = parts.scaled(dq, problem.scoring.scale * key_scale)
     parts.store(gather.own_rows(query_grad, job), job.live, dq, C.head_dim, C)
@@ -78,25 +85,33 @@ def recompute(
 
 
 @triton.jit
-def _prepare_rows(
-    out: View, do: tl.tuple, statistics: Statistics, job: Job, problem: Problem, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The rows' shifts and deltas, which are saved too. A spare head's weights come out as 0."""
+def _delta_of_output(out: View, do: tl.tuple, job: Job, C: tl.constexpr) -> tl.tensor:
     o = parts.load(gather.own_rows(out, job), job.live, C.value_dim, C.value_held, C)
     delta = tl.zeros([C.rows], tl.float32)
     for index in tl.static_range(len(o)):
         delta += tl.sum(o[index].to(tl.float32) * do[index].to(tl.float32), 1)
     # The gradient of a row with no key may be NaN, and a sink would sum it.
-    delta = tl.where(job.record.listed > 0, delta, 0.0)
-    places = gather.own_places(job, problem.sizes, C)
-    lse = tl.load(statistics.lse + places, job.live, NEG_INF)
-    if statistics.lse_grad is not None:
-        delta -= tl.load(statistics.lse_grad + places, job.live, 0.0)
-    shift, delta = shift_of_lse(lse, C), tl.where(lse == NEG_INF, 0.0, delta)
-    shifts = shifts_of(statistics.prepared, job.owner.batch, job.heads, job.token)
-    tl.store(shifts, shift, job.live)
-    tl.store(shifts + statistics.prepared.row_stride, delta, job.live)
-    return shift, delta
+    return tl.where(job.record.listed > 0, delta, 0.0)
+
+
+@triton.jit
+def _delta_of_weights(
+    q: tl.tuple, do: tl.tuple, shift: tl.tensor, job: Job, problem: Problem, C: tl.constexpr
+) -> tl.tensor:
+    """sum(out * out_grad) from the values, in a walk of its own.
+
+    The output rounds a scaled value: where one key has all the weight, dp - delta would not be 0.
+    """
+    key_scale, value_scale = gather.scales(job.owner, job.record, problem)
+    first, count = job.record.first_slot, job.record.end_slot - job.record.first_slot
+    delta = tl.zeros([C.rows], tl.float32)
+    for start in tl.range(0, count, C.keys, disable_licm=C.halves):
+        step = gather.take_step(first, start, count, job, problem, C)
+        products = parts.inner_products(q, step.k, start, C) * key_scale
+        dp = parts.inner_products(do, step.v, start, C) * value_scale
+        scores = gather.scores_of(products, step.at, step.seen[None, :], problem, C)[0]
+        delta += tl.sum(weights(scores, shift[:, None], problem.scoring, C) * dp, 1)
+    return delta
 
 
 @triton.jit

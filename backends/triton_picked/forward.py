@@ -45,16 +45,11 @@ def attend_picked(problem: Problem, results: Results, C: tl.constexpr) -> None:
     row_max = tl.full([C.rows], NEG_INF, tl.float32)
     row_sum = tl.zeros([C.rows], tl.float32)
     for start in tl.range(0, count, C.keys, disable_licm=C.halves):
-        step = start + tl.arange(0, C.keys)
-        seen = step < count
-        keys = gather.keys_in(first + step, seen, job, C)
-        entry, row = gather.locate(keys, seen, job.owner, problem, C)
-        k, v = gather.keys_and_values(entry, row, seen, job.owner, problem, C)
-        products = parts.inner_products(q, k, start, C) * key_scale  # (rows, keys)
-        at = gather.positions(keys, job)
-        scores = gather.scores_of(products, at, seen[None, :], problem, C)[0]
+        step = gather.take_step(first, start, count, job, problem, C)
+        products = parts.inner_products(q, step.k, start, C) * key_scale  # (rows, keys)
+        scores = gather.scores_of(products, step.at, step.seen[None, :], problem, C)[0]
         p, alpha, row_max, row_sum = online_softmax(scores, row_max, row_sum, problem.scoring, C)
-        out = parts.add_products(parts.scaled(out, alpha[:, None]), p, v, C)
+        out = parts.add_products(parts.scaled(out, alpha[:, None]), p, step.v, C)
 
     row_max = in_natural_units(row_max, problem.scoring, C)
     places = gather.own_places(job, problem.sizes, C)

@@ -36,6 +36,17 @@ class Job(NamedTuple):
     blocks: tl.tensor  # its list
 
 
+class Step(NamedTuple):
+    """A tile of a job's slots."""
+
+    k: tl.tuple  # parts of (keys, head_dim) and (keys, value_dim)
+    v: tl.tuple
+    seen: tl.tensor  # (keys,)
+    entry: tl.tensor  # as `locate` gives them
+    row: tl.tensor
+    at: Positions  # of its (rows, keys) scores
+
+
 @triton.jit
 def find_job(item: tl.tensor, problem: Problem, C: tl.constexpr) -> Job:
     """Key heads vary slowest, so that the programs which run together read the same keys."""
@@ -73,12 +84,25 @@ def own_places(job: Job, sizes: Sizes, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def keys_in(slots: tl.tensor, seen: tl.tensor, job: Job, C: tl.constexpr) -> tl.tensor:
-    slots = slots.to(tl.uint32)
+def take_step(
+    first: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    job: Job,
+    problem: Problem,
+    C: tl.constexpr,
+) -> Step:
+    """Of the `count` slots from `first` on, those from `start` on."""
+    index = start + tl.arange(0, C.keys)
+    seen, slots = index < count, (first + index).to(tl.uint32)
     keys = tl.load(job.blocks + slots // C.block, seen, 0)
     if C.block > 1:
         keys = keys * C.block + (slots % C.block).to(tl.int32)
-    return keys
+    entry, row = locate(keys, seen, job.owner, problem, C)
+    k, v = keys_and_values(entry, row, seen, job.owner, problem, C)
+    offset = job.record.position - job.token
+    at = Positions(job.owner.batch, job.heads[:, None], job.token, keys[None, :], offset)
+    return Step(k, v, seen, entry, row, at)
 
 
 @triton.jit
@@ -136,13 +160,6 @@ def scores_of(
     products: tl.tensor, at: Positions, seen: tl.tensor, problem: Problem, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     return score_step(products, None, at, problem.scoring, _hide, seen, C)
-
-
-@triton.jit
-def positions(keys: tl.tensor, job: Job) -> Positions:
-    """Of a (rows, keys) tile."""
-    offset = job.record.position - job.token
-    return Positions(job.owner.batch, job.heads[:, None], job.token, keys[None, :], offset)
 
 
 @triton.jit
