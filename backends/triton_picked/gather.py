@@ -158,7 +158,8 @@ def scales(owner: Owner, record: Record, problem: Problem) -> tuple[tl.tensor, t
 @triton.jit
 def scores_of(
     products: tl.tensor, at: Positions, seen: tl.tensor, problem: Problem, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tl.tuple:
+    """The scores, and the soft cap's tanh."""
     return score_step(products, None, at, problem.scoring, _hide, seen, C)
 
 

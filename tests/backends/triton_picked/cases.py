@@ -197,7 +197,7 @@ CASES = {
     ),
     "packed keys in e5m2": Case((4, 1, 1, 8, 99, 16), 4, 16, narrow=(E5M2, None), **PACKED),
     "values in e4m3": Case((2, 4, 2, 1, 40, 16), 20, narrow=(None, E4M3), sinks=True),
-    "one key, in e4m3": Case((1, 16, 1, 1, 1, 64), 9, options={"scale": 1.0}, narrow=(E4M3, E4M3)),
+    "one key, in e4m3": Case((2, 16, 1, 1, 1, 64), 9, options={"scale": 1.0}, narrow=(E4M3, E4M3)),
 }
 
 
