@@ -24,8 +24,8 @@ def qkv(shape=(1, 2, 16, 8), kv_len=None, kv_heads=None, value_dim=None, **optio
 
 def targets(*leaving_out):
     """Parametrize a test over each backend for ordinary calls, on each device that can run it."""
-    special = _gated_backends() | {"gather_picked", "chunked_scaled", "chunked_functions"}
-    special = (special | {"triton_picked"}) - {registry.REFERENCE}
+    special = {"gather_picked", "triton_picked", "chunked_scaled", "chunked_functions"}
+    special |= _gated_backends() - {registry.REFERENCE}
     return _on_devices(registry.backends().keys() - special - set(leaving_out), ("cpu", "cuda"))
 
 

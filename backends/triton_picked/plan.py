@@ -11,7 +11,8 @@ from .tiles import Kernel, tiles_for
 
 MAX_LENGTH = 2**29  # positions, slots and the distances between them stay within int32
 LONGEST_RUN = 1024  # tokens
-_LEAST_SPLIT, _MOST_SPLITS = 128, 64  # in keys; past either, merging costs what splitting saves
+_LEAST_SPLIT = 64  # keys: one step, and few enough that the first-use check meets a split
+_MOST_SPLITS = 64  # one program merges a row's
 
 
 def block_of(call: Call) -> int:

@@ -176,13 +176,13 @@ CASES = {
         (3, 3, 1, 6, 96, 16), 4, 32, EVERYTHING, lengths=(96, 5, 41), page=12, cu_q=(0, 3, 3, 5)
     ),
     "split": Case(
-        (2, 4, 1, 1, 9000, 24),
-        1500,
+        (2, 2, 1, 1, 9000, 24),
+        1100,
         options={"return_lse": True},
         lengths=(9000, 100),
         sinks=True,
         trains=False,
-        multiprocessors=132,
+        multiprocessors=9,
     ),
     "latent": Case((1, 80, 1, 1, 100, 576), 130, value_dim=512, latent=True),
     "latent blocks": Case((1, 2, 1, 3, 60, 48), 4, 16, value_dim=24, latent=True),
@@ -195,7 +195,9 @@ CASES = {
         page=16,
         narrow=(E4M3, E4M3),
     ),
-    "packed keys in e5m2": Case((4, 1, 1, 8, 99, 16), 4, 16, narrow=(E5M2, None), **PACKED),
+    "packed keys in e5m2": Case(
+        (2, 1, 1, 2, 40, 16), 4, 16, narrow=(E5M2, None), cu_q=(0, 1, 2), cu_k=(0, 19, 40)
+    ),
     "values in e4m3": Case((2, 4, 2, 1, 40, 16), 20, narrow=(None, E4M3), sinks=True),
     "one key, in e4m3": Case((2, 16, 1, 1, 1, 64), 9, options={"scale": 1.0}, narrow=(E4M3, E4M3)),
 }

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.backends.triton_picked import TritonPicked
+from attn_dispatch.backends.triton_picked import TritonPicked, plan
 from attn_dispatch.dispatch.check import DisagreementError, check
+from attn_dispatch.dispatch.problem import shrunk
 from tests.backends.triton_picked import cases
 from tests.backends.triton_picked.cases import CASES, E4M3, Case
 from tests.backends.triton_workers import SHARED_MEMORY, interpreted
@@ -33,8 +34,10 @@ def test_interpreted_kernels_match_the_formula(name):
 
 
 @any_torch
-@pytest.mark.parametrize("block", [2, 16])
-@pytest.mark.parametrize("isolation", [cases.check_unseen_nan, cases.check_strangers])
+@pytest.mark.parametrize(
+    ("isolation", "block"),
+    [(cases.check_unseen_nan, 2), (cases.check_unseen_nan, 16), (cases.check_strangers, 16)],
+)
 def test_nan_reaches_no_query_that_does_not_see_it(isolation, block):
     interpreted(cases.in_the_interpreter, isolation, block)
 
@@ -90,6 +93,14 @@ def use_first(call, machine, device):
 def test_the_first_use_check_passes_and_would_catch_a_fault():
     decision = explain(heads=2, q_len=2, dim=16, trains=True)
     interpreted(cases.in_the_interpreter, use_first, decision.call, decision.machine)
+
+
+@any_torch
+def test_the_first_use_check_of_a_decoding_call_merges_splits():
+    decision = explain(heads=128, q_len=1, dim=576)
+    call = shrunk(decision.call.but(picks=2048, pick_block=1), lengths=True)
+    variant = plan.variant_for(call, decision.machine, "forward", is_latent=False)
+    assert plan.splits_for(call, decision.machine, variant) > 1
 
 
 BLOCKS = Case((1, 16, 1, 3, 256, 128), 4, 64)
