@@ -11,8 +11,8 @@ widens two bytes; bfloat16 takes four.
 import triton
 import triton.language as tl
 
+from .._tiled.device import widen
 from .._tiled.device.geometry import clamp
-from . import widen
 
 # Weights are at most 1. Times this, float16 keeps those down to 2^-39.
 _WEIGHT_GAIN = tl.constexpr(2.0**15)
