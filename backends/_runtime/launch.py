@@ -32,6 +32,7 @@ from attn_dispatch.contract.flat import Tensors
 from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.contract.strides import ALIGNMENT, MAX_ROW_STRIDE
 from attn_dispatch.errors import logger, reraise_interruption
+from attn_dispatch.options.scaled import FLOAT8
 
 from . import driver, replay
 from .driver import Grid
@@ -119,7 +120,8 @@ def is_viewable(tensor: Tensor) -> bool:
 
 
 def view(tensor: Tensor) -> View:
-    """The kernel argument for a tensor that `is_viewable`."""
+    """The kernel argument for a tensor that `is_viewable`. Floats of 8 bits are read as bytes."""
+    tensor = tensor.view(torch.uint8) if tensor.dtype in FLOAT8 else tensor
     return View(tensor, *tensor.stride()[:3])
 
 

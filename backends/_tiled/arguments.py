@@ -11,10 +11,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
 if TYPE_CHECKING:
     import triton.language as tl
 
     from attn_dispatch.contract.call import Call
+    from attn_dispatch.contract.machine import Machine
 
     from .._runtime.launch import View
 
@@ -88,6 +91,13 @@ def scoring_of(call: Call, slopes: tl.tensor | None, captured: Captured | None =
     stride = slopes.stride(0) if slopes is not None and len(slopes) > 1 else 0
     softcap = float(call.softcap) if call.softcap else None
     return Scoring(float(call.scale), softcap, slopes, stride, captured)
+
+
+def encoding_of(dtype: torch.dtype | None, machine: Machine) -> str:
+    """Of a Scaled tensor's bytes, as `widen.widened` names it; else ""."""
+    if dtype == torch.float8_e4m3fn:  # before sm89, neither the card nor Triton has this type
+        return "e4m3" if (machine.sm or 0) >= 89 else "e4m3 by bits"
+    return "e5m2" if dtype else ""
 
 
 class Packing(NamedTuple):

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.contract import flat
+from attn_dispatch.contract import flat, picks
 from attn_dispatch.contract.backend import Inputs, Outputs, Runner
 from attn_dispatch.contract.call import SCALES, Call
 from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.contract.strides import rows_like
 
 from .._runtime import launch
-from .._runtime.launch import Strided, View, view
+from .._runtime.launch import View, view
 from .._runtime.replay import Recordings
 from .._tiled.arguments import scoring_of
 from .._tiled.functions import captured, generate
 from .._tiled.host.lengths import assert_lengths
+from .._tiled.host.readable import by_sequence_and_head, with_plain_rows
 from .arguments import Cache, Options
 from .kernel import decode
 from .plan import DecodePlan, plan_for
@@ -31,7 +32,7 @@ def runner_for(call: Call, device: torch.device) -> Runner:
 
     def run(x: Inputs) -> Outputs:
         query, key, value, mask, bias, _, seqlens, slopes, sinks, _, extras = x
-        is_latent = looks and key.data_ptr() == value.data_ptr() and key.stride() == value.stride()
+        is_latent = looks and picks.is_latent(x)
         rest = (mask, bias, slopes, sinks, *flat.seqlens_tensors(seqlens))
         operands = {}
         if extras:
@@ -40,22 +41,13 @@ def runner_for(call: Call, device: torch.device) -> Runner:
         recordings = latent if is_latent else apart
         found = recordings.run((query, key, value, *rest))
         if found is None:
-            query, key = _viewable(query), _viewable(key)
-            value = key[..., : call.value_dim] if is_latent else _viewable(value)
+            query, key = with_plain_rows(query), with_plain_rows(key)
+            value = key[..., : call.value_dim] if is_latent else with_plain_rows(value)
             body = functools.partial(_attend, call, plan_for(call, machine, is_latent), [*operands])
             found = launch.run(recordings, (query, key, value, *rest), body)
         return Outputs(*found)
 
     return run
-
-
-def _viewable(x: Tensor) -> Tensor:
-    x = x.view(torch.uint8) if x.itemsize == 1 else x
-    return x if launch.is_viewable(x) else x.clone(memory_format=torch.contiguous_format)
-
-
-def _by_sequence_and_head(scale: Tensor | None) -> Strided | None:
-    return None if scale is None else Strided._make((scale, *launch.broadcast_strides(scale), 0, 0))
 
 
 def _attend(
@@ -72,7 +64,7 @@ def _attend(
     *rest: Any,
 ) -> flat.Tensors:
     variant, sizes, programs, slots = plan
-    seqlens, scales = rest[:3], map(_by_sequence_and_head, rest[3:5] or (None, None))
+    seqlens, scales = rest[:3], map(by_sequence_and_head, rest[3:5] or (None, None))
     operands = dict(zip(names, rest[5:], strict=True))
     read = captured.for_forward(call, operands, query)
     variant = variant._replace(

@@ -8,6 +8,7 @@ import torch
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
 
+from .._tiled.arguments import encoding_of
 from .arguments import Sizes, Variant
 from .tiles import Tiles, Widths, tiles_for, widths_for
 
@@ -94,18 +95,12 @@ def _variant(call: Call, machine: Machine, widths: Widths, tiles: Tiles, live_ro
         scan_keys=min(8 * threads, 32 * threads // mask_rows),
         slot_size=_ceil(live_rows * (value_width + 2), 32) * 32 + 32,
         merge_step=min(max(64 * threads // (live_rows * value_width), 1), 8),
-        key_encoding=_encoding(call.key_dtype, machine),
-        value_encoding=_encoding(call.value_dtype, machine),
+        key_encoding=encoding_of(call.key_dtype, machine),
+        value_encoding=encoding_of(call.value_dtype, machine),
         precision="tf32" if call.allow_tf32 or call.dtype != torch.float32 else "ieee",
         warps=tiles.warps,
         stages=tiles.stages,
     )
-
-
-def _encoding(dtype: torch.dtype | None, machine: Machine) -> str:
-    if dtype == torch.float8_e4m3fn:  # before sm89, neither the card nor Triton has this type
-        return "e4m3" if (machine.sm or 0) >= 89 else "e4m3 by bits"
-    return "e5m2" if dtype else ""
 
 
 def _power_of_two(size: int) -> int:

@@ -103,6 +103,9 @@ class TritonPicked(KernelBackend):
     def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
         return _passes(call, inputs.query.device).backward(inputs, outputs, grads)
 
+    def reads_latent(self, call: Call) -> bool:
+        return call.value_dim <= call.head_dim and call.key_dtype == call.value_dtype
+
     def estimate(self, call: Call, machine: Machine) -> float:
         """From the design alone: no part of it has been timed."""
         rows = min(width_of(call.group), 64)

@@ -36,8 +36,9 @@ class Variant(NamedTuple):
     key_encoding: str  # of a Scaled one's bytes, as `widen.widened` names it; else ""
     value_encoding: str
     precision: str
-    natural: bool  # these two are as in the tiled kernels
+    natural: bool  # these three are as in the tiled kernels
     fast_tanh: bool = False
+    score_mod: None = None
 
 
 class Sizes(NamedTuple):

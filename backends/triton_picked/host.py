@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
@@ -13,15 +12,15 @@ from attn_dispatch.contract.call import SCALES, Call
 from attn_dispatch.contract.machine import Machine, machine_of
 from attn_dispatch.contract.picks import is_latent
 from attn_dispatch.contract.strides import rows_like
-from attn_dispatch.options.top_k import INDEX_DTYPES
 
 from .._runtime import launch
-from .._runtime.launch import Strided, view
+from .._runtime.launch import view
 from .._runtime.replay import Recordings
 from .._shared.repairs import round_up
 from .._tiled.arguments import scoring_of
 from .._tiled.device.backward import Statistics
 from .._tiled.host.lengths import assert_lengths
+from .._tiled.host.readable import by_sequence_and_head, with_plain_rows
 from .._tiled.host.sinks import sinks_gradient
 from .._tiled.host.tiles import width_of
 from . import plan
@@ -74,8 +73,7 @@ class Passes:
             sequences, call.q_len, call.kv_len, call.kv_heads, plan.pick_heads_of(call)
         )
         self._backward_kernels = plan.backward_kernels(call)
-        # A recording knows no dtypes. The two passes differ in how many tensors they have.
-        self._recordings = {dtype: Recordings() for dtype in INDEX_DTYPES}
+        self._recordings = Recordings()  # the two passes differ in how many tensors they have
 
     def forward(self, inputs: Inputs) -> Outputs:
         return Outputs(*self._run(self._attend, inputs, ()))
@@ -95,8 +93,7 @@ class Passes:
         return Gradients(dq, rounded[0], rounded[1], sinks=sinks_grad)
 
     def _run(self, body: Callable[[_Tensors], flat.Tensors], x: Inputs, rest: flat.Tensors) -> Any:
-        picks = x.extras["picks"]
-        recordings = self._recordings[picks.dtype]
+        picks, recordings = x.extras["picks"], self._recordings
         tensors = (
             *(x.query, x.key, None if is_latent(x) else x.value, picks),
             *(x.alibi_slopes, x.sinks, *map(x.extras.get, SCALES)),
@@ -159,24 +156,14 @@ class Passes:
             None if x.value is None else view(x.value),
             x.first_seqlens if call.page_size else None,
             len(x.key),
-            *map(_by_sequence_and_head, (x.key_scale, x.value_scale)),
+            *map(by_sequence_and_head, (x.key_scale, x.value_scale)),
         )
         return Problem(view(x.query), cache, lists, scoring_of(call, x.slopes), sizes)
 
 
 def _readable(x: _Tensors) -> _Tensors:
-    """Rows are viewable, those of 8 bits are bytes, and statistics are contiguous."""
-    changed = {}
-    for name in ("query", "key", "value", "out", "out_grad"):
-        if (rows := getattr(x, name)) is not None:
-            rows = rows.view(torch.uint8) if rows.itemsize == 1 else rows
-            is_viewable = launch.is_viewable(rows)
-            changed[name] = (
-                rows if is_viewable else rows.clone(memory_format=torch.contiguous_format)
-            )
+    """Rows are viewable, and statistics are contiguous."""
+    given = {name: getattr(x, name) for name in ("query", "key", "value", "out", "out_grad")}
+    rows = {name: with_plain_rows(each) for name, each in given.items() if each is not None}
     lse, lse_grad = (None if each is None else each.contiguous() for each in (x.lse, x.lse_grad))
-    return x._replace(**changed, lse=lse, lse_grad=lse_grad)
-
-
-def _by_sequence_and_head(scale: Tensor | None) -> Strided | None:
-    return None if scale is None else launch.strided(scale[:, :, None, None])
+    return x._replace(**rows, lse=lse, lse_grad=lse_grad)

@@ -5,7 +5,7 @@ import torch
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
 
-from .._tiled.arguments import GROUP_ROWS
+from .._tiled.arguments import GROUP_ROWS, encoding_of
 from .arguments import Variant
 from .tiles import Kernel, tiles_for
 
@@ -81,14 +81,8 @@ def variant_for(call: Call, machine: Machine, kernel: Kernel, is_latent: bool) -
         head_dim=call.head_dim,
         value_dim=call.value_dim,
         value_held=call.head_dim if is_latent else call.value_dim,
-        key_encoding=_encoding(call.key_dtype, machine),
-        value_encoding=_encoding(call.value_dtype, machine),
+        key_encoding=encoding_of(call.key_dtype, machine),
+        value_encoding=encoding_of(call.value_dtype, machine),
         precision="ieee" if is_float and not call.allow_tf32 else "tf32",
         natural=is_float or call.has_alibi,
     )
-
-
-def _encoding(dtype: torch.dtype | None, machine: Machine) -> str:
-    if dtype == torch.float8_e4m3fn:  # before sm89, neither the card nor Triton has this type
-        return "e4m3" if (machine.sm or 0) >= 89 else "e4m3 by bits"
-    return "e5m2" if dtype else ""

@@ -34,12 +34,23 @@ def _apply(function, *operands):
     return tl.tensor(TensorHandle(found.numpy(), like.dtype.scalar), like.type)
 
 
+def _span(tensor):
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
 def on(device, check, *args):
     """`check(*args, device)`: on a GPU as it is, and on the CPU in the interpreter."""
     return check(*args, device) if device == "cuda" else interpreted(strictly, check, *args, device)
 
 
-def strictly(function, *args, **kwargs):
+def strictly(function, *args):
+    with strict():
+        return function(*args)
+
+
+@contextlib.contextmanager
+def strict():
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -51,8 +62,7 @@ def strictly(function, *args, **kwargs):
 
     def note_memory(kernel, grid, variant, *args):
         leaves = (getattr(x, "base", x) for x in torch_private.tree_leaves(args))
-        storages = (x.untyped_storage() for x in leaves if isinstance(x, torch.Tensor))
-        spans[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in storages]
+        spans[:] = [_span(x) for x in leaves if isinstance(x, torch.Tensor)]
         options = {"debug": getattr(variant, "asserts", False), "sanitize_overflow": False}
         with mock.patch.object(builder, "options", dataclasses.replace(builder.options, **options)):
             usual_launch(kernel, grid, variant, *args)
@@ -60,8 +70,9 @@ def strictly(function, *args, **kwargs):
     def checked(access, mask_place, *args, **kwargs):
         pointers, mask = args[mask_place == 3].data, args[mask_place].data
         addresses = pointers[np.broadcast_to(mask, pointers.shape).astype(bool)]
-        inside = sum((addresses >= low) & (addresses < high) for low, high in spans)
-        assert np.all(inside), "an access lies outside the kernel's tensors"
+        if addresses.size:  # all in one tensor: a stray address could lie in its neighbour
+            first, last = addresses.min(), addresses.max()
+            assert any(low <= first and last < high for low, high in spans), "out of bounds"
         return access(*args, **kwargs)
 
     def well_typed(*args, usual=builder.binary_op):
@@ -75,4 +86,4 @@ def strictly(function, *args, **kwargs):
         for name, place in _ACCESSES.items():
             guarded = functools.partial(checked, getattr(builder, name), place)
             stack.enter_context(mock.patch.object(builder, name, guarded))
-        return function(*args, **kwargs)
+        yield

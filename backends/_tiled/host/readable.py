@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from ..._runtime.launch import viewable
+from ..._runtime.launch import Strided, is_viewable, strided, viewable
 from ..arguments import Captured
 
 
@@ -37,6 +38,15 @@ def readable(x: Operands) -> Operands:
     }
     lse, lse_grad = (None if each is None else each.contiguous() for each in (x.lse, x.lse_grad))
     return x._replace(**rows, lse=lse, lse_grad=lse_grad)
+
+
+def with_plain_rows(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if a `View` could not read it. Unlike TMA, one reads expanded rows."""
+    return tensor if is_viewable(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def by_sequence_and_head(scale: Tensor | None) -> Strided | None:
+    return None if scale is None else strided(scale[:, :, None, None])
 
 
 def unexpanded(tensor: Tensor) -> Tensor:

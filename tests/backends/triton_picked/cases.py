@@ -16,7 +16,7 @@ from attn_dispatch.frontend.arguments import Options, checked_options, with_mask
 from attn_dispatch.frontend.arrange import arrange, restore
 from attn_dispatch.frontend.describe import describe, wanted_gradients
 from attn_dispatch.frontend.frame import frame_of
-from tests.backends.triton_picked import bounds
+from tests.backends.interpreting import strict
 from tests.oracle import assert_matches, formula
 
 CAUSAL = {"is_causal": True}
@@ -217,7 +217,7 @@ def interpreting(sm=90, multiprocessors=1):
     from attn_dispatch.backends.triton_picked import pickers
 
     short_runs = mock.patch.object(pickers, "run_length", lambda _: 3)
-    with planned_for(sm, multiprocessors), short_runs, bounds.checked():
+    with planned_for(sm, multiprocessors), short_runs, strict():
         yield
 
 
