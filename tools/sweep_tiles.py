@@ -1,9 +1,9 @@
 """Find the fastest tiles of the tiled Triton kernels on this card.
 
-    python tools/sweep_tiles.py llama-8k gpt2-1k --kernel forward --stages 2 3
+    python -m tools.sweep_tiles llama-8k gpt2-1k --kernel forward --stages 2 3
 
 For each case, one kernel's tile varies at a time. Candidates are compiled side by side, checked
-against the usual tiles, and timed in turns. The best make a row for backends/_tiled/host/tiles.py.
+against the usual tiles, and timed in turns. The best make a row for a table of tiles.
 """
 
 import argparse
@@ -12,23 +12,18 @@ import functools
 import io
 import itertools
 import math
-import multiprocessing
-import os
 import pickle
 import pkgutil
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 import triton
 from torch import Tensor
-from triton.backends.compiler import GPUTarget
 
-from attn_dispatch.backends._runtime import launch
 from attn_dispatch.backends._runtime.replay import Recordings
 from attn_dispatch.backends._tiled.arguments import GROUP_ROWS
 from attn_dispatch.backends._tiled.host import tiles
@@ -44,6 +39,7 @@ from attn_dispatch.bench.workloads import CallSpec, UsageError
 from attn_dispatch.contract.backend import Inputs, Outputs
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.errors import NoBackendError
+from tools import offline
 
 SIDES = (16, 32, 64, 128)
 
@@ -94,11 +90,8 @@ class Subject:
 
     def launches(self, kernel: str, tile: Tile) -> bytes:
         """What `runner` would launch, for another process to compile."""
-        run, file = self.runner(kernel, tile), io.BytesIO()
-        with mock.patch.object(launch, "launch") as launched:
-            run()
-        calls = [(each.args[0], each.args[2:]) for each in launched.call_args_list]  # no grid
-        _TypesOnly(file).dump(calls)
+        file = io.BytesIO()
+        _TypesOnly(file).dump(offline.launches_of(self.runner(kernel, tile)))
         return file.getvalue()
 
 
@@ -113,14 +106,8 @@ class _TypesOnly(pickle.Pickler):
 
 def compile_launches(machine: Machine, launches: bytes) -> str | None:
     """Fill Triton's cache on disk. Returns why these kernels cannot run, if they cannot."""
-    for kernel, arguments in pickle.loads(launches):
-        try:
-            compiled = launch.compile_kernel(kernel, GPUTarget("cuda", machine.sm, 32), *arguments)
-        except Exception as error:
-            return f"does not compile: {launch._root_cause(error).splitlines()[0]}"
-        if (shared := compiled.metadata.shared) > machine.shared_memory:
-            return f"takes {shared} bytes of shared memory, of {machine.shared_memory}"
-    return None
+    faults = (offline.footprint(machine, each).fault for each in pickle.loads(launches))
+    return next(filter(None, faults), None)
 
 
 def race(subject: Subject, kernel: str, candidates: list[Tile], seconds: float) -> list[Timing]:
@@ -185,7 +172,7 @@ def sweep(
 
 
 def source(tile: Tile) -> str:
-    """A tile as tiles.py would write it."""
+    """A tile as a table would write it."""
     defaults = Tile._field_defaults
     named = [f"{k}={v}" for k, v in tile._asdict().items() if k in defaults and v != defaults[k]]
     return f"Tile({', '.join([*map(str, tile[:4]), *named])})"
@@ -205,16 +192,12 @@ def subject_of(spec: CallSpec, training: bool) -> Subject:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = offline.parser_with_compilers(__doc__)
     parser.add_argument("cases", nargs="+", help="names of cases, or patterns such as 'block*'")
-    parser.add_argument("--workloads", type=Path, help="by default, configs/workloads.toml")
     parser.add_argument("--kernel", nargs="+", choices=Tiles._fields, default=Tiles._fields)
     allowed = Space((*SIDES, 192, 256), SIDES, (1, 2, 4, 8), range(1, 7))
     for name, choices, default in zip(Space._fields, allowed, Space(), strict=True):
         parser.add_argument(f"--{name}", nargs="+", type=int, choices=choices, default=default)
-    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 16), help="compilers")
     parser.add_argument("--seconds", type=float, default=2.0, help="of timing, for each kernel")
     return parser
 
@@ -226,12 +209,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         cases = workloads.select_cases(workloads.load(options.workloads), options.cases, ())
     except UsageError as error:
         parser.error(str(error))
-    if options.jobs < 1:
-        parser.error("--jobs must be at least 1")
     if not torch.cuda.is_available():
         parser.error("timing tiles needs an NVIDIA GPU")
     space = Space(*(getattr(options, name) for name in Space._fields))
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    with offline.compilers(options.jobs) as pool:
         for case in cases:
             print(case.name, flush=True)
             if not isinstance(spec := case.spec, CallSpec):

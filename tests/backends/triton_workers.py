@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import re
 from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 from tests.poison import poison_this_process
 
@@ -91,20 +90,15 @@ def _leave_out_unread_checks():
 
 
 def _compile_launches(sm, function, args, kwargs):
-    from triton.backends.compiler import GPUTarget
-
     from attn_dispatch.backends._runtime import launch, replay
+    from tools.offline import launches_of
 
     used = []
-
-    def compile_only(kernel, grid, variant, *kernel_args):
-        compiled = launch.compile_kernel(kernel, GPUTarget("cuda", sm, 32), variant, *kernel_args)
-        passed = launch.parameters(compiled.metadata, kernel_args)
+    for launched in launches_of(functools.partial(function, *args, **kwargs)):
+        compiled = launched.compile(sm)
+        passed = launch.parameters(compiled.metadata, launched.arguments)
         assert list(map(replay.size_of, passed)) == _parameter_sizes(compiled.asm["ptx"])
         used.append((compiled.name, compiled.metadata.shared))
-
-    with mock.patch.object(launch, "launch", compile_only):
-        function(*args, **kwargs)
     return used
 
 
