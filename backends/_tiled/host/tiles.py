@@ -1,12 +1,14 @@
 """Tile sizes, by kind of call and card. Lengths choose among a few, so little is compiled."""
 
 import math
-from typing import NamedTuple
 
 from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.contract.machine import Machine
 
 from ..arguments import GROUP_ROWS
+from . import portable_tiles
+from .tile import Tile as Tile
+from .tile import Tiles as Tiles
 
 SHORT = 64  # a length that one tile covers
 _PLAIN = {Feature.BLOCK_SPARSE, Feature.CAUSAL, Feature.GQA, Feature.BACKWARD}
@@ -14,31 +16,6 @@ _BARE = {
     *(Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.GQA, Feature.SINKS, Feature.SINKS_GRAD),
     *(Feature.BACKWARD, Feature.LSE, Feature.LSE_GRAD, Feature.DETERMINISTIC),
 }
-
-
-class Tile(NamedTuple):
-    own: int  # rows that a program keeps
-    step: int  # columns that it takes at a time
-    warps: int
-    stages: int
-    tma: bool = False  # for Hopper only: on Blackwell, some drivers misencode small tensors
-    registers: int = 0  # a cap for each thread, to fit more programs on a multiprocessor
-    value_parts: int = 1  # programs that share a row's output, each computing all its scores
-    planes: bool = False
-    hopper: bool = False
-    own_stages: int = 1
-    tma_store: bool = False
-    lagging: bool = False
-
-
-class Tiles(NamedTuple):
-    forward: Tile
-    query_grad: Tile
-    key_grad: Tile
-
-
-def _same(own: int, step: int, warps: int, stages: int) -> Tiles:
-    return Tiles(*[Tile(own, step, warps, stages)] * 3)
 
 
 def _groups(
@@ -95,20 +72,6 @@ _THREE_GROUPS_CAUSAL = 1536  # on shorter sides, too much of a tall tile lies pa
 # dK and dV at those head dims. With more warp groups, or with a mask or a bias to read, ptxas
 # answers a product that outlasts its step by running every product by itself.
 _LAGGING = _groups(64, 64, 4, 2, 2)._replace(lagging=True)
-# These fit the 99 KB of sm86, sm89 and sm120.
-_HALF = {
-    64: Tiles(Tile(128, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
-    128: Tiles(Tile(128, 32, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 2)),
-    256: Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 1), Tile(32, 32, 8, 1)),
-    512: Tiles(Tile(32, 16, 4, 1, value_parts=2), Tile(16, 16, 4, 1), Tile(16, 16, 8, 1)),
-}
-_FLOAT = {
-    64: Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 1), Tile(32, 32, 4, 1)),
-    128: Tiles(Tile(32, 32, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
-    512: _same(16, 16, 8, 1),
-}
-# Before sm80 Triton multiplies without tensor cores, in float32.
-_NO_TENSOR_CORES = {64: _same(32, 32, 4, 1), 512: _same(16, 16, 8, 1)}
 
 
 def width_of(dim: int) -> int:
@@ -132,20 +95,17 @@ def _side(call: Call, largest: int | None) -> int:
 def portable(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
     """As `choose`, among the tiles that need neither Gluon nor TMA."""
     width, side = max(call.head_dim, call.value_dim), _side(call, largest)
-    if (machine.sm or 0) < 80:
-        table = _NO_TENSOR_CORES
-    else:
-        table = _FLOAT if call.dtype.itemsize == 4 else _HALF
+    sm, table = machine.sm or 0, portable_tiles.table_for(call, machine, side)
     tiles = Tiles(*(_shrink(tile, side) for tile in _entry(table, width)))
-    if max(call.q_len, call.kv_len) <= SHORT:
+    if max(call.q_len, call.kv_len) <= SHORT or portable_tiles.cannot_pipeline(call, machine, side):
         return Tiles(*(tile._replace(stages=1) for tile in tiles))
-    if table is not _HALF or side >= GROUP_ROWS or width > 128:
+    if sm < 80 or call.dtype.itemsize == 4 or side >= GROUP_ROWS or width > 128:
         return tiles
     # Small tiles wait on the L2 cache: they need more loads in flight, and no barrier.
     forward, query_grad, key_grad = (tile._replace(stages=3) for tile in tiles)
     if width <= 64:
         forward, query_grad = forward._replace(warps=1), query_grad._replace(warps=1)
-        if side == 16 and call.features <= _PLAIN:
+        if sm == 90 and side == 16 and call.features <= _PLAIN:  # elsewhere the cap spills
             forward = forward._replace(registers=96)
     return Tiles(forward, query_grad, key_grad)
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from tests.backends.triton_cases import CAUSAL, FUSED, SPARSE, TALL, Case, train_once
-from tests.backends.triton_workers import SHARED_MEMORY, shared_memory_used
+from tests.backends.triton_cases import CAUSAL, FUSED, SPARSE, TALL, Case, check, train_once
+from tests.backends.triton_workers import SHARED_MEMORY, interpreted, shared_memory_used
 
 pytest.importorskip("triton")
 
@@ -37,9 +37,13 @@ LARGEST = {
     "sm90 d256": (90, dense(256)),
     "sm90 d512": (90, dense(512)),
 }
-CASES = {
-    f"sm{sm} {name}": (sm, case) for sm in SHARED_MEMORY for name, case in EVERY_CARD.items()
-} | LARGEST
+# With more than one stage, Triton fails on these.
+FLAGGED = {
+    "sm100 mask and bias": (100, dense(64, mask="b11k", bias_grad=True, **WIDE_BIAS)),
+    "sm100 block 112": (100, dense(64, block=112)),
+}
+CASES = {f"sm{sm} {name}": (sm, case) for sm in SHARED_MEMORY for name, case in EVERY_CARD.items()}
+CASES |= LARGEST | FLAGGED
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -48,6 +52,20 @@ def test_kernels_compile_within_shared_memory(name):
     used = shared_memory_used(sm, train_once, replace(case, sm=sm))
     assert {"attend", "query_gradient", "key_value_gradients"} <= dict(used).keys()
     assert max(size for _, size in used) <= SHARED_MEMORY[sm]
+
+
+@pytest.mark.any_torch
+@pytest.mark.parametrize(
+    ("sm", "dtype", "dim"),
+    [
+        (75, torch.float16, 64),
+        (86, torch.float16, 128),
+        (86, torch.float32, 64),
+        (100, torch.float16, 64),
+    ],
+)
+def test_the_tiles_of_other_cards_match_the_formula(sm, dtype, dim):
+    interpreted(check, Case((1, 1, 1, 135, 140, dim), dtype, options=CAUSAL, mask="11qk", sm=sm))
 
 
 @pytest.mark.parametrize(
