@@ -70,18 +70,18 @@ def _launches(
 
 def table_of(kernels: Sequence[Kernel]) -> str:
     rows = [
-        ("backend", "kernel", "tile", "warps", "stages", "shared", "registers", "spilled", "cases")
+        ["backend", "kernel", "tile", "warps", "stages", "shared", "registers", "spilled", "cases"]
     ]
     for *described, used, cases in kernels:
         users = cases[0] + f" and {len(cases) - 1} more" * (len(cases) > 1)
         note = f"{users}: FAILED, {used.fault}" if used.fault else users
         numbers = used.shared_memory, used.registers, used.spilled
-        rows.append((*map(str, (*described, *numbers)), note))
+        rows.append([*map(str, (*described, *numbers)), note])
     return columns(rows, "<<>>>>>><", indent=2)
 
 
 def summary(by_card: dict[Machine, list[Kernel]]) -> str:
-    rows = [("card", "backend", "kernels", "failed", "most shared", "spilling", "most spilled")]
+    rows = [["card", "backend", "kernels", "failed", "most shared", "spilling", "most spilled"]]
     for machine, kernels in by_card.items():
         for backend in dict.fromkeys(kernel.backend for kernel in kernels):
             used = [kernel.used for kernel in kernels if kernel.backend == backend]
@@ -92,7 +92,7 @@ def summary(by_card: dict[Machine, list[Kernel]]) -> str:
                 sum(x.spilled > 0 for x in used),
                 max(x.spilled for x in used),
             )
-            rows.append((machine.name, backend, *map(str, numbers)))
+            rows.append([machine.name, backend, *map(str, numbers)])
     return columns(rows, "<<>>>>>")
 
 

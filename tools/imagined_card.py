@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from attn_dispatch import api, backends
+from attn_dispatch import api
 from attn_dispatch.backends._runtime import replay
 from attn_dispatch.bench.pattern import Pattern
 from attn_dispatch.bench.recorded import problem_of
@@ -76,6 +76,7 @@ def _imagining(machine: Machine) -> Iterator[None]:
 
 
 def _modules_that_ask_the_card() -> list[ModuleType]:
+    backends = importlib.import_module(registry.ENTRY_POINTS)
     found = pkgutil.walk_packages(backends.__path__, f"{backends.__name__}.")
     modules = (importlib.import_module(each.name) for each in found)
     return [module for module in modules if hasattr(module, "machine_of")]
