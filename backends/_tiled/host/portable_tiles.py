@@ -1,8 +1,8 @@
 """The tiles that need neither Gluon nor TMA, for each family of cards.
 
-Only `_HALF` and `_FLOAT` have run on a GPU. Each other entry is the largest tile that was found to
-fit without spilling registers, or making warps repeat each other's products more than those do.
-`python -m tools.compile_for_cards` shows what they take.
+Only `_HALF` and `_FLOAT` have run on a GPU. The other entries are the largest tiles that were found
+to fit and not to spill registers. A few spill some bytes, where a smaller tile would add much work.
+`python -m tools.compile_for_cards` shows what each takes.
 """
 
 from attn_dispatch.contract.call import Call
@@ -39,7 +39,7 @@ _SM75 = {
 _SM86 = {
     64: Tiles(Tile(128, 64, 8, 2), Tile(128, 64, 8, 2), Tile(128, 32, 8, 2)),
     128: Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 2), Tile(64, 32, 8, 2)),
-    256: _HALF[256]._replace(key_grad=Tile(64, 16, 8, 1)),
+    256: Tiles(Tile(128, 16, 8, 2), Tile(32, 32, 4, 1), Tile(64, 16, 8, 1)),
     512: _HALF[512]._replace(forward=Tile(32, 32, 4, 1, value_parts=2)),
 }
 _SM86_BIASED = _HALF | {
@@ -47,13 +47,12 @@ _SM86_BIASED = _HALF | {
     128: Tiles(Tile(128, 32, 8, 2), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2)),
 }
 _SM86_FLOAT = _FLOAT | {64: Tiles(Tile(128, 32, 8, 1), Tile(64, 16, 4, 1), Tile(64, 16, 4, 1))}
-_SM120 = _SM86 | {256: _SM86[256]._replace(forward=Tile(128, 16, 8, 2))}
 
 # The same registers, and shared memory for another stage.
 _SM80 = {
     64: Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 3)),
     128: Tiles(Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(64, 64, 8, 3)),
-    256: Tiles(Tile(128, 32, 8, 2), Tile(32, 32, 4, 2), Tile(64, 32, 8, 2)),
+    256: Tiles(Tile(128, 16, 8, 3), Tile(32, 32, 4, 2), Tile(64, 32, 8, 2)),
     512: _HALF[512]._replace(forward=Tile(32, 32, 4, 2, value_parts=2)),
 }
 
@@ -85,7 +84,7 @@ def table_for(call: Call, machine: Machine, side: int) -> Table:
         return _SM100_BIASED if call.bias_shape else _SM100
     if call.bias_shape:
         return _SM86_BIASED
-    return _SM80 if machine.shared_memory >= _ROOMY else _SM120 if sm >= 120 else _SM86
+    return _SM80 if machine.shared_memory >= _ROOMY else _SM86
 
 
 def cannot_pipeline(call: Call, machine: Machine, side: int) -> bool:
