@@ -19,6 +19,7 @@ from attn_dispatch.contract.backend import Backend, Inputs
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.requirements import packages
+from attn_dispatch.contract.strides import ALIGNMENT
 from attn_dispatch.frontend.arguments import checked_options
 from attn_dispatch.frontend.arrange import arrange
 from attn_dispatch.frontend.describe import describe, wanted_gradients
@@ -46,8 +47,12 @@ def call_of(spec: CallSpec, training: bool) -> tuple[Call, Inputs]:
     x, options = api._sorted(*api.parted(given), given["attn_mask"], given["linear"])
     options = checked_options(x, options)
     inputs = arrange(frame_of(x, options), options, x)
+    if not spec.latent:  # on meta, every tensor starts at the same address
+        value = inputs.value
+        inputs = inputs._replace(value=value.as_strided(value.shape, value.stride(), ALIGNMENT))
     with problem.modes():
-        return describe(inputs, options, wanted_gradients(x), "cuda"), inputs
+        call = describe(inputs, options, wanted_gradients(x), "cuda")
+    return call.but(layout_on_gpu=bool(spec.fresh and spec.block)), inputs
 
 
 def launches_on(machine: Machine, backend: Backend, call: Call, inputs: Inputs) -> list[Launch]:
@@ -69,7 +74,7 @@ def _imagining(machine: Machine) -> Iterator[None]:
             stack.enter_context(mock.patch.object(module, "machine_of", lambda _: machine))
             _forget_plans(module)
             stack.callback(_forget_plans, module)
-        # A layout's values choose the tiles, so it stays on the CPU.
+        # A kept layout's values choose the tiles, so it stays on the CPU.
         stack.enter_context(mock.patch.object(BlockSparse, "blocks_on", lambda x, _: x.blocks))
         stack.enter_context(mock.patch.object(replay, "device", lambda: _META))
         yield

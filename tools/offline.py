@@ -18,8 +18,6 @@ from triton.backends.compiler import GPUTarget
 from attn_dispatch.backends._runtime import launch
 from attn_dispatch.contract.machine import Machine
 
-TENSOR_MEMORY = 512  # columns, on the cards that have any
-
 
 class Launch(NamedTuple):
     kernel: Any
@@ -59,11 +57,7 @@ def footprint(machine: Machine, launched: Launch) -> Footprint:
         compiled = launched.compile(machine.sm)
     except Exception as error:
         return Footprint(fault=f"does not compile: {launch._root_cause(error).splitlines()[0]}")
-    shared, columns, fault = compiled.metadata.shared, compiled.metadata.tmem_size or 0, None
-    if shared > machine.shared_memory:
-        fault = f"takes {shared} bytes of shared memory, of {machine.shared_memory}"
-    elif columns > TENSOR_MEMORY:
-        fault = f"takes {columns} columns of tensor memory, of {TENSOR_MEMORY}"
+    shared, fault = compiled.metadata.shared, launch.misfit(compiled, machine)
     return Footprint(shared, *_registers_and_stack(compiled.kernel), fault)
 
 

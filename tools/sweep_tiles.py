@@ -26,6 +26,7 @@ from torch import Tensor
 
 from attn_dispatch.backends._runtime.replay import Recordings
 from attn_dispatch.backends._tiled.arguments import GROUP_ROWS
+from attn_dispatch.backends._tiled.functions import generate
 from attn_dispatch.backends._tiled.host import tiles
 from attn_dispatch.backends._tiled.host.passes import TiledPlan
 from attn_dispatch.backends._tiled.host.tiles import Tile, Tiles
@@ -99,6 +100,8 @@ class _TypesOnly(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return functools.partial(torch.empty, dtype=value.dtype), (0,)
+        if isinstance(value, triton.JITFunction) and value.__name__.startswith("generated"):
+            return generate.jitted, (value.src.replace(value.__name__, "NAME"),)
         if isinstance(value, triton.JITFunction):
             return pkgutil.resolve_name, (f"{value.fn.__module__}:{value.fn.__name__}",)
         return NotImplemented

@@ -257,6 +257,7 @@ class Call:
     return_lse: bool = False
     training: bool = False  # a backward pass may follow
     gradients: frozenset[Feature] = frozenset()  # the `grad` of each operand that wants one
+    frozen: tuple[str, ...] = ()  # captured tensors that want none, though others do
     deterministic: bool = False
     allow_tf32: bool = False
     transformed: bool = False

@@ -65,7 +65,9 @@ def _check_plain(backend: Backend, call: Call, inputs: Inputs) -> None:
         own = inputs.extras.get(name.removesuffix(" gradient")) if call.gated else None
         is_rounded = own is not None and (name != "state" or Feature.IN_PLACE in call.features)
         rounding = torch.finfo(own.dtype).eps if own is not None and is_rounded else 0
-        _compare(name, found.get(name), want, max(_tolerance(call), rounding))
+        # A slope's gradient is one sum over all rows. It may cancel, but its errors do not.
+        terms = call.batch * call.q_len * call.value_dim if name == "alibi_slopes gradient" else 1
+        _compare(name, found.get(name), want, max(_tolerance(call), rounding), math.sqrt(terms))
 
 
 def _check_dropout(backend: Backend, call: Call, device: torch.device) -> None:
@@ -107,13 +109,13 @@ def _check_dropout(backend: Backend, call: Call, device: torch.device) -> None:
             )
 
 
-def _compare(name: str, got: Tensor | None, want: Tensor, tolerance: float) -> None:
+def _compare(name: str, got: Tensor | None, want: Tensor, tolerance: float, least: float) -> None:
     if got is None or got.shape != want.shape:
         shape = None if got is None else tuple(got.shape)
         raise DisagreementError(f"its {name} has shape {shape}, not {tuple(want.shape)}")
     got, want = got.detach(), want.detach()
     error = (got - want).where(got != want, 0).abs().max().item()
-    limit = tolerance * max(1.0, want.nan_to_num(0, 0, 0).abs().max().item())
+    limit = tolerance * max(least, want.nan_to_num(0, 0, 0).abs().max().item())
     if not error <= limit:
         raise DisagreementError(
             f"its {name} disagrees with {registry.REFERENCE}: off by {error:.3g}, over {limit:.3g}"

@@ -20,18 +20,21 @@ MASK_MOD = SEPARATOR.join(
         "v7: bool = bitwise_and(v2, v6)",
     )
 )
-# score + weight[h] * atan(p - j)
+# score * by_key[h, j] + by_pair[min(abs(p - j), j)]. With an entry for each key, some gradients are
+# sure to be large: a single sum may cancel, and leave only its rounding error to compare.
 SCORE_MOD = SEPARATOR.join(
     (
         "v0: int64 = sub(p, j)",
-        "v1: float32 = atan(v0)",
-        "v2: float32 = index(captured0, h)",
-        "v3: float32 = mul(v2, v1)",
-        "v4: float32 = add(score, v3)",
+        "v1: int64 = abs(v0)",
+        "v2: int64 = minimum(v1, j)",
+        "v3: float32 = index(captured0, h, j)",
+        "v4: float32 = index(captured1, v2)",
+        "v5: float32 = mul(score, v3)",
+        "v6: float32 = add(v5, v4)",
     )
 )
 _OF_MASK = (("number:0", ()), ("fixed:0", ("kv_len",)), ("fixed:1", ("sequences", "heads")))
-_OF_SCORE = (("captured:0", ("heads",)),)
+_OF_SCORE = (("captured:0", ("heads", "kv_len")), ("captured:1", ("kv_len",)))
 
 
 def with_stand_ins(call: Call) -> Call:
@@ -42,5 +45,6 @@ def with_stand_ins(call: Call) -> Call:
     return call.but(
         mask_mod=call.mask_mod and MASK_MOD,
         score_mod=call.score_mod and score,
+        frozen=(),
         operands=operands + _OF_MASK * bool(call.mask_mod) + _OF_SCORE * bool(call.score_mod),
     )

@@ -60,6 +60,10 @@ def describe(x: Inputs, options: Options, wanted: Wanted, device: str) -> Call:
     if wanted:
         grads = {operand(name).grad for name in wanted} - {None, Feature.BACKWARD}
         call["training"], call["gradients"] = True, frozenset(grads)
+        if Feature.CAPTURED_GRAD in grads:
+            call["frozen"] = tuple(
+                x for x in others if x.startswith("captured") and x not in wanted
+            )
     return Call.of(call)
 
 

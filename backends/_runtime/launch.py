@@ -29,7 +29,7 @@ from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attn_dispatch.contract.flat import Tensors
-from attn_dispatch.contract.machine import machine_of
+from attn_dispatch.contract.machine import Machine, machine_of
 from attn_dispatch.contract.strides import ALIGNMENT, MAX_ROW_STRIDE
 from attn_dispatch.errors import logger, reraise_interruption
 from attn_dispatch.options.scaled import FLOAT8
@@ -42,6 +42,7 @@ from .replay import Parameter, Pointer, TensorMap
 _Path = tuple[int, ...]  # to an argument inside named tuples
 _int32, _int64, _float32 = (struct.Struct(code).pack for code in "iqf")
 _SPARE: list[Parameter] = [[bytes(8)]] * 2  # in case a later Triton adds more scratch pointers
+_TENSOR_MEMORY = 512  # columns, on the cards that have any
 _ELEMENTS = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
@@ -229,12 +230,19 @@ def _compile_to_fit(kernel: Any, device: torch.device, variant: Any, args: tuple
     machine = machine_of(device)
     try:
         compiled = compile_kernel(kernel, GPUTarget("cuda", machine.sm, 32), variant, *args)
-        if (shared := compiled.metadata.shared) > machine.shared_memory:
-            raise triton.OutOfResources(shared, machine.shared_memory, "shared memory")
+        fault = misfit(compiled, machine)
     except Exception as error:
         reraise_interruption(error)
         return f"{kernel.__name__} did not compile: {_root_cause(error)}"
-    return compiled
+    return f"{kernel.__name__} did not compile: OutOfResources: it {fault}" if fault else compiled
+
+
+def misfit(compiled: Any, machine: Machine) -> str | None:
+    if (shared := compiled.metadata.shared) > machine.shared_memory:
+        return f"takes {shared} bytes of shared memory, of {machine.shared_memory}"
+    if (columns := getattr(compiled.metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY:
+        return f"takes {columns} columns of tensor memory, of {_TENSOR_MEMORY}"
+    return None
 
 
 def _root_cause(error: BaseException) -> str:

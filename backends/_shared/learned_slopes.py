@@ -14,7 +14,8 @@ def slopes_as_function(call: Call, inner: Inner) -> Runner:
         return inner(call)
     shapes = dict(call.operands)
     by_entry = shapes.pop("alibi_slopes")[0] != 1
-    place = sum(name.startswith("captured") for name in shapes)
+    captured = tuple(name for name in shapes if name.startswith("captured"))
+    place = len(captured)
     steps = [
         f"slope: float32 = index(captured{place}, {'b, h' if by_entry else 'h'})",
         "ahead: int64 = sub(p, j)",
@@ -30,6 +31,7 @@ def slopes_as_function(call: Call, inner: Inner) -> Runner:
             score_mod=SEPARATOR.join(steps),
             operands=(*shapes.items(), (name, ("batch", "heads") if by_entry else ("heads",))),
             gradients=call.gradients - {Feature.ALIBI_GRAD} | {Feature.CAPTURED_GRAD},
+            frozen=call.frozen if Feature.CAPTURED_GRAD in call.features else captured,
         )
     )
 

@@ -62,10 +62,10 @@ def score(program: Typed) -> Any:
 
 
 @_kept
-def score_gradient(program: Typed, owns_keys: bool, learns: bool) -> Any:
+def score_gradient(program: Typed, owns_keys: bool, learned: tuple[str, ...]) -> Any:
     """From `gradient, seen, score` to the gradient of the scores before the function.
 
-    With `learns` it adds to the gradients of captured tensors too. Those that only keys index are
+    It adds to the gradients of the `learned` operands too. Those that only keys index are
     left to the kernel that owns keys, so that every sum runs along the rows of a tile.
     """
     body = _Body(program)
@@ -82,7 +82,7 @@ def score_gradient(program: Typed, owns_keys: bool, learns: bool) -> Any:
                     gradients[name] = gradients[name] + part if name in gradients else part
     for name, part in gradients.items():
         is_of_keys = depends[name] & {"p", "j", "score"} == {"j"}
-        if learns and is_of_keys == owns_keys and (pointers := body.gradient_pointers(name)):
+        if is_of_keys == owns_keys and (pointers := body.gradient_pointers(name, learned)):
             body.code.state(f"pointwise.add_gradient({pointers}, {part.name}, seen)")
     found = gradients.get("score", body.code.constant(0, torch.float32))
     if found is not given:  # the function may be infinite where a key is hidden
@@ -162,11 +162,11 @@ class _Body:
         offset = " + ".join(f"{x.name} * {table}.strides[{dim}]" for dim, x in enumerate(places))
         return self.code.loaded(f"{table}.pointer + ({offset})", self.dtypes[name])
 
-    def gradient_pointers(self, name: str) -> str | None:
+    def gradient_pointers(self, name: str, learned: tuple[str, ...]) -> str | None:
         """Where a value's gradient is summed, if it was read from a tensor that takes one."""
         step = self._steps.get(name)
         source, *indices = step.reads if step and step.operation == "index" else [name]
-        if not source.startswith("captured"):
+        if source not in learned:
             return None
         table, offset = self._tables[source], "0"
         for dim, x in enumerate(self._places(source, map(self.value, indices))):
@@ -196,11 +196,11 @@ class _Body:
         return f"tl.broadcast({x.to(torch.float32).name}, score)[0]"
 
     def compiled(self, parameters: str, *results: Value | str) -> Any:
-        return _jitted(self.code.source("NAME", parameters, *results))
+        return jitted(self.code.source("NAME", parameters, *results))
 
 
 @functools.cache
-def _jitted(source: str) -> Any:
+def jitted(source: str) -> Any:
     """Triton's cache knows a function inside a variant by its name alone, so that is a digest."""
     digest = hashlib.sha256((source + inspect.getsource(pointwise)).encode()).hexdigest()
     name = f"generated_{digest[:24]}"

@@ -36,7 +36,7 @@ _Body = Callable[[Tiles, Operands, BlockSparse | None], flat.Tensors]
 class TiledPlan(abc.ABC):
     """The three kernels of one call, with what can be worked out before the tensors arrive."""
 
-    learned: Sequence[str] = ()  # the extras whose gradients follow the usual five
+    learned: tuple[str, ...] = ()  # the extras whose gradients follow the usual five
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ to fit and not to spill registers. A few spill some bytes, where a smaller tile 
 
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.program import parse
 
 from ..arguments import GROUP_ROWS
 from .tile import Tile, Tiles
@@ -80,15 +81,22 @@ def table_for(call: Call, machine: Machine, side: int) -> Table:
         return _FLOAT if is_float else _HALF
     if is_float:
         return _SM100_FLOAT if sm >= 100 else _SM86_FLOAT
+    is_biased = call.bias_shape or call.score_mod
     if _has_tensor_memory(machine):
-        return _SM100_BIASED if call.bias_shape else _SM100
-    if call.bias_shape:
+        return _SM100_BIASED if is_biased else _SM100
+    if is_biased:
         return _SM86_BIASED
     return _SM80 if machine.shared_memory >= _ROOMY else _SM86
 
 
 def cannot_pipeline(call: Call, machine: Machine, side: int) -> bool:
-    """With tensor memory, Triton's pipeliner fails on walks that have flagged tiles."""
+    """With tensor memory, Triton's pipeliner fails on walks that have flagged tiles.
+
+    On any card it would buffer a tile of each table that a `score_mod` reads for every pair.
+    """
+    by_pair = parse(call.score_mod).steps_on("p", "j") if call.score_mod else ()
+    if any(step.operation == "index" for step in by_pair):
+        return True
     has_flags = call.mask_shape or call.mask_mod or (call.block or 0) % side
     return _has_tensor_memory(machine) and side >= GROUP_ROWS and bool(has_flags)
 

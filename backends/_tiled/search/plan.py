@@ -1,7 +1,6 @@
 """The plan of a call with functions, picks, or a layout for which no tables are kept."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -35,19 +34,20 @@ class SearchedPlan(TiledPlan):
 
     def __init__(self, call: Call, machine: Machine) -> None:
         side = call.block and sizes.side_for(call.block)
-        is_shifted, members = sizes.has_shifted_keys(call), math.prod(sizes.members_of_mask(call))
+        is_shifted = sizes.has_shifted_keys(call)
         self._blocks_cut = bool(call.block and side and (call.block % side or is_shifted))
         self._writes_mask = (
             bool(call.mask_mod)
             and not (call.block or call.pick_block or is_shifted)
-            and members * call.q_len * call.kv_len <= 8 * sizes.room_for(call)
+            and sizes.mask_fits(call)
         )
         like = call.but(mask_mod=None) if self._writes_mask else call
         if self._blocks_cut or self._writes_mask or call.pick_block:
             like = like.but(mask_shape=(1, 1, 1, 1))  # bits are read as a dense mask's are
         super().__init__(call, machine, side, like)
         if Feature.CAPTURED_GRAD in call.features:
-            self.learned = [name for name, _ in call.operands if name.startswith("captured")]
+            names = (name for name, _ in call.operands if name.startswith("captured"))
+            self.learned = tuple(name for name in names if name not in call.frozen)
 
     def extras(self, inputs: Inputs) -> Mapping[str, Tensor]:
         found = captured.operands_of(inputs.extras)
@@ -65,8 +65,8 @@ class SearchedPlan(TiledPlan):
             program = generate.typed(call.score_mod, x.extras)
             mods["score_mod"] = generate.score(program)
             if role != "forward":
-                owns_keys, learns = role == "key_grad", bool(self.learned)
-                mods["score_gradient"] = generate.score_gradient(program, owns_keys, learns)
+                owns_keys = role == "key_grad"
+                mods["score_gradient"] = generate.score_gradient(program, owns_keys, self.learned)
         return Kernel(role, self.call, self._machine, tile, **mods)
 
     def forward(self, inputs: Inputs) -> Outputs:

@@ -1,11 +1,14 @@
 """What a search takes in memory, and its limits. Importing this imports no Triton."""
 
 import functools
+import math
 
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.program import parse
 
+from ..._shared.repairs import round_up
+from ..arguments import WIDEST_STEP
 from ..host import tiles
 
 MOST_ENTRIES = 2**30  # in the lists of one kernel, at four bytes each
@@ -31,6 +34,12 @@ def members_of_mask(call: Call) -> tuple[int, int]:
     """The batch entries and heads for which the band or a `mask_mod` may differ."""
     by_entry, by_head = (call.mask_mod and parse(call.mask_mod).uses(x) for x in "bh")
     return call.batch if by_entry or call.seqlens else 1, call.heads if by_head else 1
+
+
+def mask_fits(call: Call) -> bool:
+    """Whether a `mask_mod` may be written as bits, which come in whole tiles."""
+    pairs = math.prod(round_up(length, WIDEST_STEP) for length in (call.q_len, call.kv_len))
+    return math.prod(members_of_mask(call)) * pairs <= 8 * room_for(call)
 
 
 def room_for(call: Call) -> int:

@@ -64,7 +64,8 @@ def new_scores(generate, typed):
 
 
 def gradients(generate, typed):
-    return [{"score_gradient": generate.score_gradient(typed, x, True)} for x in (False, True)]
+    learned = tuple(name for name, _ in typed.operands if name.startswith("captured"))
+    return [{"score_gradient": generate.score_gradient(typed, x, learned)} for x in (False, True)]
 
 
 def bounds(generate, typed):

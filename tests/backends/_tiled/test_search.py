@@ -146,6 +146,22 @@ def test_likewise_beside_a_function_in_plain_pytorch(backend):
     nan_in_keys(functools.partial(ad.attention, backend=backend, **functions), "cpu")
 
 
+def shapes_of_sums(device):
+    """A large bias that does not learn, beside a gain that does."""
+    from attn_dispatch.backends._tiled.search import plan
+
+    gain, bias = torch.ones((), requires_grad=True), torch.randn(2, 20, 20)
+    score_mod = functools.partial(lambda s, b, h, p, j, gain: s * gain + bias[h, p, j], gain=gain)
+    with PLAIN.on(device), mock.patch.object(plan, "zeros", wraps=plan.zeros) as zeros:
+        oracle.assert_matches(triton_cases.attention, *qkv((1, 2, 20, 16)), score_mod=score_mod)
+    return [tuple(each.args[1]) for each in zeros.call_args_list]
+
+
+@pytest.mark.any_torch
+def test_only_a_tensor_that_learns_gets_a_gradient():
+    assert on("cpu", shapes_of_sums) == [()]
+
+
 def twenty_closures():
     for step in range(20):
         tensors = qkv((1, 2, 100 + 37 * step, 16), dtype=torch.float16)
