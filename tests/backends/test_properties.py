@@ -55,6 +55,11 @@ def test_picked_keys_and_8_bit_caches(backend, device, shard, monkeypatch):
     check_shard(backend, device, shard, 12, serving_problem, on)
 
 
+@pytest.mark.gpu
+def test_picked_keys_and_8_bit_caches_in_the_fused_kernel():
+    check_shard("triton_fused", "cuda", 0, 12, serving_problem, on)
+
+
 def test_sweep_of_the_repairs_that_a_gpu_uses(monkeypatch):
     def with_seqlens(seed, device):
         # Not float32, in which a sequence of one key tests the kernel's rounding, not the repairs.

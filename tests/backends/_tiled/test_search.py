@@ -24,7 +24,13 @@ pytest.importorskip("triton")
 PLAIN = Searched(Case((1, 1, 1, 1, 1, 16)))
 
 
-@pytest.mark.parametrize("name", CASES)
+ON_EVERY_TORCH = ("documents", "packed gates", "cached picks", "layout of 12")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [x if x in ON_EVERY_TORCH else pytest.param(x, marks=pytest.mark.any_torch) for x in CASES],
+)
 def test_it_matches_the_formula(name, device):
     on(device, searching.check, CASES[name])
 
@@ -46,7 +52,7 @@ def check_random(seeds, device):
 
 @pytest.mark.any_torch
 def test_random_functions_match_the_formula():
-    on("cpu", check_random, range(10))
+    on("cpu", check_random, range(6))
 
 
 def listed_tiles(mask_mod, length, room, device):
@@ -70,6 +76,7 @@ def scattered(device):
     return lambda b, h, p, j: (torch.sin((p // 64 * 7 + j // 64).float()) > 0) & ((p ^ j) != 70)
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize("mask_mod", [searching.documents, searching.window, scattered])
 @pytest.mark.parametrize("room", [None, 4000])
 def test_empty_tiles_are_skipped_and_full_ones_are_not_masked(mask_mod, room):

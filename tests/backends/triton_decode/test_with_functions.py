@@ -47,6 +47,7 @@ def run(name, check, sm, device):
 matches = functools.partial(assert_matches, cases.attention, backward=False)
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_it_matches_the_formula(name, device):
     on(device, run, name, matches, 90)
