@@ -280,9 +280,11 @@ def put_first(plan: CallPlan, x: Inputs, options: tuple[Any, ...], backend: obje
 
 
 def first_plan(
-    q: Tensor, k: Tensor, v: Tensor, mask: object, options: tuple[Any, ...], backend: object
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, options: tuple[Any, ...], backend: object
 ) -> CallPlan | None:
     """The plan that was put first, if it fits a call that has these tensors and no other."""
+    if q.is_nested or k.is_nested or v.is_nested or (mask is not None and mask.is_nested):
+        return None  # torch's check of one would abort the process
     try:
         plan = plans.get((3 if mask is None else 4, _circumstances(q, k, v, options, backend)))
     except (TypeError, RuntimeError) as error:  # the slow path finds out why

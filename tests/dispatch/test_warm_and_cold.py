@@ -177,3 +177,15 @@ def test_a_plan_that_was_put_first_is_dropped_when_its_backend_fails():
     calls.clear()
     assert [chosen(*tensors) for _ in range(3)] == ["naive"] * 3
     assert len(calls) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_nested_tensors_are_not_compared_with_a_plan_that_was_put_first():
+    dense = [*qkv((2, 2, 5, 8)), torch.randn(2, 2, 5, 5)]
+    nested = [torch.nested.nested_tensor(list(x)) for x in dense]
+    for _ in range(2):
+        expected, _ = ad.attention(*dense[:3]), ad.attention(*dense)
+    torch.testing.assert_close(torch.stack(ad.attention(*nested[:3]).unbind()), expected)
+    for place in range(4):
+        with pytest.raises((RuntimeError, ValueError)):
+            ad.attention(*dense[:place], nested[place], *dense[place + 1 :])
