@@ -76,6 +76,11 @@ def _start_in_pairs(call: Call) -> float:
 
 def saves_time(call: Call) -> bool:
     """Whether a CPU's fused kernel is quicker on the pieces than on the whole under a mask."""
+    cpu = machine_of(torch.device("cpu"))
+    # With few queries, time goes to reading keys, and each query head reads its own.
+    key_bytes = call.batch * call.heads * (call.head_dim + call.value_dim) * call.dtype.itemsize
+    if _unseen_keys(call) * key_bytes / cpu.bandwidth > PIECE_LAUNCHES * cpu.launch:
+        return True
     start = _start_in_pairs(call)
     # Cutting costs as much as one more piece, and pasting a row as much as 64 keys.
     budget = roofline.all_pairs(call) - start - 64 * call.batch * call.heads * call.q_len
@@ -83,6 +88,15 @@ def saves_time(call: Call) -> bool:
         return False
     pairs, count = work(call)
     return 1.15 * pairs + math.ceil(count) * start < budget  # short pieces run a little slower
+
+
+def _unseen_keys(call: Call) -> int:
+    """How many keys lie outside every query's band, in a call without `seqlens`."""
+    left, right = call.band
+    position = call.kv_len - call.q_len if call.align == "bottom_right" else 0
+    behind = 0 if left is None else position - left
+    ahead = 0 if right is None else call.kv_len - position - call.q_len - right
+    return max(behind, 0) + max(ahead, 0)
 
 
 def work(call: Call) -> tuple[float, float]:

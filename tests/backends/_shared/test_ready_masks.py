@@ -16,15 +16,17 @@ sdpa = on("torch_sdpa")
 
 
 class Operators(TorchDispatchMode):
-    """The shapes that each operator but a view is given first."""
+    """The shapes that each operator but a view is given first, and the kernel's key counts."""
 
     def __init__(self):
         super().__init__()
-        self.seen = []
+        self.seen, self.keys = [], []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if not operator.is_view:
             self.seen.append((operator.__name__, getattr(args[0], "shape", None)))
+        if "flash" in operator.__name__:
+            self.keys.append(args[1].shape[2])
         return operator(*args, **kwargs or {})
 
 
@@ -84,6 +86,18 @@ def test_only_a_band_that_hides_much_of_a_large_call_is_cut(monkeypatch):
     assert is_cut(512, 16) and is_cut(1024, 128)
     assert not is_cut(128, 4) and not is_cut(512, 256)
     assert not is_cut(512, 16, flops=32 * 5e10)  # threads speed up the kernel, and not Python
+
+
+@pytest.mark.parametrize(
+    ("align", "window"),
+    [("bottom_right", (127, 0)), ("bottom_right", (127, None)), ("top_left", (None, 127))],
+)
+def test_a_step_under_a_window_does_not_read_a_long_cache(align, window):
+    tensors, options = qkv((1, 8, 1, 64), 2048), {"window": window, "align": align}
+    assert_matches(sdpa, *tensors, backward=False, **options)
+    with Operators() as operators:
+        sdpa(*tensors, **options)
+    assert operators.keys == [128]
 
 
 @pytest.mark.parametrize("form", ["window", "layout", "few keys", "mask"])
