@@ -19,6 +19,7 @@ from attn_dispatch.contract.requirements import Needs
 from attn_dispatch.options.grids import Grid, is_readable
 
 from ._shared.repairs import without_garbage
+from ._shared.torch_kernel import BUILT_MASK_LIMIT, mask_elements
 
 # Elements of scores, keys and values in one piece: a CPU wants them in its cache, and an
 # accelerator wants few launches.
@@ -78,7 +79,8 @@ class GatherSparse(KernelBackend):
         peak = machine.half_flops if _uses_tensor_cores(call) else machine.float_flops
         pieces = 4 + (pairs + gathered) / _piece_elements(call)
         forward = 2 * pairs * width / (0.7 * peak) + memory + 25 * pieces * machine.launch
-        forward *= CPU_SLOWDOWN if call.device == "cpu" else 1
+        if call.device == "cpu" and mask_elements(call, False) <= BUILT_MASK_LIMIT:
+            forward *= CPU_SLOWDOWN  # past that size its rivals are as plain as it is
         return roofline.TRAINING_COST * forward if call.training else forward
 
 

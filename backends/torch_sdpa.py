@@ -43,6 +43,8 @@ def _takes_causal(call: Call) -> bool:
 
 def _is_cut(call: Call) -> bool:
     has_dead_work = call.seqlens or call.band != (None, None)
+    if _has_ready_masks(call) and not call.window and skips_by_itself(call):
+        return False  # the kernel skips all that the pieces would
     return bool(has_dead_work) and not _is_native(call) and pieces.can_cut(call)
 
 
@@ -56,8 +58,6 @@ def _runs_in_pieces(call: Call) -> bool:
         return False
     if not _has_ready_masks(call):
         return True
-    if not call.window and skips_by_itself(call):  # it would be one piece
-        return False
     is_large = call.q_len * call.kv_len > WHOLE_BAND_PAIRS
     is_large = is_large or torch_kernel.mask_elements(call, False) > WHOLE_MASK_ELEMENTS
     return is_large or pieces.saves_time(call)
@@ -92,7 +92,7 @@ def _in_pieces(call: Call, inner: Inner) -> Runner:
         return starts_on_the_diagonal and (left is None or left >= piece.q_len - 1)
 
     def run(x: Inputs) -> Outputs:
-        cut = pieces.cut(call, x, whole_if_causal=takes_causal)
+        cut = pieces.cut(call, x, whole_if_causal=takes_causal and not call.block)
         banded = [piece for piece in cut if not is_causal(piece) and piece.hides_keys(call)]
         bands = _band_masks(call, banded, x.query.device)
 

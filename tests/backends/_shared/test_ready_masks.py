@@ -100,6 +100,26 @@ def test_a_step_under_a_window_does_not_read_a_long_cache(align, window):
     assert operators.keys == [128]
 
 
+@pytest.mark.any_torch
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_layout_whose_dense_mask_is_huge_is_left_to_the_live_blocks(is_causal):
+    tensors = qkv((1, 8, 2**16, 64), device="meta")
+    sparse = ad.BlockSparse(torch.rand(8, 512, 512) < 0.3, 128)
+    decision = ad.explain(*tensors, sparse, is_causal=is_causal)
+    assert decision.chosen == "gather_sparse"
+    assert [why.code for why in decision.rejected["torch_sdpa"]] == ["seqlen"]
+
+
+def test_a_causal_layout_with_lengths_is_masked_a_few_queries_at_a_time(monkeypatch):
+    monkeypatch.setattr(pieces, "height_of", lambda _: 200)
+    options = {"attn_mask": layout(400, 400, 50), "seqlens": ad.KVLengths(torch.tensor([400]))}
+    tensors = qkv((1, 1, 400, 8))
+    assert_matches(sdpa, *tensors, is_causal=True, **options)
+    with Operators() as operators:
+        sdpa(*tensors, is_causal=True, **options)
+    assert operators.keys == [200, 400]
+
+
 @pytest.mark.parametrize("form", ["window", "layout", "few keys", "mask"])
 def test_a_mask_kept_under_inference_mode_serves_training(form):
     ready_masks._kept_band.cache_clear()
