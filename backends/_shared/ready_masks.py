@@ -14,7 +14,7 @@ from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.call import Call, Window
 from attn_dispatch.options.block_sparse import BlockSparse
 
-from .torch_kernel import additive_mask
+from .torch_kernel import additive_mask, for_later_calls
 
 # With fewer keys than its vectors are wide, the CPU kernel turns a NaN row to zeros.
 VECTOR_WIDTH = 16
@@ -42,9 +42,9 @@ def _new_band(
 
 
 @functools.lru_cache(KEPT_BANDS)
+@for_later_calls()
 def _kept_band(band: Window, height: int, origin: int, width: int, dtype: torch.dtype) -> Tensor:
-    with torch.inference_mode(False):  # autograd refuses to save what that mode made
-        return _new_band(band, height, origin, width, dtype, CPU)
+    return _new_band(band, height, origin, width, dtype, CPU)
 
 
 def band_mask(
@@ -78,8 +78,12 @@ def _layout_mask(sparse: BlockSparse, q_len: int, kv_len: int, dtype: torch.dtyp
         lines = grid[..., None].expand(-1, -1, -1, -1, width).contiguous().flatten(3)
         return lines[:, :, :, None].expand(-1, -1, -1, height, -1).contiguous().flatten(2, 3)
 
+    def build_to_keep() -> Tensor:
+        with for_later_calls():
+            return build()
+
     is_kept = columns > 1 and math.prod(shape) * height * width <= KEPT_LAYOUT_ELEMENTS
-    mask = sparse.derived(("dense mask", dtype), build) if is_kept else build()
+    mask = sparse.derived(("dense mask", dtype), build_to_keep) if is_kept else build()
     if rows * height > q_len or columns * width > kv_len:
         return mask[:, :, :q_len, :kv_len]
     return mask
@@ -123,6 +127,6 @@ def causal_and_mask(call: Call) -> tuple[bool, Callable[[Inputs], Tensor | None]
 
 
 @functools.cache
+@for_later_calls()
 def _zeros(keys: int, dtype: torch.dtype) -> Tensor:
-    with torch.inference_mode(False):  # autograd refuses to save what that mode made
-        return torch.zeros(1, 1, 1, keys, dtype=dtype, device=CPU)
+    return torch.zeros(1, 1, 1, keys, dtype=dtype, device=CPU)

@@ -1,9 +1,10 @@
 """What the kernels that ship in torch have in common."""
 
 import abc
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -202,7 +203,15 @@ def additive_mask(call: Call, x: Inputs) -> Tensor | None:
     return result if mask is None else result.masked_fill_(~mask, -math.inf)
 
 
+@contextlib.contextmanager
+def for_later_calls() -> Iterator[None]:
+    """Build a tensor that no dispatch mode has changed, and that autograd may save."""
+    with torch_private.unobserved(), torch.inference_mode(False):
+        yield
+
+
 @functools.cache
+@for_later_calls()
 def _seen_and_hidden(dtype: torch.dtype) -> tuple[Tensor, ...]:
     return torch.tensor([0, -math.inf], dtype=dtype, device="cpu").unbind()
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attn_dispatch as ad
-from attn_dispatch.backends._shared import pieces, ready_masks
+from attn_dispatch.backends._shared import pieces, ready_masks, torch_kernel
 from tests.oracle import assert_matches, formula
 from tests.problems import on, qkv
 
@@ -120,17 +120,30 @@ def test_a_causal_layout_with_lengths_is_masked_a_few_queries_at_a_time(monkeypa
     assert operators.keys == [200, 400]
 
 
+class Noisy(TorchDispatchMode):
+    """Stands for a tool that simulates narrow arithmetic, which has no infinity."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_floating_point():
+            is_new = not operator.is_view or operator is torch.ops.aten.lift_fresh.default
+            return result.clamp(-4, 4) + torch.rand(result.shape) if is_new else result
+        return result
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, Noisy])
 @pytest.mark.parametrize("form", ["window", "layout", "few keys", "mask"])
-def test_a_mask_kept_under_inference_mode_serves_training(form):
-    ready_masks._kept_band.cache_clear()
-    ready_masks._zeros.cache_clear()
+def test_a_mask_kept_under_a_mode_serves_training_outside_it(form, mode, monkeypatch):
+    monkeypatch.setattr("attn_dispatch.dispatch.rank.Contest._has_passed", lambda *_: True)
+    for kept in (ready_masks._kept_band, ready_masks._zeros, torch_kernel._seen_and_hidden):
+        kept.cache_clear()
     length = 5 if form == "few keys" else 40
     options = {
         "window": {"window": (6, 0)},
         "layout": {"attn_mask": layout(40, 40, 8)},
         "mask": {"attn_mask": torch.rand(40, 40) < 0.7},
     }.get(form, {})
-    with torch.inference_mode():
+    with mode():
         sdpa(*qkv((1, 2, length, 8)), **options)
     assert_matches(sdpa, *qkv((1, 2, length, 8)), **options)
 
