@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.contract.backend import Inputs
-from attn_dispatch.contract.call import Call, Window
+from attn_dispatch.contract.call import DECODE_QUERIES, Call, Window
 from attn_dispatch.options.block_sparse import BlockSparse
 
 from .torch_kernel import additive_mask, for_later_calls
@@ -58,6 +58,7 @@ def band_mask(
         rows, origin, rest = [
             -(-max(n, 0) // BAND_STEP) * BAND_STEP for n in (height, behind, ahead)
         ]
+        rows = height if height <= DECODE_QUERIES else rows  # a step's band is wide, and soon stale
         if rows * (origin + rest) <= KEPT_BAND_ELEMENTS:
             return _kept_band(band, rows, origin, origin + rest, dtype), origin
     return _new_band(band, height, behind, behind + ahead, dtype, device), behind

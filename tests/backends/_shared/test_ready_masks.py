@@ -100,6 +100,11 @@ def test_a_step_under_a_window_does_not_read_a_long_cache(align, window):
     assert operators.keys == [128]
 
 
+def test_a_few_queries_get_a_band_of_their_own_height():
+    mask, _ = ready_masks.band_mask((None, 0), 4, 20_000, 4, torch.float32, ready_masks.CPU)
+    assert mask.shape[2] == 4
+
+
 @pytest.mark.any_torch
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_a_layout_whose_dense_mask_is_huge_is_left_to_the_live_blocks(is_causal):
