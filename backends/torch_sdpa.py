@@ -52,11 +52,19 @@ def _has_ready_masks(call: Call) -> bool:
     return _has_cpu_kernel(call) and not call.seqlens
 
 
+def _trains_on_one_key(call: Call, keys: int) -> bool:
+    """Whether no row sees more than one of these. See EXACT_FLOAT32_GRADIENTS."""
+    is_alone = keys == 1 or (call.window == (0, 0) and _has_cpu_kernel(call))
+    return is_alone and call.training and call.dtype == torch.float32
+
+
 def _runs_in_pieces(call: Call) -> bool:
     """Of the calls that can be cut, a CPU runs the small ones whole."""
     if not _is_cut(call):
         return False
     if not _has_ready_masks(call):
+        return True
+    if _trains_on_one_key(call, call.kv_len):
         return True
     is_large = call.q_len * call.kv_len > WHOLE_BAND_PAIRS
     is_large = is_large or torch_kernel.mask_elements(call, False) > WHOLE_MASK_ELEMENTS
@@ -83,8 +91,8 @@ def _in_pieces(call: Call, inner: Inner) -> Runner:
             bias_dtype=bias and (call.bias_dtype or call.dtype),
             aligned=call.aligned and call.device == "cpu",  # which alone reads any slice
         )
-        if kv_len == 1 and call.training and call.dtype == torch.float32:
-            return registry.reference().prepare(piece)  # see EXACT_FLOAT32_GRADIENTS
+        if _trains_on_one_key(call, kv_len):
+            return registry.reference().prepare(piece)
         return inner(piece)
 
     def is_causal(piece: pieces.Piece) -> bool:

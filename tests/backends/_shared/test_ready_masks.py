@@ -100,6 +100,12 @@ def test_a_step_under_a_window_does_not_read_a_long_cache(align, window):
     assert operators.keys == [128]
 
 
+@pytest.mark.parametrize("q_len", [1, 16])
+def test_float32_gradients_match_where_a_row_sees_one_key(q_len):
+    tensors = qkv((1, 128 // q_len, q_len, 128), 20)
+    assert_matches(sdpa, *tensors, window=(0, 0), align="bottom_right", scale=0.25)
+
+
 def test_a_few_queries_get_a_band_of_their_own_height():
     mask, _ = ready_masks.band_mask((None, 0), 4, 20_000, 4, torch.float32, ready_masks.CPU)
     assert mask.shape[2] == 4
