@@ -43,11 +43,19 @@ def _takes_causal(call: Call) -> bool:
 
 def _is_cut(call: Call) -> bool:
     has_dead_work = call.seqlens or call.band != (None, None)
+    if _has_ready_masks(call) and not call.window and skips_by_itself(call):
+        return False  # the kernel skips all that the pieces would
     return bool(has_dead_work) and not _is_native(call) and pieces.can_cut(call)
 
 
 def _has_ready_masks(call: Call) -> bool:
     return _has_cpu_kernel(call) and not call.seqlens
+
+
+def _trains_on_one_key(call: Call, keys: int) -> bool:
+    """Whether no row sees more than one of these. See EXACT_FLOAT32_GRADIENTS."""
+    is_alone = keys == 1 or (call.window == (0, 0) and _has_cpu_kernel(call))
+    return is_alone and call.training and call.dtype == torch.float32
 
 
 def _runs_in_pieces(call: Call) -> bool:
@@ -56,8 +64,8 @@ def _runs_in_pieces(call: Call) -> bool:
         return False
     if not _has_ready_masks(call):
         return True
-    if not call.window and skips_by_itself(call):  # it would be one piece
-        return False
+    if _trains_on_one_key(call, call.kv_len):
+        return True
     is_large = call.q_len * call.kv_len > WHOLE_BAND_PAIRS
     is_large = is_large or torch_kernel.mask_elements(call, False) > WHOLE_MASK_ELEMENTS
     return is_large or pieces.saves_time(call)
@@ -83,8 +91,8 @@ def _in_pieces(call: Call, inner: Inner) -> Runner:
             bias_dtype=bias and (call.bias_dtype or call.dtype),
             aligned=call.aligned and call.device == "cpu",  # which alone reads any slice
         )
-        if kv_len == 1 and call.training and call.dtype == torch.float32:
-            return registry.reference().prepare(piece)  # see EXACT_FLOAT32_GRADIENTS
+        if _trains_on_one_key(call, kv_len):
+            return registry.reference().prepare(piece)
         return inner(piece)
 
     def is_causal(piece: pieces.Piece) -> bool:
@@ -92,7 +100,7 @@ def _in_pieces(call: Call, inner: Inner) -> Runner:
         return starts_on_the_diagonal and (left is None or left >= piece.q_len - 1)
 
     def run(x: Inputs) -> Outputs:
-        cut = pieces.cut(call, x, whole_if_causal=takes_causal)
+        cut = pieces.cut(call, x, whole_if_causal=takes_causal and not call.block)
         banded = [piece for piece in cut if not is_causal(piece) and piece.hides_keys(call)]
         bands = _band_masks(call, banded, x.query.device)
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attn_dispatch as ad
-from attn_dispatch.backends._shared import pieces, ready_masks
+from attn_dispatch.backends._shared import pieces, ready_masks, torch_kernel
 from tests.oracle import assert_matches, formula
 from tests.problems import on, qkv
 
@@ -16,15 +16,17 @@ sdpa = on("torch_sdpa")
 
 
 class Operators(TorchDispatchMode):
-    """The shapes that each operator but a view is given first."""
+    """The shapes that each operator but a view is given first, and the kernel's key counts."""
 
     def __init__(self):
         super().__init__()
-        self.seen = []
+        self.seen, self.keys = [], []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if not operator.is_view:
             self.seen.append((operator.__name__, getattr(args[0], "shape", None)))
+        if "flash" in operator.__name__:
+            self.keys.append(args[1].shape[2])
         return operator(*args, **kwargs or {})
 
 
@@ -86,17 +88,73 @@ def test_only_a_band_that_hides_much_of_a_large_call_is_cut(monkeypatch):
     assert not is_cut(512, 16, flops=32 * 5e10)  # threads speed up the kernel, and not Python
 
 
+@pytest.mark.parametrize(
+    ("align", "window"),
+    [("bottom_right", (127, 0)), ("bottom_right", (127, None)), ("top_left", (None, 127))],
+)
+def test_a_step_under_a_window_does_not_read_a_long_cache(align, window):
+    tensors, options = qkv((1, 8, 1, 64), 2048), {"window": window, "align": align}
+    assert_matches(sdpa, *tensors, backward=False, **options)
+    with Operators() as operators:
+        sdpa(*tensors, **options)
+    assert operators.keys == [128]
+
+
+@pytest.mark.parametrize("q_len", [1, 16])
+def test_float32_gradients_match_where_a_row_sees_one_key(q_len):
+    tensors = qkv((1, 128 // q_len, q_len, 128), 20)
+    assert_matches(sdpa, *tensors, window=(0, 0), align="bottom_right", scale=0.25)
+
+
+def test_a_few_queries_get_a_band_of_their_own_height():
+    mask, _ = ready_masks.band_mask((None, 0), 4, 20_000, 4, torch.float32, ready_masks.CPU)
+    assert mask.shape[2] == 4
+
+
+@pytest.mark.any_torch
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_layout_whose_dense_mask_is_huge_is_left_to_the_live_blocks(is_causal):
+    tensors = qkv((1, 8, 2**16, 64), device="meta")
+    sparse = ad.BlockSparse(torch.rand(8, 512, 512) < 0.3, 128)
+    decision = ad.explain(*tensors, sparse, is_causal=is_causal)
+    assert decision.chosen == "gather_sparse"
+    assert [why.code for why in decision.rejected["torch_sdpa"]] == ["seqlen"]
+
+
+def test_a_causal_layout_with_lengths_is_masked_a_few_queries_at_a_time(monkeypatch):
+    monkeypatch.setattr(pieces, "height_of", lambda _: 200)
+    options = {"attn_mask": layout(400, 400, 50), "seqlens": ad.KVLengths(torch.tensor([400]))}
+    tensors = qkv((1, 1, 400, 8))
+    assert_matches(sdpa, *tensors, is_causal=True, **options)
+    with Operators() as operators:
+        sdpa(*tensors, is_causal=True, **options)
+    assert operators.keys == [200, 400]
+
+
+class Noisy(TorchDispatchMode):
+    """Stands for a tool that simulates narrow arithmetic, which has no infinity."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_floating_point():
+            is_new = not operator.is_view or operator is torch.ops.aten.lift_fresh.default
+            return result.clamp(-4, 4) + torch.rand(result.shape) if is_new else result
+        return result
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, Noisy])
 @pytest.mark.parametrize("form", ["window", "layout", "few keys", "mask"])
-def test_a_mask_kept_under_inference_mode_serves_training(form):
-    ready_masks._kept_band.cache_clear()
-    ready_masks._zeros.cache_clear()
+def test_a_mask_kept_under_a_mode_serves_training_outside_it(form, mode, monkeypatch):
+    monkeypatch.setattr("attn_dispatch.dispatch.rank.Contest._has_passed", lambda *_: True)
+    for kept in (ready_masks._kept_band, ready_masks._zeros, torch_kernel._seen_and_hidden):
+        kept.cache_clear()
     length = 5 if form == "few keys" else 40
     options = {
         "window": {"window": (6, 0)},
         "layout": {"attn_mask": layout(40, 40, 8)},
         "mask": {"attn_mask": torch.rand(40, 40) < 0.7},
     }.get(form, {})
-    with torch.inference_mode():
+    with mode():
         sdpa(*qkv((1, 2, length, 8)), **options)
     assert_matches(sdpa, *qkv((1, 2, length, 8)), **options)
 
