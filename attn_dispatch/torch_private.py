@@ -71,6 +71,7 @@ sdpa = _private(
 )
 # Hides operators from dispatch modes: selective checkpointing, FLOP counters.
 unobserved = _private("utils._python_dispatch._disable_current_modes")
+no_function_modes = _private("_C.DisableTorchFunction", contextlib.nullcontext)
 # Given a Python function and an operator's name, makes TorchScript compile the one to the other.
 script_as = _private("jit._builtins._register_builtin")
 tree_leaves = _private("utils._pytree.tree_leaves")

@@ -205,8 +205,8 @@ def additive_mask(call: Call, x: Inputs) -> Tensor | None:
 
 @contextlib.contextmanager
 def for_later_calls() -> Iterator[None]:
-    """Build a tensor that no dispatch mode has changed, and that autograd may save."""
-    with torch_private.unobserved(), torch.inference_mode(False):
+    """Build a tensor that no mode has changed, and that autograd may save."""
+    with torch_private.unobserved(), torch_private.no_function_modes(), torch.inference_mode(False):
         yield
 
 

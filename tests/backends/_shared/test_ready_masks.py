@@ -142,7 +142,14 @@ class Noisy(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("mode", [torch.inference_mode, Noisy])
+class Finite(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
+        return result.clamp(-4, 4) if is_float else result
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, Noisy, Finite])
 @pytest.mark.parametrize("form", ["window", "layout", "few keys", "mask"])
 def test_a_mask_kept_under_a_mode_serves_training_outside_it(form, mode, monkeypatch):
     monkeypatch.setattr("attn_dispatch.dispatch.rank.Contest._has_passed", lambda *_: True)
