@@ -101,7 +101,8 @@ def take_step(
     entry, row = locate(keys, seen, job.owner, problem, C)
     k, v = keys_and_values(entry, row, seen, job.owner, problem, C)
     offset = job.record.position - job.token
-    at = Positions(job.owner.batch, job.heads[:, None], job.token, keys[None, :], offset)
+    # No function is given any arguments, but Triton 3.6 returns no None.
+    at = Positions(job.owner.batch, job.heads[:, None], job.token, keys[None, :], offset, 0)
     return Step(k, v, seen, entry, row, at)
 
 
