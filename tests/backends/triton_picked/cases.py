@@ -221,8 +221,8 @@ def interpreting(sm=90, multiprocessors=1):
         yield
 
 
-def in_the_interpreter(function, *args):
-    with interpreting():
+def in_the_interpreter(function, *args, multiprocessors=1):
+    with interpreting(multiprocessors=multiprocessors):
         function(*args, "cpu")
 
 
@@ -290,11 +290,13 @@ def check_strangers(block, device):
 
 
 def check_any_order(device):
+    """Each call has as many picks, since the splits follow from that count."""
     tensors = [torch.randn(1, 1, length, 16, device=device) for length in (1, 200, 200)]
     picks = torch.randperm(200, device=device)[:70].view(1, 1, 1, -1)
     again = torch.cat([picks.flip(-1), picks], -1)
-    outputs = [attention(*tensors, ad.TopK(x)) for x in (picks, picks.int(), again)]
-    assert all(torch.equal(output, outputs[0]) for output in outputs)
+    padded = torch.cat([picks, torch.full_like(picks, -1)], -1)
+    outputs = [attention(*tensors, ad.TopK(x)) for x in (padded, again.int())]
+    assert torch.equal(*outputs)
 
 
 def check_far_rows(device):

@@ -44,7 +44,7 @@ def test_nan_reaches_no_query_that_does_not_see_it(isolation, block):
 
 @any_torch
 def test_order_repeats_and_dtype_of_picks_change_no_bit():
-    interpreted(cases.in_the_interpreter, cases.check_any_order)
+    interpreted(cases.in_the_interpreter, cases.check_any_order, multiprocessors=132)
 
 
 @any_torch
