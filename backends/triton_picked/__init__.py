@@ -24,7 +24,7 @@ from attn_dispatch.contract.requirements import (
     Sm,
 )
 
-from .._shared.repairs import pad_head_dim
+from .._shared.repairs import pad_head_dim, round_up
 from .._tiled.host.tiles import width_of
 from . import plan
 from .tiles import Kernel, tiles_for
@@ -32,6 +32,7 @@ from .tiles import Kernel, tiles_for
 if TYPE_CHECKING:
     from .host import Passes
 
+_DIM_STEP = 8  # head dims are padded to a multiple
 _CACHE_SPEED = 1.8  # of the second-level cache, where picked keys are found, to that of memory
 
 
@@ -39,9 +40,11 @@ def _outgrows_shared_memory(call: Call, machine: Machine) -> str | None:
     """A `Call` does not say whether its value is latent, so there must be room for both."""
     if not (machine.sm and call.pick_block and call.head_dim and call.value_dim and call.kv_len):
         return None
-    kernels: list[Kernel] = ["forward", *(plan.backward_kernels(call) if call.training else ())]
-    latent = {False, call.value_dim <= call.head_dim}
-    if all(tiles_for(call, machine, *each) for each in itertools.product(kernels, latent)):
+    head_dim, value_dim = (round_up(dim, _DIM_STEP) for dim in (call.head_dim, call.value_dim))
+    padded = call.but(head_dim=head_dim, value_dim=value_dim)
+    kernels: list[Kernel] = ["forward", *(plan.backward_kernels(padded) if call.training else ())]
+    latent = {False, value_dim <= head_dim}
+    if all(tiles_for(padded, machine, *each) for each in itertools.product(kernels, latent)):
         return None
     return f"head dims {call.head_dim} and {call.value_dim}, with {machine.shared_memory} bytes"
 
@@ -91,7 +94,7 @@ class TritonPicked(KernelBackend):
         *(Feature.BACKWARD, Feature.SINKS_GRAD, Feature.LSE_GRAD, Feature.DETERMINISTIC),
     }
     asserts_lengths = True
-    repairs = (pad_head_dim(8),)
+    repairs = (pad_head_dim(_DIM_STEP),)
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         return _passes(call, inputs.query.device).forward(inputs)

@@ -182,6 +182,14 @@ def test_limits_are_refused(code, given):
 
 
 @any_torch
+def test_head_dims_must_fit_once_they_are_padded():
+    decision = explain(gpu=75, dtype=torch.float32, trains=True)
+    assert not TritonPicked().serves(
+        decision.call.but(head_dim=132, value_dim=252), decision.machine
+    )
+
+
+@any_torch
 @pytest.mark.parametrize("sm", [80, 86, 89, 90, 100, 120])
 def test_it_is_expected_to_be_fastest_where_many_heads_share_picks(sm):
     assert explain(heads=64, dim=576, gpu=sm, trains=True).chosen == "triton_picked"
