@@ -155,7 +155,7 @@ CASES = {
     "blocks of 3, shared": Case(
         (1, 4, 2, 4, 4, 20), 4, 3, CAUSAL | {"layout": "bshd"}, torch.float32, 40, shared=True
     ),
-    "blocks of 64": Case((1, 16, 1, 6, 200, 64), 4, 64, FROM_THE_END),
+    "blocks of 64": Case((1, 16, 1, 5, 200, 64), 4, 64, FROM_THE_END),
     "blocks of 100, shared": Case((1, 6, 2, 2, 130, 16), 4, 100, shared=True),
     "many blocks": Case((1, 1, 1, 1, 17000, 16), 20, 16),
     "one vast block": Case((1, 2, 1, 4, 70, 16), 6, 2**31 - 1, FROM_THE_END),
@@ -169,7 +169,9 @@ CASES = {
         alibi=True,
         sinks=True,
     ),
-    "packed": Case((4, 2, 1, 8, 99, 16), 30, 1, FROM_THE_END, sinks=True, **PACKED),
+    "packed": Case(
+        (2, 2, 1, 4, 99, 16), 30, 1, FROM_THE_END, sinks=True, cu_q=(0, 1, 4), cu_k=(2, 43, 97)
+    ),
     "packed blocks": Case((4, 2, 1, 8, 99, 16), 4, 16, EVERYTHING, alibi=True, **PACKED),
     "pages": Case((2, 2, 1, 2, 70, 16), 40, lengths=(69, 8), page=7),
     "blocks across pages": Case(

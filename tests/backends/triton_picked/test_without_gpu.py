@@ -17,12 +17,17 @@ from tests.backends.triton_workers import SHARED_MEMORY, interpreted
 
 pytest.importorskip("triton")
 
+import triton
 from triton.backends.compiler import GPUTarget
 
 from attn_dispatch.backends._runtime import launch
 
 any_torch = pytest.mark.any_torch
-ON_EACH_TRITON = ("every option", "blocks across pages", "split", "latent pages in e4m3")
+ON_EACH_TRITON = ("blocks across pages",)
+# Compiling takes seconds, so the releases share the cards. Each compiles all three large kernels.
+IS_OLDEST = triton.__version__.startswith("3.6.")
+on_oldest = pytest.mark.skipif(not IS_OLDEST, reason="compiled with Triton 3.6")
+on_newer = pytest.mark.skipif(IS_OLDEST, reason="compiled with a Triton newer than 3.6")
 
 
 @pytest.mark.parametrize(
@@ -116,11 +121,11 @@ def compiled(sm, case, name):
 @pytest.mark.parametrize(
     ("sm", "case", "name"),
     [
-        (75, CASES["values in e4m3"], "attend_picked"),
+        pytest.param(75, CASES["values in e4m3"], "attend_picked", marks=on_oldest),
+        pytest.param(86, LATENT, "attend_picked", marks=on_oldest),
+        pytest.param(89, PAGED, "gradients_by_query", marks=on_oldest),
+        pytest.param(100, PAGED, "gradients_by_key", marks=on_oldest),
         (80, PAGED, "list_picks"),
-        (86, LATENT, "attend_picked"),
-        (89, PAGED, "gradients_by_query"),
-        (100, PAGED, "gradients_by_key"),
         (120, PAGED, "visit_picks"),
         (120, PAGED, "allot_buckets"),
         (120, PAGED, "merge_splits"),
@@ -130,11 +135,12 @@ def test_kernels_compile_within_shared_memory(sm, case, name):
     assert compiled(sm, case, name).metadata.shared <= SHARED_MEMORY[sm]
 
 
+@on_newer
 @pytest.mark.parametrize(
     ("case", "name"),
     [
         (LATENT, "attend_picked"),
-        (replace(LATENT, shape=(1, 64, 1, 3, 64, 512), trains=True), "gradients_by_query"),
+        (Case((1, 64, 1, 1, 64, 256), 8, value_dim=256, latent=True), "gradients_by_query"),
         (BLOCKS, "gradients_by_key"),
     ],
 )
