@@ -155,7 +155,7 @@ CASES = {
     "blocks of 3, shared": Case(
         (1, 4, 2, 4, 4, 20), 4, 3, CAUSAL | {"layout": "bshd"}, torch.float32, 40, shared=True
     ),
-    "blocks of 64": Case((1, 16, 1, 6, 200, 64), 4, 64, FROM_THE_END),
+    "blocks of 64": Case((1, 16, 1, 5, 200, 64), 4, 64, FROM_THE_END),
     "blocks of 100, shared": Case((1, 6, 2, 2, 130, 16), 4, 100, shared=True),
     "many blocks": Case((1, 1, 1, 1, 17000, 16), 20, 16),
     "one vast block": Case((1, 2, 1, 4, 70, 16), 6, 2**31 - 1, FROM_THE_END),
@@ -169,7 +169,9 @@ CASES = {
         alibi=True,
         sinks=True,
     ),
-    "packed": Case((4, 2, 1, 8, 99, 16), 30, 1, FROM_THE_END, sinks=True, **PACKED),
+    "packed": Case(
+        (2, 2, 1, 4, 99, 16), 30, 1, FROM_THE_END, sinks=True, cu_q=(0, 1, 4), cu_k=(2, 43, 97)
+    ),
     "packed blocks": Case((4, 2, 1, 8, 99, 16), 4, 16, EVERYTHING, alibi=True, **PACKED),
     "pages": Case((2, 2, 1, 2, 70, 16), 40, lengths=(69, 8), page=7),
     "blocks across pages": Case(
@@ -221,8 +223,8 @@ def interpreting(sm=90, multiprocessors=1):
         yield
 
 
-def in_the_interpreter(function, *args):
-    with interpreting():
+def in_the_interpreter(function, *args, multiprocessors=1):
+    with interpreting(multiprocessors=multiprocessors):
         function(*args, "cpu")
 
 
@@ -290,11 +292,13 @@ def check_strangers(block, device):
 
 
 def check_any_order(device):
+    """Each call has as many picks, since the splits follow from that count."""
     tensors = [torch.randn(1, 1, length, 16, device=device) for length in (1, 200, 200)]
     picks = torch.randperm(200, device=device)[:70].view(1, 1, 1, -1)
     again = torch.cat([picks.flip(-1), picks], -1)
-    outputs = [attention(*tensors, ad.TopK(x)) for x in (picks, picks.int(), again)]
-    assert all(torch.equal(output, outputs[0]) for output in outputs)
+    padded = torch.cat([picks, torch.full_like(picks, -1)], -1)
+    outputs = [attention(*tensors, ad.TopK(x)) for x in (padded, again.int())]
+    assert torch.equal(*outputs)
 
 
 def check_far_rows(device):
