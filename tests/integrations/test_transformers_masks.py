@@ -1,6 +1,7 @@
 """Our masks against transformers' eager ones, element for element."""
 
 import itertools
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -86,13 +87,39 @@ def in_place(b, h, q, k):
         (OVERLAID["blocks"], False),
         (lambda b, h, q, k: GROUPS[0].index_select(0, k.reshape(-1)).reshape(()) == q % 2, True),
         (in_place, True),
+        (lambda b, h, q, k: (GROUPS / 10).bfloat16()[b, k] == 0.1, True),
+        (lambda b, h, q, k: (7 - q).float().abs() / 2 < GROUPS[1][k].clamp(1, 5), False),
     ],
 )
 def test_a_models_own_function_is_dense_if_no_kernel_could_evaluate_it(function, is_dense):
     arguments = (BATCH, *PLACES[0], function)
     ours = build_mask(*arguments, use_vmap=True)
     assert (ours.structure.overlay is None) == is_dense
-    assert torch.equal(ours.tensor(), hf.eager_mask(*arguments, use_vmap=True))
+    assert_seen(ours, hf.eager_mask(*arguments, use_vmap=True))
+
+
+def assert_seen(ours, theirs):
+    query = torch.zeros(BATCH, 1, POSITIONS, 8)
+    value = torch.eye(POSITIONS).expand(BATCH, 1, -1, -1)
+    weights, _ = attend(torch.nn.Module(), query, query, value, ours)
+    assert torch.equal(weights.transpose(1, 2) > 0, (theirs == 0).expand(BATCH, -1, -1, -1))
+    assert torch.equal(ours.tensor(), theirs)
+
+
+@pytest.mark.parametrize("use_vmap", [False, True])
+def test_a_function_means_what_it_did_when_its_mask_was_built(use_vmap):
+    groups, width = GROUPS.clone(), 2
+    arguments = (
+        BATCH,
+        *PLACES[0],
+        lambda b, h, q, k: (groups[b, q] == groups[b, k]) & (q - k < width),
+    )
+    ours, theirs = (build(*arguments, use_vmap=use_vmap) for build in (build_mask, hf.eager_mask))
+    width = 5
+    groups.zero_()
+    assert ours.structure.allowed is None
+    assert_seen(pickle.loads(pickle.dumps(ours)), theirs)
+    assert_seen(ours, theirs)
 
 
 def test_an_overlay_keeps_its_place_when_a_static_cache_advances():

@@ -15,8 +15,6 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from attn_dispatch.contract.call import Window
-from attn_dispatch.contract.program import parse
-from attn_dispatch.frontend.tracing import Trace
 from attn_dispatch.integrations.transformers.calls import documents_for
 from attn_dispatch.integrations.transformers.documents import (
     Documents,
@@ -24,6 +22,7 @@ from attn_dispatch.integrations.transformers.documents import (
     is_recorded,
     packed,
 )
+from attn_dispatch.integrations.transformers.frozen import frozen
 from attn_dispatch.integrations.transformers.structure import MaskFunction, Overlay, Structure
 from attn_dispatch.integrations.transformers.structured_mask import StructuredMask
 from attn_dispatch.options.seqlens import KVLengths, Packed
@@ -127,9 +126,13 @@ def build_mask(
     structure = _placed(pattern, shape, shift, steady, device)
     if structure is None:
         structure, rest = Structure(), [mask_function]
+    is_dense = q_length == 1  # a single row serves every layer, and every decoding kernel takes it
     if rest:
         function = rest[0] if len(rest) == 1 else masking_utils.and_masks(*rest)
-        structure = structure.overlaid(Overlay(_offset(function, q_offset, kv_offset), use_vmap))
+        kept = None if is_dense else frozen(function, device)
+        is_dense = kept is None
+        function = _offset(function if kept is None else kept, q_offset, kv_offset)
+        structure = structure.overlaid(Overlay(function, use_vmap and is_dense))
     real_keys = None if padding is None else padding[:, kv_offset : kv_offset + kv_length]
     if real_keys is not None:
         from_the_start = structure.is_causal and structure.align == "top_left"
@@ -147,8 +150,7 @@ def build_mask(
         structure = _within(
             structure, first, restarts if chunk is None else None, given, shift, kv_length
         )
-    # A single row serves every layer, and every decoding kernel takes it.
-    if q_length == 1 or (use_vmap and rest and not _is_pointwise(rest, device)):
+    if is_dense:
         structure = structure.evaluated(batch_size, q_length, kv_length, device)
     if structure.hides_nothing() and allow_is_bidirectional_skip:
         return None
@@ -162,22 +164,6 @@ def _offset(function: MaskFunction, q_offset: Any, kv_offset: int) -> MaskFuncti
         return function
     moved: MaskFunction = masking_utils.add_offsets_to_mask_function(function, q_offset, kv_offset)
     return moved
-
-
-def _is_pointwise(functions: list[MaskFunction], device: torch.device) -> bool:
-    """Anything else would be evaluated by every layer, at every pair, in plain PyTorch."""
-    trace = Trace("mask_mod", torch.empty(0, device=device), {})
-    try:
-        return bool(
-            _has_only_pointwise_steps(trace.program_of(masking_utils.and_masks(*functions)))
-        )
-    except (TypeError, ValueError, IndexError):  # transformers' own evaluation may allow it
-        return False
-
-
-@assume_constant_result  # type: ignore[untyped-decorator]
-def _has_only_pointwise_steps(program: str) -> bool:
-    return not parse(program).beyond
 
 
 def _chunk_size(config: object, local_size: int | None) -> int | None:
