@@ -122,6 +122,17 @@ def test_a_function_means_what_it_did_when_its_mask_was_built(use_vmap):
     assert_seen(ours, theirs)
 
 
+@pytest.mark.parametrize("name", ["blocks", "packed"])
+def test_a_mask_of_one_row_serves_a_batch(name):
+    row = GROUPS[:1]
+    overlay = (
+        hf.blockwise_overlay(row) if name == "blocks" else hf.packed_sequence_mask_function(row)
+    )
+    arguments = 1, *PLACES[0], hf.and_masks(hf.causal_mask_function, overlay)
+    ours, theirs = build_mask(*arguments), hf.eager_mask(*arguments)
+    assert_seen(ours, theirs)
+
+
 def test_an_overlay_keeps_its_place_when_a_static_cache_advances():
     count = torch.tensor(5)
     ours, theirs = masks(OVERLAID["blocks"], (3, 12, count, 0))

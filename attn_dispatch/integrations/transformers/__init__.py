@@ -134,7 +134,9 @@ def attend(
     has_documents, keyless = False, None
     if isinstance(attention_mask, StructuredMask):
         structure = attention_mask.structure
-        fits = attention_mask.shape[2:] == (q_len, kv_len)
+        is_by_row = structure.overlay is not None or structure.seqlens is not None
+        is_shared = is_by_row and attention_mask.shape[0] != batch  # only its elements broadcast
+        fits = attention_mask.shape[2:] == (q_len, kv_len) and not is_shared
         if fits:
             has_documents, keyless = attention_mask.has_documents, attention_mask.keyless
         # In 5.17 an indexer reads the mask's elements, and leaves them as they are.
