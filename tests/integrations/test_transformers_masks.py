@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils as hf
 
 from attn_dispatch.integrations.transformers import attend
@@ -145,6 +146,17 @@ def test_an_overlay_is_evaluated_for_another_device():
     assert mask.to("cpu").structure.allowed is None
     moved = mask.to("meta").structure
     assert moved.overlay is None and moved.allowed.is_meta
+
+
+def test_a_checkpoint_recomputes_alike_after_the_mask_has_gone_to_another_device():
+    mask, x = masks(OVERLAID["blocks"])[0], torch.randn(BATCH, 1, POSITIONS, 8, requires_grad=True)
+
+    def layer(x):
+        return attend(torch.nn.Module(), x, x, x, mask)[0].square().sum()
+
+    expected, loss = torch.autograd.grad(layer(x), x), checkpoint(layer, x, use_reentrant=False)
+    mask.to("meta")
+    torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
 
 
 @pytest.mark.parametrize(

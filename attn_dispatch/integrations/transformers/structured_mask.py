@@ -32,6 +32,7 @@ class StructuredMask(StandIn):
         self.structure = structure
         self.has_documents = has_documents  # whether it keeps a batch's documents apart already
         self.keyless = keyless  # (batch, q_len): queries with no key, if their output is used
+        self._portable: Structure | None = None  # with a tensor in the overlay's place
 
     def make(self) -> Tensor:
         batch, _, q_len, kv_len = self.shape
@@ -49,11 +50,14 @@ class StructuredMask(StandIn):
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **keywords)
         if not like.is_floating_point():
             return self.tensor().to(like)
-        if like.device != self.device:  # once, for all the layers that lie elsewhere
-            batch, _, q_len, kv_len = self.shape
-            self.structure = self.structure.evaluated(batch, q_len, kv_len, self.device)
+        structure = self.structure  # it stays as it is: a checkpoint runs earlier layers again
+        if like.device != self.device:
+            if self._portable is None:  # once, for all the layers that lie elsewhere
+                batch, _, q_len, kv_len = self.shape
+                self._portable = structure.evaluated(batch, q_len, kv_len, self.device)
+            structure = self._portable
         keyless = None if self.keyless is None else self.keyless.to(like.device)
-        moved = self.structure.moved(like.device)
+        moved = structure.moved(like.device)
         return StructuredMask(
             moved, self.shape, like.dtype, like.device, self.has_documents, keyless
         )
