@@ -185,6 +185,13 @@ def is_checkpoint_signal(error: Exception) -> bool:
     return type(error).__module__ == "torch.utils.checkpoint"
 
 
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether calling it runs a hook, its own or a global one."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    everywhere = torch.nn.modules.module
+    return any(getattr(module, x) or getattr(everywhere, f"_global{x}") for x in kinds)
+
+
 def is_instance(x: object, module: str, name: str) -> bool:
     """`isinstance` for a class of torch's whose module is slow to import."""
     loaded = sys.modules.get(module)

@@ -14,12 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attn_dispatch import torch_private
 from attn_dispatch.integrations.transformers.calls import NAME
 from attn_dispatch.integrations.transformers.fp8 import as_cached
 from attn_dispatch.integrations.transformers.stand_in import StandIn, real
 from attn_dispatch.options.scaled import Scaled
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class Latents:
@@ -114,10 +113,10 @@ def _is_its_weight(projection: Any, device: torch.device) -> bool:
     sharded layer, offloading and hooks each show in its class, its weight's, or its hooks."""
     if type(projection) is not nn.Linear or projection.bias is not None:
         return False
-    weight, everywhere = projection.weight, torch.nn.modules.module
+    weight = projection.weight
     if type(weight) not in (nn.Parameter, Tensor) or weight.device != device:
         return False
-    if any(getattr(projection, x) or getattr(everywhere, f"_global{x}") for x in _HOOKS):
+    if torch_private.is_hooked(projection):
         return False
     return "forward" not in projection.__dict__ or _only_places_its_input(projection)
 
