@@ -186,10 +186,13 @@ def is_checkpoint_signal(error: Exception) -> bool:
 
 
 def is_hooked(module: torch.nn.Module) -> bool:
-    """Whether calling it runs a hook, its own or a global one."""
+    """Whether calling it runs a hook, its own or a global one. A FLOP counter's only watch."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    everywhere = torch.nn.modules.module
-    return any(getattr(module, x) or getattr(everywhere, f"_global{x}") for x in kinds)
+    shared = [getattr(torch.nn.modules.module, f"_global{x}") for x in kinds]
+    owners = [getattr(hook, "__self__", None) for hooks in shared for hook in hooks.values()]
+    return any(getattr(module, x) for x in kinds) or not all(
+        is_instance(x, "torch.utils.module_tracker", "ModuleTracker") for x in owners
+    )
 
 
 def is_instance(x: object, module: str, name: str) -> bool:

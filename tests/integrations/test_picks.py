@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModel, DynamicCache, masking_utils
 
 import attn_dispatch as ad
@@ -104,6 +105,20 @@ def test_each_document_is_as_if_alone(name):
     assert_close(got, expected)
     assert_close(*(gradients(model, x.square().sum()) for x in (got, expected)))
     assert_picked([decision.call for decision in decisions])
+
+
+def test_a_flop_counter_may_see_one_pass_of_a_checkpoint():
+    model, inputs = picking("deepseek_v32"), padded((9, 9))
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+
+    def step():
+        with FlopCounterMode(display=False):
+            loss = model(**inputs, use_cache=False).logits.square().sum()
+        return gradients(model, loss)
+
+    got, expected, calls = both(model, step)
+    assert_close(got, expected)
+    assert {call.kv_heads for call in calls} == {1}
 
 
 def test_picks_that_a_layer_turns_into_a_mask_by_a_method():
