@@ -134,6 +134,20 @@ def test_a_mask_of_one_row_serves_a_batch(name):
     assert_seen(ours, theirs)
 
 
+def test_functions_and_picks_export_to_onnx():
+    from tests.compiled.test_onnx import in_onnxruntime  # or skips
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, groups, indices):
+            function = hf.or_masks(hf.causal_mask_function, hf.blockwise_overlay(groups))
+            mask = build_mask(BATCH, *PLACES[0], function)
+            return attend(self, x, x, x, mask, indices=indices)[0]
+
+    layer, x = Layer().eval(), torch.randn(BATCH, 2, POSITIONS, 8)
+    inputs = x, GROUPS - 1, torch.randint(-1, POSITIONS, (BATCH, POSITIONS, 6))
+    torch.testing.assert_close(in_onnxruntime(layer, *inputs)(*inputs), [layer(*inputs)])
+
+
 def test_an_overlay_keeps_its_place_when_a_static_cache_advances():
     count = torch.tensor(5)
     ours, theirs = masks(OVERLAID["blocks"], (3, 12, count, 0))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attn_dispatch import torch_private
 from attn_dispatch.api import attention
 from attn_dispatch.contract.geometry import sequence_of
 from attn_dispatch.contract.registry import REFERENCE
@@ -37,8 +38,10 @@ class Tensors(NamedTuple):
 def attend_to(tensors: Tensors, structure: Structure, options: dict[str, Any]) -> Tensor:
     """Returns (batch, length, heads, dim). `Packed` takes a batch of one, so rows are joined."""
     query, key, value, bias, sinks = tensors
-    causal, window, align, seqlens, allowed, overlay, picks = structure
     batch, _, q_len, _ = query.shape
+    if torch_private.exporting_to_onnx():
+        structure = _in_tensors(structure, query, _data(key).shape[2])
+    causal, window, align, seqlens, allowed, overlay, picks = structure
     if batch > 1 and isinstance(seqlens, Packed):
         is_dense = bias is not None or (allowed is not None and allowed.shape[1:3] != (1, 1))
         is_scaled = isinstance(key, Scaled) or isinstance(value, Scaled)
@@ -64,6 +67,19 @@ def attend_to(tensors: Tensors, structure: Structure, options: dict[str, Any]) -
     return rows if rows.shape[0] == batch else rows.view(batch, q_len, *rows.shape[2:])
 
 
+def _in_tensors(structure: Structure, query: Tensor, kv_len: int) -> Structure:
+    """With a mask in the place of a function and of picks."""
+    batch, heads, q_len, _ = query.shape
+    structure, picks = structure.evaluated(batch, q_len, kv_len, query.device), structure.picks
+    if picks is None:
+        return structure
+    return structure.but(picks=None).restricted(_for_each_head(picks, heads, kv_len))
+
+
+def _for_each_head(picks: TopK, heads: int, kv_len: int) -> Tensor:
+    return picks.to_dense(kv_len).repeat_interleave(heads // picks.indices.shape[1], 1)
+
+
 def _mask_mod(
     function: MaskFunction, structure: Structure, q_len: int, kv_len: int
 ) -> MaskFunction:
@@ -87,7 +103,7 @@ def _fitted(
     """Picks as `attention()` takes them. Heads that share keys but not picks need a mask."""
     indices, block, heads = picks.indices, picks.block, picks.indices.shape[1]
     if key_heads % heads != 0:
-        return picks.to_dense(kv_len).repeat_interleave(query.shape[1] // heads, 1)
+        return _for_each_head(picks, query.shape[1], kv_len)
     if not torch.compiler.is_compiling():
         # Indexers pad to their budget, which for a short text is mostly padding.
         room = max(1 << (-(-kv_len // block) - 1).bit_length(), _LEAST_PICKS)
@@ -169,12 +185,9 @@ def attend_with_weights(
 ) -> tuple[Tensor, Tensor]:
     """The output and the weights, which are the scores over the reference's denominator."""
     query, key, value, bias, sinks = tensors
-    batch, heads, q_len, _ = query.shape
-    kv_len, picks = key.shape[2], structure.picks
-    visible = structure.but(picks=None).visible(batch, q_len, kv_len, query.device)
-    if picks is not None:
-        sharing = heads // picks.indices.shape[1]
-        visible = visible & picks.to_dense(kv_len).repeat_interleave(sharing, 1)
+    batch, _, q_len, _ = query.shape
+    kv_len = key.shape[2]
+    visible = _in_tensors(structure, query, kv_len).visible(batch, q_len, kv_len, query.device)
     dropout, scale, softcap = options["dropout_p"], options["scale"], options["softcap"]
     wide = torch.promote_types(query.dtype, torch.float32)
     dtype, group = value.dtype, query.shape[1] // key.shape[1]
