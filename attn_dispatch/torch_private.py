@@ -186,6 +186,16 @@ def is_checkpoint_signal(error: Exception) -> bool:
     return type(error).__module__ == "torch.utils.checkpoint"
 
 
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether calling it runs a hook, its own or a global one. A FLOP counter's only watch."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    shared = [getattr(torch.nn.modules.module, f"_global{x}") for x in kinds]
+    owners = [getattr(hook, "__self__", None) for hooks in shared for hook in hooks.values()]
+    return any(getattr(module, x) for x in kinds) or not all(
+        is_instance(x, "torch.utils.module_tracker", "ModuleTracker") for x in owners
+    )
+
+
 def is_instance(x: object, module: str, name: str) -> bool:
     """`isinstance` for a class of torch's whose module is slow to import."""
     loaded = sys.modules.get(module)

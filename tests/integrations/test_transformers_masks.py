@@ -1,10 +1,12 @@
 """Our masks against transformers' eager ones, element for element."""
 
 import itertools
+import pickle
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils as hf
 
 from attn_dispatch.integrations.transformers import attend
@@ -86,13 +88,64 @@ def in_place(b, h, q, k):
         (OVERLAID["blocks"], False),
         (lambda b, h, q, k: GROUPS[0].index_select(0, k.reshape(-1)).reshape(()) == q % 2, True),
         (in_place, True),
+        (lambda b, h, q, k: (GROUPS / 10).bfloat16()[b, k] == 0.1, True),
+        (lambda b, h, q, k: (7 - q).float().abs() / 2 < GROUPS[1][k].clamp(1, 5), False),
     ],
 )
 def test_a_models_own_function_is_dense_if_no_kernel_could_evaluate_it(function, is_dense):
     arguments = (BATCH, *PLACES[0], function)
     ours = build_mask(*arguments, use_vmap=True)
     assert (ours.structure.overlay is None) == is_dense
-    assert torch.equal(ours.tensor(), hf.eager_mask(*arguments, use_vmap=True))
+    assert_seen(ours, hf.eager_mask(*arguments, use_vmap=True))
+
+
+def assert_seen(ours, theirs):
+    query = torch.zeros(BATCH, 1, POSITIONS, 8)
+    value = torch.eye(POSITIONS).expand(BATCH, 1, -1, -1)
+    weights, _ = attend(torch.nn.Module(), query, query, value, ours)
+    assert torch.equal(weights.transpose(1, 2) > 0, (theirs == 0).expand(BATCH, -1, -1, -1))
+    assert torch.equal(ours.tensor(), theirs)
+
+
+@pytest.mark.parametrize("use_vmap", [False, True])
+def test_a_function_means_what_it_did_when_its_mask_was_built(use_vmap):
+    groups, width = GROUPS.clone(), 2
+    arguments = (
+        BATCH,
+        *PLACES[0],
+        lambda b, h, q, k: (groups[b, q] == groups[b, k]) & (q - k < width),
+    )
+    ours, theirs = (build(*arguments, use_vmap=use_vmap) for build in (build_mask, hf.eager_mask))
+    width = 5
+    groups.zero_()
+    assert ours.structure.allowed is None
+    assert_seen(pickle.loads(pickle.dumps(ours)), theirs)
+    assert_seen(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["blocks", "packed"])
+def test_a_mask_of_one_row_serves_a_batch(name):
+    row = GROUPS[:1]
+    overlay = (
+        hf.blockwise_overlay(row) if name == "blocks" else hf.packed_sequence_mask_function(row)
+    )
+    arguments = 1, *PLACES[0], hf.and_masks(hf.causal_mask_function, overlay)
+    ours, theirs = build_mask(*arguments), hf.eager_mask(*arguments)
+    assert_seen(ours, theirs)
+
+
+def test_functions_and_picks_export_to_onnx():
+    from tests.compiled.test_onnx import in_onnxruntime  # or skips
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, groups, indices):
+            function = hf.or_masks(hf.causal_mask_function, hf.blockwise_overlay(groups))
+            mask = build_mask(BATCH, *PLACES[0], function)
+            return attend(self, x, x, x, mask, indices=indices)[0]
+
+    layer, x = Layer().eval(), torch.randn(BATCH, 2, POSITIONS, 8)
+    inputs = x, GROUPS - 1, torch.randint(-1, POSITIONS, (BATCH, POSITIONS, 6))
+    torch.testing.assert_close(in_onnxruntime(layer, *inputs)(*inputs), [layer(*inputs)])
 
 
 def test_an_overlay_keeps_its_place_when_a_static_cache_advances():
@@ -107,6 +160,17 @@ def test_an_overlay_is_evaluated_for_another_device():
     assert mask.to("cpu").structure.allowed is None
     moved = mask.to("meta").structure
     assert moved.overlay is None and moved.allowed.is_meta
+
+
+def test_a_checkpoint_recomputes_alike_after_the_mask_has_gone_to_another_device():
+    mask, x = masks(OVERLAID["blocks"])[0], torch.randn(BATCH, 1, POSITIONS, 8, requires_grad=True)
+
+    def layer(x):
+        return attend(torch.nn.Module(), x, x, x, mask)[0].square().sum()
+
+    expected, loss = torch.autograd.grad(layer(x), x), checkpoint(layer, x, use_reentrant=False)
+    mask.to("meta")
+    torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
 
 
 @pytest.mark.parametrize(
