@@ -150,7 +150,7 @@ def sweep(
     compiling = {
         kernel: {
             tile: pool.submit(compile_launches, plan._machine, subject.launches(kernel, tile))
-            for tile in space.around(best[kernel], plan._largest_side)
+            for tile in space.around(best[kernel], plan.largest_side)
         }
         for kernel in kernels
     }

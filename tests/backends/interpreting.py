@@ -1,9 +1,8 @@
-"""What Triton's interpreter lacks: libdevice, assertions, and a check on every address."""
+"""Triton's interpreter with assertions on, and a check on every address."""
 
 import contextlib
 import dataclasses
 import functools
-import types
 from unittest import mock
 
 import numpy as np
@@ -12,26 +11,7 @@ import torch
 from attn_dispatch import torch_private
 from tests.backends.triton_workers import interpreted
 
-_TORCH_NAMES = {"mul_rn": "mul", "div_rn": "div", "sqrt_rn": "sqrt", "rint": "round"}
 _ACCESSES = {"create_masked_load": 1, "create_masked_store": 2, "create_atomic_rmw": 3}
-
-
-class _Libdevice(types.ModuleType):
-    """torch's function of the same name, as on a GPU, where torch itself calls libdevice."""
-
-    def __getattr__(self, name):
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return functools.partial(_apply, getattr(torch, _TORCH_NAMES.get(name, name)))
-
-
-def _apply(function, *operands):
-    import triton.language as tl
-    from triton.runtime.interpreter import TensorHandle
-
-    found = function(*(torch.tensor(x.handle.data) for x in operands))
-    like = functools.reduce(lambda a, b: tl.broadcast(a, b)[0], operands)
-    return tl.tensor(TensorHandle(found.numpy(), like.dtype.scalar), like.type)
 
 
 def _span(tensor):
@@ -51,13 +31,10 @@ def strictly(function, *args):
 
 @contextlib.contextmanager
 def strict():
-    import triton.language as tl
     from triton.runtime import interpreter
 
     from attn_dispatch.backends._runtime import launch
-    from attn_dispatch.backends._tiled.functions import pointwise
 
-    pointwise.libdevice = _Libdevice("libdevice")
     builder, usual_launch, spans = interpreter.interpreter_builder, launch.launch, []
 
     def note_memory(kernel, grid, variant, *args):
@@ -75,14 +52,8 @@ def strict():
             assert any(low <= first and last < high for low, high in spans), "out of bounds"
         return access(*args, **kwargs)
 
-    def well_typed(*args, usual=builder.binary_op):
-        """The interpreter gives a comparison its operands' type, which a broadcast then takes."""
-        found = usual(*args)
-        return interpreter.TensorHandle(found.data, tl.int1) if found.data.dtype == bool else found
-
     with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
         stack.enter_context(mock.patch.object(launch, "launch", note_memory))
-        stack.enter_context(mock.patch.object(builder, "binary_op", well_typed))
         for name, place in _ACCESSES.items():
             guarded = functools.partial(checked, getattr(builder, name), place)
             stack.enter_context(mock.patch.object(builder, name, guarded))

@@ -4,13 +4,13 @@ Triton chooses between the two when it is first imported, so each has a process 
 Pass module-level functions; what they return or raise comes back to the test.
 """
 
-import dataclasses
 import functools
 import multiprocessing
 import os
 import re
 from concurrent.futures import ProcessPoolExecutor
 
+from tests.backends.interpreter_patches import mend_interpreter
 from tests.poison import poison_this_process
 
 # The most that one block may ask for, from the CUDA programming guide's table.
@@ -44,49 +44,8 @@ def _worker(interpret):
 def _set_mode(interpret):
     os.environ["TRITON_INTERPRET"] = interpret
     if interpret == "1":
-        _let_scalars_index()
+        mend_interpreter()
         poison_this_process()
-        _patch_once_a_launch()
-        _leave_out_unread_checks()
-
-
-def _let_scalars_index():
-    """Triton 3.6's interpreter takes int() of an array of one, which NumPy refuses from 2.4."""
-    from triton.runtime import interpreter
-
-    usual = interpreter._patch_lang_tensor
-
-    def patch(tensor, scope):
-        usual(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patch
-
-
-def _patch_once_a_launch():
-    """The interpreter patches all of `tl` again at each call of a device function, which is most
-    of its time on kernels made of small ones. Once for each module that they come from will do."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
-
-
-def _leave_out_unread_checks():
-    """Each integer operation is done again in 64 bits, for an assertion that only debug makes."""
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def _compile_launches(sm, function, args, kwargs):

@@ -46,7 +46,7 @@ class TiledPlan(abc.ABC):
         like: Call | None = None,
     ) -> None:
         """`like` is the call whose tiles to take, if the kernels see this one as another."""
-        self.call, self._machine = call, machine
+        self.call, self._machine, self.largest_side = call, machine, largest_side
         self._tiles_for = like or call, machine, largest_side
         self._tiles = tiles.choose(*self._tiles_for)
         everything = call.q_len + call.kv_len

@@ -112,17 +112,9 @@ def test_a_mask_keeps_the_keys_loading_ahead():
 
 
 def loads_and_casts(case):
-    from attn_dispatch.backends._runtime import launch
+    from tools.offline import launches_of
 
-    compile_kernel, kernels = launch.compile_kernel, []
-
-    def keeping(*args):
-        kernels.append(compile_kernel(*args))
-        return kernels[-1]
-
-    with mock.patch.object(launch, "compile_kernel", keeping):
-        cases.run_for(90, case)
-    ptx = kernels[0].asm["ptx"]
+    ptx = launches_of(lambda: cases.run_for(90, case))[0].compile(90).asm["ptx"]
     assert set(re.findall(r"cp\.async\.c[ag]\.shared\.global .*\], (\w+),", ptx)) == {"0x10"}
     assert "cvt.rn.f16x2.e4m3x2" in ptx and re.search(r"ldmatrix\S*\.trans", ptx)
 
@@ -130,8 +122,11 @@ def loads_and_casts(case):
 def test_bytes_load_as_widely_and_as_far_ahead_as_16_bits():
     wide = CASES["one query"]
     narrow = replace(wide, dtype=torch.bfloat16, narrow=(E4M3, E4M3))
-    used = dict(shared_memory_used(90, loads_and_casts, narrow))
-    assert used["decode"] >= dict(shared_memory_used(90, cases.run_for, 90, wide))["decode"]
+    shared_memory_used(90, loads_and_casts, narrow)
+    by_bytes, by_halves = (
+        dict(shared_memory_used(90, cases.run_for, 90, case))["decode"] for case in (narrow, wide)
+    )
+    assert by_bytes >= by_halves
 
 
 def _explain(q_shape, kv_shape, gpu="sm90", dtype=torch.float16, **options):
