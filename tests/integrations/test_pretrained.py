@@ -41,6 +41,7 @@ def test_gpt2():
     assert text.startswith(SENTENCES[1] + " ")
 
 
+@pytest.mark.any_torch
 def test_bert():
     name = "google-bert/bert-base-uncased"
     model = load(hf.AutoModelForMaskedLM, name)
@@ -48,6 +49,7 @@ def test_bert():
     assert {call.mask_shape[1:3] for call in calls} == {(1, 1)}
 
 
+@pytest.mark.any_torch
 def test_t5():
     name = "google-t5/t5-small"
     model = load(hf.AutoModelForSeq2SeqLM, name)
@@ -59,12 +61,14 @@ def test_t5():
         assert_same_generation(model, inputs, max_new_tokens=5, **options)
 
 
+@pytest.mark.any_torch
 def test_vit():
     model = load(hf.AutoModelForImageClassification, "google/vit-base-patch16-224")
     calls = assert_same_training(model, {"pixel_values": torch.randn(1, 3, 224, 224)})
     assert {(call.is_causal, call.mask_shape) for call in calls} == {(False, None)}
 
 
+@pytest.mark.any_torch
 def test_whisper():
     model = load(hf.AutoModelForSpeechSeq2Seq, "openai/whisper-tiny")
     features = torch.randn(1, 80, 3000) / 2

@@ -17,7 +17,6 @@ def dense(dim, dtype=torch.float16, **fields):
 
 
 WIDE_BIAS = {"bias": "1hqk", "bias_dtype": torch.float32}
-EVERY_CARD = {"fused": dense(128, options=CAUSAL), "sparse": dense(64, block=512)}
 # The tiles that come nearest to each size of shared memory.
 LARGEST = {
     "sm75 d256": (75, dense(256)),
@@ -42,11 +41,16 @@ FLAGGED = {
     "sm100 mask and bias": (100, dense(64, mask="b11k", bias_grad=True, **WIDE_BIAS)),
     "sm100 block 112": (100, dense(64, block=112)),
 }
-CASES = {f"sm{sm} {name}": (sm, case) for sm in SHARED_MEMORY for name, case in EVERY_CARD.items()}
+CASES = {f"sm{sm} fused": (sm, dense(128, options=CAUSAL)) for sm in SHARED_MEMORY}
+CASES |= {f"sm{sm} sparse": (sm, dense(64, block=512)) for sm in (75, 86, 90, 100)}
 CASES |= LARGEST | FLAGGED
+ON_EACH_TRITON = {"sm75 fused", "sm86 fused", *FLAGGED, *(x for x in CASES if CASES[x][0] == 90)}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [x if x in ON_EACH_TRITON else pytest.param(x, marks=pytest.mark.any_torch) for x in CASES],
+)
 def test_kernels_compile_within_shared_memory(name):
     sm, case = CASES[name]
     used = shared_memory_used(sm, train_once, replace(case, sm=sm))

@@ -93,6 +93,7 @@ def test_values_with_a_mean_that_varies(attention_on, mean):
     linear_cases.check_values_with_a_mean(attention_on(90), SPLIT, mean, 0)
 
 
+@pytest.mark.any_torch
 def test_values_with_a_mean_and_a_loss_on_one_token_of_one_head(attention_on):
     tensors, options = SPLIT.arguments()
     tensors[2] += 16

@@ -87,7 +87,7 @@ COMPILED = [
     (75, CASES["wide heads"]),
     (75, WIDEST_FLOAT32),
     (80, replace(PAGED, narrow=(E4M3, E4M3))),
-    pytest.param(90, SCALED["pages in e4m3"], marks=pytest.mark.any_torch),
+    (90, SCALED["pages in e4m3"]),
     (89, replace(CASES["holes and bias"], shape=(3, 8, 1, 8, 64, 256), value_dim=None)),
     (75, LATENT["288 as 256 and 32"]),
     (86, replace(MLA, latent=False)),
@@ -96,7 +96,13 @@ COMPILED = [
 ]
 
 
-@pytest.mark.parametrize(("sm", "case"), COMPILED)
+@pytest.mark.parametrize(
+    ("sm", "case"),
+    [
+        pytest.param(sm, case, marks=() if sm == 90 or case is PAGED else pytest.mark.any_torch)
+        for sm, case in COMPILED
+    ],
+)
 def test_kernel_compiles_within_shared_memory(sm, case):
     used = dict(shared_memory_used(sm, cases.run_for, sm, case))
     assert 0 < used["decode"] <= SHARED_MEMORY[sm]

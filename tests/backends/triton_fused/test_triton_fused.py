@@ -228,6 +228,7 @@ def test_interpreted_mask_mod():
     interpreted(check, Case((2, 1, 1, 20, 140, 16), options=options))
 
 
+@pytest.mark.any_torch
 @BEHAVIOURS
 def test_interpreted_behaviour(behaviour):
     interpreted(on_the_cpu, behaviour)
