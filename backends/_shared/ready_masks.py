@@ -14,6 +14,7 @@ from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.call import DECODE_QUERIES, Call, Window
 from attn_dispatch.options.block_sparse import BlockSparse
 
+from .repairs import round_up
 from .torch_kernel import additive_mask, for_later_calls
 
 # With fewer keys than its vectors are wide, the CPU kernel turns a NaN row to zeros.
@@ -55,9 +56,7 @@ def band_mask(
     At least `behind` columns lie before that, and `ahead` from it on.
     """
     if device == CPU:
-        rows, origin, rest = [
-            -(-max(n, 0) // BAND_STEP) * BAND_STEP for n in (height, behind, ahead)
-        ]
+        rows, origin, rest = [round_up(max(n, 0), BAND_STEP) for n in (height, behind, ahead)]
         rows = height if height <= DECODE_QUERIES else rows  # a step's band is wide, and soon stale
         if rows * (origin + rest) <= KEPT_BAND_ELEMENTS:
             return _kept_band(band, rows, origin, origin + rest, dtype), origin

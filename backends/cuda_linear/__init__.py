@@ -5,13 +5,12 @@ import functools
 import torch
 
 from attn_dispatch.contract import roofline
-from attn_dispatch.contract.backend import Gradients, Inputs, Outputs
 from attn_dispatch.contract.call import LINEAR_FEATURES, Call, Feature
-from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.contract.machine import Machine, machine_of
 from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import DTypes, Installed, Needs, Rule, Sm
 
+from .._shared.planned import PlannedBackend
 from .passes import Passes
 from .plan import forward_plan
 
@@ -40,7 +39,7 @@ def _too_long(call: Call, machine: Machine) -> int:
 
 
 @register
-class CudaLinear(KernelBackend):
+class CudaLinear(PlannedBackend):
     """Our CUDA C++ kernel for causal linear attention."""
 
     name = "cuda_linear"
@@ -57,11 +56,8 @@ class CudaLinear(KernelBackend):
     )
     features = LINEAR_FEATURES
 
-    def forward(self, call: Call, inputs: Inputs) -> Outputs:
-        return _passes(call, inputs.query.device).forward(inputs)
-
-    def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
-        return _passes(call, inputs.query.device).backward(inputs, outputs, grads)
+    def passes(self, call: Call, device: torch.device) -> Passes:
+        return _passes(call, device)
 
     def estimate(self, call: Call, machine: Machine) -> float:
         plan = forward_plan(call, machine)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from .._tiled.device import widen
+from .._tiled.device.memory import row_pointers
 from .._tiled.device.scores import NEG_INF, Positions, score_step
 from .._tiled.device.softmax import normalize, online_softmax
 from . import columns, masks, merge, schedule
@@ -86,7 +87,7 @@ def _rows(tile, sizes, count: tl.constexpr):
 def _attend(query, key, value, tile, first, end, cache, options, sizes, variant: tl.constexpr):
     """The online softmax over keys `first:end`: unnormalised output, row max and row sum."""
     head, token = _rows(tile, sizes, variant.rows)
-    q, q_tail, q_scale = _query(_row_pointers(query, tile.batch, head, token), head >= 0, variant)
+    q, q_tail, q_scale = _query(row_pointers(query, tile.batch, head, token), head >= 0, variant)
     is_plain = True
     if options.mask is not None or options.bias is not None or variant.mask_mod is not None:
         scan_head, scan_token = _rows(tile, sizes, variant.mask_rows)
@@ -181,11 +182,11 @@ def _locate(key, value, tile, start, end, cache, sizes, variant: tl.constexpr):
         page = tl.load(table + keys // variant.page_size, start + step < end, 0)
         page = tl.minimum(tl.maximum(page, 0), cache.pages - 1)
         row = (keys % variant.page_size).to(tl.int32)
-        key_rows = _row_pointers(key, page, tile.kv_head, row)
-        value_rows = _row_pointers(value, page, tile.kv_head, row)
+        key_rows = row_pointers(key, page, tile.kv_head, row)
+        value_rows = row_pointers(value, page, tile.kv_head, row)
     else:
-        key_rows = _row_pointers(key, tile.batch, tile.kv_head, start) + step * key.row_stride
-        value_rows = _row_pointers(value, tile.batch, tile.kv_head, start) + step * value.row_stride
+        key_rows = row_pointers(key, tile.batch, tile.kv_head, start) + step * key.row_stride
+        value_rows = row_pointers(value, tile.batch, tile.kv_head, start) + step * value.row_stride
     return key_rows, value_rows
 
 
@@ -223,14 +224,8 @@ def _finish(out, row_max, row_sum, output, lse, tile, options, sizes, variant: t
     factor, row_lse = normalize(row_max, row_sum, options.sinks, head)
     result = tl.where((row_sum == 0)[:, None], 0.0, out * factor[:, None])  # (rows, value_width)
     column = tl.arange(0, variant.value_width)[None, :]
-    cells = _row_pointers(output, tile.batch, head, token)[:, None] + column
+    cells = row_pointers(output, tile.batch, head, token)[:, None] + column
     tl.store(cells, result, live[:, None] & (column < variant.value_dim))
     if lse is not None:
         row = (tile.batch.to(tl.int64) * sizes.kv_heads * sizes.group + head) * sizes.q_len + token
         tl.store(lse + row, row_lse, live)
-
-
-@triton.jit
-def _row_pointers(view, batch, head, row):
-    offset = batch.to(tl.int64) * view.batch_stride + head.to(tl.int64) * view.head_stride
-    return view.pointer + (offset + tl.cast(row, tl.int64) * view.row_stride)

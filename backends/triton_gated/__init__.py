@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING
 
 import torch
 
 from attn_dispatch.contract import roofline
-from attn_dispatch.contract.backend import Gradients, Inputs, Outputs, Runner
 from attn_dispatch.contract.call import DECODE_QUERIES, GATED_FEATURES, Call, Feature
-from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import (
@@ -24,6 +21,7 @@ from attn_dispatch.contract.requirements import (
     Sm,
 )
 
+from .._shared.planned import PlannedBackend
 from .._shared.repairs import pad_head_dim, skip_padding
 
 if TYPE_CHECKING:
@@ -41,7 +39,7 @@ def _too_many_chunks(call: Call, machine: Machine) -> int:
 
 
 @register
-class TritonGated(KernelBackend):
+class TritonGated(PlannedBackend):
     """Our kernels for gated linear attention: chunks, or steps for a few tokens."""
 
     name = "triton_gated"
@@ -59,15 +57,10 @@ class TritonGated(KernelBackend):
     asserts_lengths = True
     repairs = (skip_padding, pad_head_dim(8))
 
-    def forward(self, call: Call, inputs: Inputs) -> Outputs:
-        return _plan(call, inputs.query.device).forward(inputs)
+    def passes(self, call: Call, device: torch.device) -> GatedPlan:
+        from .plan import plan_for  # imports Triton
 
-    def bind(self, call: Call) -> Runner:
-        plan_on = functools.cache(functools.partial(_plan, call))
-        return lambda inputs: plan_on(inputs.query.device).forward(inputs)
-
-    def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
-        return _plan(call, inputs.query.device).backward(inputs, grads)
+        return plan_for(call, device)
 
     def estimate(self, call: Call, machine: Machine) -> float:
         if takes_steps(call):
@@ -77,9 +70,3 @@ class TritonGated(KernelBackend):
             efficiency *= 0.3 if (machine.sm or 0) >= 80 else 0.05
         terms = roofline.least_bytes(call)
         return roofline.seconds(call, machine, efficiency=efficiency, extra_bytes=terms, launches=5)
-
-
-def _plan(call: Call, device: torch.device) -> GatedPlan:
-    from .plan import plan_for  # imports Triton
-
-    return plan_for(call, device)

@@ -50,7 +50,7 @@ class GatedPlan:
             final = state
         return Outputs(out, None, final)
 
-    def backward(self, x: Inputs, grads: Outputs) -> Gradients:
+    def backward(self, x: Inputs, _outputs: Outputs, grads: Outputs) -> Gradients:
         given = x.extras.get("state"), viewable(grads.output), grads.state
         dq, dk, dv, *rest = self._run(self._backwards, passes.backward, x, *given)
         found = zip(("decay", "beta", "state"), rest, strict=True)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from typing import TYPE_CHECKING
 
 import torch
 
 from attn_dispatch.contract import roofline
-from attn_dispatch.contract.backend import Gradients, Inputs, Outputs, Runner
 from attn_dispatch.contract.call import Call, Feature
-from attn_dispatch.contract.kernel_backend import KernelBackend
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.registry import register
 from attn_dispatch.contract.requirements import (
@@ -24,6 +21,7 @@ from attn_dispatch.contract.requirements import (
     Sm,
 )
 
+from .._shared.planned import PlannedBackend
 from .._shared.repairs import pad_head_dim, round_up
 from .._tiled.host.tiles import width_of
 from . import plan
@@ -70,7 +68,7 @@ def _adds_atomically(call: Call, machine: Machine) -> str | None:
 
 
 @register
-class TritonPicked(KernelBackend):
+class TritonPicked(PlannedBackend):
     """Our kernels that gather a `TopK`'s keys for the heads that share them."""
 
     name = "triton_picked"
@@ -96,15 +94,10 @@ class TritonPicked(KernelBackend):
     asserts_lengths = True
     repairs = (pad_head_dim(_DIM_STEP),)
 
-    def forward(self, call: Call, inputs: Inputs) -> Outputs:
-        return _passes(call, inputs.query.device).forward(inputs)
+    def passes(self, call: Call, device: torch.device) -> Passes:
+        from .host import passes_for  # imports Triton
 
-    def bind(self, call: Call) -> Runner:
-        passes_on = functools.cache(functools.partial(_passes, call))
-        return lambda inputs: passes_on(inputs.query.device).forward(inputs)
-
-    def backward(self, call: Call, inputs: Inputs, outputs: Outputs, grads: Outputs) -> Gradients:
-        return _passes(call, inputs.query.device).backward(inputs, outputs, grads)
+        return passes_for(call, device)
 
     def reads_latent(self, call: Call) -> bool:
         return call.value_dim <= call.head_dim and call.key_dtype == call.value_dtype
@@ -129,9 +122,3 @@ class TritonPicked(KernelBackend):
         if plan.backward_kernels(call) == ("scatter",):
             seconds += 4 * gathers * (call.head_dim + call.value_dim) / machine.bandwidth
         return seconds
-
-
-def _passes(call: Call, device: torch.device) -> Passes:
-    from .host import passes_for  # imports Triton
-
-    return passes_for(call, device)

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from .._runtime.launch import View
 from .._tiled.device.backward import Statistics
+from .._tiled.device.memory import row_pointers
 from .._tiled.device.scores import NEG_INF, Positions
 from .._tiled.device.softmax import shift_of_lse, weights
 from . import gather, parts
@@ -54,10 +55,10 @@ def gradients_by_query(
         )
         dq = parts.add_products(dq, ds, step.k, C)
         if totals.key is not None:
-            rows = parts.row_pointers(totals.key, step.entry, job.owner.kv_head, step.row)
+            rows = row_pointers(totals.key, step.entry, job.owner.kv_head, step.row)
             _scatter(rows, step.seen, ds, q, problem.scoring.scale, C.head_dim, C)
         if totals.value is not None:
-            rows = parts.row_pointers(totals.value, step.entry, job.owner.kv_head, step.row)
+            rows = row_pointers(totals.value, step.entry, job.owner.kv_head, step.row)
             _scatter(rows, step.seen, p, do, 1.0, C.value_dim, C)
 
     dq = parts.scaled(dq, problem.scoring.scale * key_scale)
@@ -117,7 +118,7 @@ def _delta_of_weights(
 @triton.jit
 def shifts_of(prepared: View, batch: tl.tensor, heads: tl.tensor, token: tl.tensor) -> tl.tensor:
     """Their deltas lie one row further on."""
-    return parts.row_pointers(prepared, batch, heads, batch * 0) + token
+    return row_pointers(prepared, batch, heads, batch * 0) + token
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from .._runtime.launch import View
+from .._tiled.device.memory import row_pointers
 from .._tiled.device.scores import Positions
 from . import gather, parts
 from .arguments import Problem, Totals
@@ -61,9 +62,9 @@ def gradients_by_key(
         # Spare columns repeat the last token, to stay valid.
         token = tl.load(tokens + tl.minimum(columns, count - 1).to(tl.uint32) // C.group)
         head = kv_head * C.group + (columns.to(tl.uint32) % C.group).to(tl.int32)
-        rows = parts.row_pointers(problem.query, batch, head, token)
+        rows = row_pointers(problem.query, batch, head, token)
         q = parts.load(rows, live, C.head_dim, C.head_dim, C)
-        rows = parts.row_pointers(out_grad, batch, head, token)
+        rows = row_pointers(out_grad, batch, head, token)
         do = parts.load(rows, live, C.value_dim, C.value_held, C)
         shifts = shifts_of(prepared, batch, head, token)
         shift, delta = tl.load(shifts)[None, :], tl.load(shifts + prepared.row_stride)[None, :]
@@ -81,13 +82,13 @@ def gradients_by_key(
         dk = parts.add_products(dk, tl.where(seen, ds, 0.0), q, C)
 
     if totals.key is not None:
-        rows = parts.row_pointers(totals.key, entry, kv_head, row)
+        rows = row_pointers(totals.key, entry, kv_head, row)
         for index in tl.static_range(len(dk)):
             parts.add_to(
                 rows, exists, dk[index] * problem.scoring.scale, index * C.part, C.head_dim
             )
     if totals.value is not None:
-        rows = parts.row_pointers(totals.value, entry, kv_head, row)
+        rows = row_pointers(totals.value, entry, kv_head, row)
         for index in tl.static_range(len(dv)):
             parts.add_to(rows, exists, dv[index], index * C.part, C.value_dim)
 

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from .._runtime.launch import View
+from .._tiled.device.memory import row_pointers
 from .._tiled.device.scores import NEG_INF
 from .._tiled.device.softmax import in_natural_units, merge_parts, normalize, online_softmax
 from . import gather, parts
@@ -56,7 +57,7 @@ def attend_picked(problem: Problem, results: Results, C: tl.constexpr) -> None:
     if results.splits > 1:
         factor, lse = normalize(row_max, row_sum, None, job.heads)
         tl.store(results.partial_lse + places * results.splits + split, lse, job.live)
-        rows = parts.row_pointers(results.partial, places, split, split * 0)
+        rows = row_pointers(results.partial, places, split, split * 0)
         finished = parts.scaled(out, (factor * value_scale)[:, None])
         parts.store(rows, job.live, finished, C.value_dim, C)
     else:
@@ -83,7 +84,7 @@ def merge_splits(results: Results, heads: tl.tensor, sizes: Sizes, C: tl.constex
         for index in tl.static_range(C.splits):
             split = place * 0 + start + index
             exists = split < results.splits
-            cells = parts.row_pointers(results.partial, place, split, place * 0)[:, None] + columns
+            cells = row_pointers(results.partial, place, split, place * 0)[:, None] + columns
             outs += (tl.load(cells, exists[:, None] & (columns < C.dim), 0.0),)
             maxes += (
                 tl.load(results.partial_lse + place * results.splits + split, exists, NEG_INF),
@@ -98,5 +99,5 @@ def merge_splits(results: Results, heads: tl.tensor, sizes: Sizes, C: tl.constex
     factor, lse = normalize(row_max, row_sum, results.sinks, member % heads)
     if results.lse is not None:
         tl.store(results.lse + place, lse)
-    row = parts.row_pointers(results.output, member // heads, member % heads, token)
+    row = row_pointers(results.output, member // heads, member % heads, token)
     tl.store(row[:, None] + columns, out * factor[:, None], columns < C.dim)

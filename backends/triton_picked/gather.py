@@ -10,6 +10,7 @@ import triton.language as tl
 from .._runtime.launch import View
 from .._tiled.device import widen
 from .._tiled.device.geometry import clamp
+from .._tiled.device.memory import row_pointers
 from .._tiled.device.scores import NEG_INF, Positions, score_step
 from . import parts
 from .arguments import Problem, Record, Sizes
@@ -74,7 +75,7 @@ def list_row(batch: tl.tensor, kv_head: tl.tensor, token: tl.tensor, sizes: Size
 
 @triton.jit
 def own_rows(view: View, job: Job) -> tl.tensor:
-    return parts.row_pointers(view, job.owner.batch, job.heads, job.token)
+    return row_pointers(view, job.owner.batch, job.heads, job.token)
 
 
 @triton.jit
@@ -133,12 +134,12 @@ def keys_and_values(
     """In the query's dtype, and without their scales. Those not `seen` are zeros, and not read."""
     cache = problem.cache
     dtype: tl.constexpr = problem.query.pointer.dtype.element_ty
-    rows = parts.row_pointers(cache.key, entry, owner.kv_head, row)
+    rows = row_pointers(cache.key, entry, owner.kv_head, row)
     k = _widened(parts.load(rows, seen, C.head_dim, C.head_dim, C), dtype, C.key_encoding)
     if cache.value is None:
         v = parts.leading(k, C.value_dim, C)
     else:
-        rows = parts.row_pointers(cache.value, entry, owner.kv_head, row)
+        rows = row_pointers(cache.value, entry, owner.kv_head, row)
         v = _widened(parts.load(rows, seen, C.value_dim, C.value_dim, C), dtype, C.value_encoding)
     return k, v
 

@@ -20,7 +20,7 @@ from .._shared.repairs import round_up
 from .._tiled.arguments import scoring_of
 from .._tiled.device.backward import Statistics
 from .._tiled.host.lengths import assert_lengths
-from .._tiled.host.readable import by_sequence_and_head, with_plain_rows
+from .._tiled.host.readable import by_sequence_and_head, readable, with_plain_rows
 from .._tiled.host.sinks import sinks_gradient
 from .._tiled.host.tiles import width_of
 from . import plan
@@ -101,7 +101,7 @@ class Passes:
         )
         if found := recordings.run(tensors):
             return found
-        tensors = _readable(_Tensors(*tensors))[: len(tensors)]
+        tensors = readable(_Tensors(*tensors), with_plain_rows)[: len(tensors)]
         return launch.run(recordings, tensors, lambda *given: body(_Tensors(*given)))
 
     def _attend(self, x: _Tensors) -> flat.Tensors:
@@ -159,11 +159,3 @@ class Passes:
             *map(by_sequence_and_head, (x.key_scale, x.value_scale)),
         )
         return Problem(view(x.query), cache, lists, scoring_of(call, x.slopes), sizes)
-
-
-def _readable(x: _Tensors) -> _Tensors:
-    """Rows are viewable, and statistics are contiguous."""
-    given = {name: getattr(x, name) for name in ("query", "key", "value", "out", "out_grad")}
-    rows = {name: with_plain_rows(each) for name, each in given.items() if each is not None}
-    lse, lse_grad = (None if each is None else each.contiguous() for each in (x.lse, x.lse_grad))
-    return x._replace(**rows, lse=lse, lse_grad=lse_grad)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .._runtime.launch import View
-
 
 @triton.constexpr_function
 def _count(dim: int, part: int) -> int:
@@ -16,12 +14,6 @@ def _count(dim: int, part: int) -> int:
 @triton.constexpr_function
 def _width(held: int, part: int, index: int) -> int:
     return min(part, max(16, 1 << (held - index * part - 1).bit_length()))
-
-
-@triton.jit
-def row_pointers(view: View, batch: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
-    offset = batch.to(tl.int64) * view.batch_stride + head.to(tl.int64) * view.head_stride
-    return view.pointer + (offset + row.to(tl.int64) * view.row_stride)
 
 
 @triton.jit

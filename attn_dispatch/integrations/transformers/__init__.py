@@ -170,10 +170,8 @@ def attend(
         tensors = Tensors(query, real(key), real(value), bias, sinks)
         output, weights = attend_with_weights(tensors, structure, options)
     else:
-        output, weights = (
-            _attend_as_cached(query, key, value, bias, sinks, structure, options),
-            None,
-        )
+        output = _attend_as_cached(query, key, value, bias, sinks, structure, options)
+        weights = None
     if keyless is not None and s_aux is None and sinks is None:
         evenly = attend_evenly(query, real(key), real(value), scale).transpose(1, 2)
         keyless = keyless.repeat_interleave(query.shape[1] // keyless.shape[1], 1)

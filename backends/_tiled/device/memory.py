@@ -34,6 +34,13 @@ def indices(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def row_pointers(view: View, batch: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """For rows that may lie anywhere."""
+    offset = batch.to(tl.int64) * view.batch_stride + head.to(tl.int64) * view.head_stride
+    return view.pointer + (offset + tl.cast(row, tl.int64) * view.row_stride)
+
+
+@triton.jit
 def tile_pointers(
     tensor: View,
     batch: tl.tensor,

@@ -47,8 +47,8 @@ class TiledPlan(abc.ABC):
     ) -> None:
         """`like` is the call whose tiles to take, if the kernels see this one as another."""
         self.call, self._machine, self.largest_side = call, machine, largest_side
-        self._tiles_for = like or call, machine, largest_side
-        self._tiles = tiles.choose(*self._tiles_for)
+        self._like = like or call
+        self._tiles = tiles.choose(self._like, machine, largest_side)
         everything = call.q_len + call.kv_len
         left, right = (everything if side is None else min(side, everything) for side in call.band)
         self.problem = Problem(
@@ -106,7 +106,8 @@ class TiledPlan(abc.ABC):
                 self._recordings, tensors, lambda *given: body(chosen, operands(given), sparse)
             )
 
-        return launch.stepping_down(run_with, self._tiles, tiles.portable(*self._tiles_for))
+        portable = tiles.portable(self._like, self._machine, self.largest_side)
+        return launch.stepping_down(run_with, self._tiles, portable)
 
     def _attend(self, chosen: Tiles, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
         if self.call.seqlens:

@@ -1,7 +1,7 @@
 """The tensors of a pass, and copies of those that the kernels cannot read where they lie."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,13 +31,17 @@ class Operands(NamedTuple):
     captured: Captured | None = None
 
 
-def readable(x: Operands) -> Operands:
-    """Rows are viewable, and statistics are contiguous."""
-    rows: dict[str, Any] = {
-        name: viewable(getattr(x, name)) for name in ("query", "key", "value", "out", "out_grad")
-    }
-    lse, lse_grad = (None if each is None else each.contiguous() for each in (x.lse, x.lse_grad))
-    return x._replace(**rows, lse=lse, lse_grad=lse_grad)
+_Tensors = TypeVar("_Tensors", bound=NamedTuple)
+
+
+def readable(x: _Tensors, viewed: Callable[[Tensor], Tensor | None] = viewable) -> _Tensors:
+    """Rows are as `viewed` leaves them, and statistics contiguous. Fields are as in `Operands`."""
+    ways = dict.fromkeys(("query", "key", "value", "out", "out_grad"), viewed)
+    ways |= dict.fromkeys(("lse", "lse_grad"), Tensor.contiguous)
+    given = x._asdict()
+    return x._replace(
+        **{name: way(given[name]) for name, way in ways.items() if given[name] is not None}
+    )
 
 
 def with_plain_rows(tensor: Tensor) -> Tensor:

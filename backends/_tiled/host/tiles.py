@@ -86,6 +86,11 @@ def width_of(dim: int) -> int:
     return max(16, 1 << (dim - 1).bit_length())
 
 
+def has_shifted_keys(call: Call) -> bool:
+    """Whether a sequence's keys may begin anywhere."""
+    return call.seqlens == "packed" or call.has_starts
+
+
 def choose(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
     """The tiles of the three kernels, with no side over `largest`."""
     width, side = max(call.head_dim, call.value_dim), _side(call, largest)
@@ -128,7 +133,7 @@ def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
         return Tiles(*(_shrink(tile, side)._replace(planes=True) for tile in planes))
     # Masks are read in aligned tiles, so a walk may begin before its first key, which TMA would
     # not skip. Nor can TMA begin a tile of the bias at any key.
-    if (call.mask_shape or call.bias_shape) and (call.seqlens == "packed" or call.has_starts):
+    if (call.mask_shape or call.bias_shape) and has_shifted_keys(call):
         return None
     if (call.mask_mod or call.score_mod) and not has_bias_tiles and (width <= 64 or side > 64):
         tiles = _entry(_HOPPER_FUNCTIONS, width)

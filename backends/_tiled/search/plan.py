@@ -19,7 +19,7 @@ from ..host.kernel import Kernel, Role
 from ..host.masks import as_bits, scan_bias, scan_mask, shape_of_words
 from ..host.passes import TiledPlan
 from ..host.readable import Operands
-from ..host.tiles import Tile, Tiles
+from ..host.tiles import Tile, Tiles, has_shifted_keys
 from . import layouts, sizes
 from .lists import Judges, Squares, find_tiles
 from .picks import scan_picks, with_finite_values
@@ -34,7 +34,7 @@ class SearchedPlan(TiledPlan):
 
     def __init__(self, call: Call, machine: Machine) -> None:
         side = call.block and sizes.side_for(call.block)
-        is_shifted = sizes.has_shifted_keys(call)
+        is_shifted = has_shifted_keys(call)
         self._blocks_cut = bool(call.block and side and (call.block % side or is_shifted))
         self._writes_mask = (
             bool(call.mask_mod)

@@ -25,11 +25,6 @@ def side_for(block: int) -> int:
     return 32 if 8 < block < 64 else 64
 
 
-def has_shifted_keys(call: Call) -> bool:
-    """Whether a sequence's keys may begin anywhere."""
-    return call.seqlens == "packed" or call.has_starts
-
-
 def members_of_mask(call: Call) -> tuple[int, int]:
     """The batch entries and heads for which the band or a `mask_mod` may differ."""
     by_entry, by_head = (call.mask_mod and parse(call.mask_mod).uses(x) for x in "bh")
