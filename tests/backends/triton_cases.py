@@ -11,36 +11,13 @@ import torch
 
 from attn_dispatch.backends.triton_fused import TritonFused
 from attn_dispatch.backends.triton_sparse import TritonSparse
-from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.machine import imagined
-from attn_dispatch.frontend.arguments import (
-    Options,
-    checked_options,
-    with_functions,
-    with_masks,
-    with_scales,
-)
-from attn_dispatch.frontend.arrange import arrange, restore
-from attn_dispatch.frontend.describe import describe, wanted_gradients
-from attn_dispatch.frontend.frame import frame_of
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.seqlens import KVLengths, Packed
 from tests import oracle
+from tests.backends.undispatched import attention_by
 
-
-def attention(
-    query, key, value, attn_mask=None, seqlens=None, alibi_slopes=None, sinks=None, **options
-):
-    """`ad.attention` on the Triton backend for the call, which would refuse CPU tensors."""
-    x = Inputs(query, key, value, seqlens=seqlens, alibi_slopes=alibi_slopes, sinks=sinks)
-    x, options = with_functions(with_scales(x), Options(**options | {"enable_gqa": True}))
-    x, options = with_masks(x, options, attn_mask)
-    options = checked_options(x, options)
-    frame = frame_of(x, options)
-    inputs = arrange(frame, options, x)
-    call = describe(inputs, options, wanted_gradients(x), "cuda")
-    backend = TritonSparse() if call.block else TritonFused()
-    return restore(frame, options, backend.run(call, inputs))
+attention = attention_by(TritonFused, for_layouts=TritonSparse)
 
 
 @contextlib.contextmanager

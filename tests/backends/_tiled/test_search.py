@@ -182,16 +182,10 @@ def twenty_closures():
 
 
 def count_kernels(function):
-    from attn_dispatch.backends._runtime import launch
+    from tools.offline import launches_of
 
-    kinds = set()
-
-    def note(kernel, grid, variant, *args):
-        kinds.add((kernel.fn, variant, launch._types(args)))
-
-    with mock.patch.object(launch, "launch", note):
-        function()
-    return sorted(kind[0].__name__ for kind in kinds)
+    kernels = {each.identity: each.kernel for each in launches_of(function)}
+    return sorted(kernel.__name__ for kernel in kernels.values())
 
 
 @pytest.mark.any_torch

@@ -9,36 +9,15 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch.backends.triton_decode import TritonDecode
-from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.machine import imagined
-from attn_dispatch.frontend.arguments import (
-    Options,
-    checked_options,
-    with_functions,
-    with_masks,
-    with_scales,
-)
-from attn_dispatch.frontend.arrange import arrange, restore
-from attn_dispatch.frontend.describe import Wanted, describe
-from attn_dispatch.frontend.frame import frame_of
+from tests.backends.undispatched import attention_by
 from tests.oracle import assert_matches
 
 FROM_THE_END = {"is_causal": True, "align": "bottom_right"}
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def attention(
-    query, key, value, attn_mask=None, seqlens=None, alibi_slopes=None, sinks=None, **options
-):
-    """`ad.attention` on `triton_decode`, without the dispatcher, which would refuse the CPU."""
-    x = Inputs(query, key, value, seqlens=seqlens, alibi_slopes=alibi_slopes, sinks=sinks)
-    x, options = with_functions(with_scales(x), Options(**options | {"enable_gqa": True}))
-    x, options = with_masks(x, options, attn_mask)
-    options = checked_options(x, options)
-    frame = frame_of(x, options)
-    inputs = arrange(frame, options, x)
-    call = describe(inputs, options, Wanted(), "cuda")
-    return restore(frame, options, TritonDecode().run(call, inputs))
+attention = attention_by(TritonDecode, trains=False)
 
 
 def planned_for(sm, multiprocessors=6):

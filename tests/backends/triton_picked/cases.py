@@ -10,13 +10,10 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch.backends.triton_picked import TritonPicked
-from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.machine import imagined
-from attn_dispatch.frontend.arguments import Options, checked_options, with_masks, with_scales
-from attn_dispatch.frontend.arrange import arrange, restore
-from attn_dispatch.frontend.describe import describe, wanted_gradients
-from attn_dispatch.frontend.frame import frame_of
 from tests.backends.interpreting import strict
+from tests.backends.triton_decode.cases import leading
+from tests.backends.undispatched import attention_by
 from tests.oracle import assert_matches, formula
 
 CAUSAL = {"is_causal": True}
@@ -24,17 +21,7 @@ FROM_THE_END = {"is_causal": True, "align": "bottom_right"}
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def attention(
-    query, key, value, attn_mask=None, seqlens=None, alibi_slopes=None, sinks=None, **options
-):
-    """`ad.attention` on `triton_picked`, without the dispatcher, which would refuse the CPU."""
-    x = Inputs(query, key, value, seqlens=seqlens, alibi_slopes=alibi_slopes, sinks=sinks)
-    x, options = with_masks(with_scales(x), Options(**options | {"enable_gqa": True}), attn_mask)
-    options = checked_options(x, options)
-    frame = frame_of(x, options)
-    inputs = arrange(frame, options, x)
-    call = describe(inputs, options, wanted_gradients(inputs), "cuda")
-    return restore(frame, options, TritonPicked().run(call, inputs))
+attention = attention_by(TritonPicked)
 
 
 @contextlib.contextmanager
@@ -99,11 +86,7 @@ class Case:
         """With `latent`, the function takes the key's first columns for its value."""
 
         def attend(query, key, value, **options):
-            if isinstance(key, ad.Scaled):
-                value = ad.Scaled(key.data[..., : self.value_dim], value.scale)
-            else:
-                value = key[..., : self.value_dim]
-            return function(query, key, value, **options)
+            return function(query, key, leading(key, self.value_dim, value), **options)
 
         return attend if self.latent else function
 
@@ -234,20 +217,18 @@ def check_interpreted(case, sm=90):
 
 
 def launches_of(sm, case):
-    """(kernel, variant, arguments) of each launch in both passes, by the kernel's name."""
-    from attn_dispatch.backends._runtime import launch
-
-    found = {}
-
-    def note(kernel, grid, variant, *arguments):
-        found[kernel.__name__] = kernel, variant, arguments
+    """Each launch of both passes, by the kernel's name."""
+    from tools import offline
 
     (query, key, value), options = case.build("cpu")
-    with planned_for(sm, case.multiprocessors), mock.patch.object(launch, "launch", note):
+
+    def run():
         output = case.given(attention)(query.requires_grad_(case.trains), key, value, **options)
         if case.trains:
             (output[0] if isinstance(output, tuple) else output).sum().backward()
-    return found
+
+    with planned_for(sm, case.multiprocessors):
+        return {each.kernel.__name__: each for each in offline.launches_of(run)}
 
 
 def _results(tensors, grad=None, **options):

@@ -18,9 +18,6 @@ from tests.backends.triton_workers import SHARED_MEMORY, interpreted
 pytest.importorskip("triton")
 
 import triton
-from triton.backends.compiler import GPUTarget
-
-from attn_dispatch.backends._runtime import launch
 
 any_torch = pytest.mark.any_torch
 ON_EACH_TRITON = ("blocks across pages",)
@@ -114,8 +111,7 @@ PAGED = CASES["blocks across pages"]
 
 
 def compiled(sm, case, name):
-    kernel, variant, arguments = cases.launches_of(sm, case)[name]
-    return launch.compile_kernel(kernel, GPUTarget("cuda", sm, 32), variant, *arguments)
+    return cases.launches_of(sm, case)[name].compile(sm)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +153,7 @@ def test_hopper_gathers_16_bytes_ahead_for_its_warp_groups(case, name):
 @any_torch
 def test_no_length_and_no_count_of_picks_is_compiled_in():
     def variants(case):
-        return {name: launched[1] for name, launched in cases.launches_of(90, case).items()}
+        return {name: launched.variant for name, launched in cases.launches_of(90, case).items()}
 
     other = replace(BLOCKS, shape=(2, 16, 1, 1, 5000, 128), picks=70, multiprocessors=132)
     assert variants(other) == variants(BLOCKS)
@@ -166,7 +162,7 @@ def test_no_length_and_no_count_of_picks_is_compiled_in():
 @any_torch
 @pytest.mark.parametrize("latent", [True, False])
 def test_a_latent_value_is_not_read(latent):
-    problem = cases.launches_of(90, replace(LATENT, latent=latent))["attend_picked"][2][0]
+    problem = cases.launches_of(90, replace(LATENT, latent=latent))["attend_picked"].arguments[0]
     assert (problem.cache.value is None) == latent
 
 
