@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -43,6 +44,16 @@ def nan_before_kernels():
     with pytest.MonkeyPatch.context() as patch:
         poison_replays(patch)
         yield patch
+
+
+@pytest.fixture(autouse=True)
+def hoppers_kernels_compile(request):
+    """Or the portable ones would pass their tests for them."""
+    yield
+    launch = sys.modules.get("attn_dispatch.backends._runtime.launch")
+    if launch and request.node.get_closest_marker("gpu"):
+        has_stepped_down, launch._has_stepped_down = launch._has_stepped_down, False
+        assert not has_stepped_down
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from attn_dispatch.contract import flat
 from attn_dispatch.contract.backend import Inputs
 from attn_dispatch.contract.call import SCALES, Window, operand
 from attn_dispatch.frontend.block_masks import as_mask_mod, is_block_mask
-from attn_dispatch.frontend.tracing import Trace
+from attn_dispatch.frontend.retracing import trace_for
 from attn_dispatch.options.block_sparse import BlockSparse
 from attn_dispatch.options.linear import Gated, Linear, LinearState
 from attn_dispatch.options.scaled import FLOAT8, Scaled
@@ -171,7 +171,7 @@ def _traced(
         raise TypeError(f"{name} must be a function or None, got {type(function).__name__}{hint}")
     check_tensor("query", x.query)
     extras = dict(x.extras)
-    text = Trace(name, x.query, extras, earlier).program_of(function)
+    text = trace_for(name, x.query, extras, earlier).program_of(function)
     return Inputs(*x[:10], extras), text
 
 

@@ -53,6 +53,9 @@ class Trace(TorchFunctionMode):
                 given = ("score, " if self._argument == "score_mod" else "") + ", ".join(INDICES)
                 raise TypeError(f"{self._argument} is called with ({given}): {error}") from error
             raise
+        return self.written(result)
+
+    def written(self, result: Any) -> str:
         if not isinstance(result, (Tensor, *_NUMBERS)):
             raise TypeError(f"{self._argument} must return a scalar, got {type(result).__name__}")
         dtype, rank = _dtype_of(result), result.ndim if isinstance(result, Tensor) else 0

@@ -196,10 +196,10 @@ def launch(kernel: Any, grid: Grid | Callable[[int], Grid], variant: Any, *args:
     replay.add(_loaded[key], grid, parameters(compiled.metadata, args) + _SPARE)
 
 
-def gluon_twin(portable: Any, module: str, package: str | None) -> Any:
-    """The kernel of the same name in that module. Gluon is experimental: its import may fail."""
+def gluon_kernel(name: str, module: str, package: str | None) -> Any:
+    """Gluon is experimental: its import may fail."""
     try:
-        return getattr(importlib.import_module(module, package), portable.__name__)
+        return getattr(importlib.import_module(module, package), name)
     except (ImportError, AttributeError) as error:
         raise CompileError(f"Gluon did not import: {error}") from error
 

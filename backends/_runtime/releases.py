@@ -24,6 +24,7 @@ gl = _first(f"{_GLUON}.language")
 GluonSource = _first(f"{_GLUON}._runtime:GluonASTSource")
 
 # The second name of each is that of Triton 3.6 and 3.7. From 3.9 on it only raises an error.
+group_barrier = _first(f"{_GLUON}.language:barrier", f"{_GLUON}.language:thread_barrier")
 tma_load = _first(f"{_HOPPER}:tma.async_load", f"{_HOPPER}:tma.async_copy_global_to_shared")
 tma_store = _first(f"{_HOPPER}:tma.async_store", f"{_HOPPER}:tma.async_copy_shared_to_global")
 async_load = _first(

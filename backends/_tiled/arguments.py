@@ -51,6 +51,10 @@ class Variant(NamedTuple):
     own_stages: int
     tma_store: bool  # TMA writes the output, or dQ
     lagging: bool  # a step's sums for dK and dV end during the next step
+    second_stages: int  # of the second walked tensor
+    lean: bool  # shared memory has no room for the output beside dQ, or to rearrange a result
+    early: bool
+    only: str = ""  # "keys" or "values", where registers hold one of their gradients at a time
     # Generated functions. A `mask_mod` is here only if it was not written into `Bits`.
     mask_mod: Any = None
     score_mod: Any = None

@@ -31,6 +31,7 @@ class Variant(NamedTuple):
     mask_rows: int  # 1 if the rows of a tile share one row of the mask and the bias
     scan_keys: int  # of the mask, looked at in one step
     slot_size: int
+    merged_rows: int  # whose splits one program merges
     merge_step: int
     key_encoding: str  # of a Scaled one's bytes, as `widen.widened` names it; else ""
     value_encoding: str

@@ -19,16 +19,18 @@ from .._tiled.arguments import scoring_of
 from .._tiled.functions import captured, generate
 from .._tiled.host.lengths import assert_lengths
 from .._tiled.host.readable import by_sequence_and_head, with_plain_rows
+from .._tiled.latent.plan import serves
+from . import latent
 from .arguments import Cache, Options
 from .kernel import decode
-from .plan import DecodePlan, plan_for
+from .plan import DecodePlan, plan_for, rows_of
 from .tiles import may_be_latent
 
 
 def runner_for(call: Call, device: torch.device) -> Runner:
     """Neither a `Call` nor a recording knows whose memory a value is, so each run looks."""
     machine, looks = machine_of(device), may_be_latent(call)
-    apart, latent = Recordings(), Recordings()
+    apart, shared = Recordings(), Recordings()
 
     def run(x: Inputs) -> Outputs:
         query, key, value, mask, bias, _, seqlens, slopes, sinks, _, extras = x
@@ -38,13 +40,19 @@ def runner_for(call: Call, device: torch.device) -> Runner:
         if extras:
             operands = captured.operands_of(extras)
             rest += (*map(extras.get, SCALES), *operands.values())
-        recordings = latent if is_latent else apart
+        recordings = shared if is_latent else apart
         found = recordings.run((query, key, value, *rest))
         if found is None:
             query, key = with_plain_rows(query), with_plain_rows(key)
             value = key[..., : call.value_dim] if is_latent else with_plain_rows(value)
-            body = functools.partial(_attend, call, plan_for(call, machine, is_latent), [*operands])
-            found = launch.run(recordings, (query, key, value, *rest), body)
+
+            def run_with(gluon: bool) -> Any:
+                plan = plan_for(call, machine, is_latent, gluon)
+                body = functools.partial(_attend, call, plan, gluon, [*operands])
+                return launch.run(recordings, (query, key, value, *rest), body)
+
+            gluon = is_latent and serves(call, machine, rows_of(call))
+            found = launch.stepping_down(run_with, gluon, False)
         return Outputs(*found)
 
     return run
@@ -53,6 +61,7 @@ def runner_for(call: Call, device: torch.device) -> Runner:
 def _attend(
     call: Call,
     plan: DecodePlan,
+    gluon: bool,
     names: list[str],  # of the functions' operands, which end `rest`
     query: Tensor,
     key: Tensor,
@@ -74,13 +83,16 @@ def _attend(
     rows = (call.batch, call.heads, call.q_len)
     output = rows_like(query, call.value_dim)
     lse = query.new_empty(rows, dtype=torch.float32) if call.return_lse else None
-    scratch = query.new_empty(call.kv_heads * slots * variant.slot_size, dtype=torch.float32)
     if call.seqlens:
         assert_lengths(call, seqlens, len(key))
     first, second, third = seqlens
     cache = Cache(second, None, third, first, len(key)) if call.page_size else Cache(first, second)
     added = (None if each is None else launch.strided(each) for each in (mask, bias))
     options = Options._make((scoring_of(call, slopes, read), *added, sinks, *scales))
+    if gluon:
+        latent.attend(call, plan, view(query), view(key), cache, options, output, lse)
+        return output, lse
+    scratch = query.new_empty(call.kv_heads * slots * variant.slot_size, dtype=torch.float32)
     launch.launch(
         *(decode, (programs, 1, 1), variant, view(query), view(key), view(value), view(output)),
         *(lse, View(scratch, 0, slots * variant.slot_size, 0), cache, options, sizes),

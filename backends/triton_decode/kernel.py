@@ -2,8 +2,6 @@
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -14,48 +12,18 @@ from .._tiled.device.softmax import normalize, online_softmax
 from . import columns, masks, merge, schedule
 
 
-class Tile(NamedTuple):
-    """The rows of one program: token-major, so that a tile covers consecutive tokens."""
-
-    sequence: tl.tensor
-    batch: tl.tensor
-    kv_head: tl.tensor
-    q_begin: tl.tensor
-    first_row: tl.tensor
-    last_row: tl.tensor
-    origin: tl.tensor  # the key position of the sequence's first query
-
-
 @triton.jit
 def decode(query, key, value, output, lse, scratch, cache, options, sizes, variant: tl.constexpr):
-    # Heads vary fastest: where they are interleaved in memory, neighbours read the same rows.
-    item, kv_head = tl.program_id(0) // sizes.kv_heads, tl.program_id(0) % sizes.kv_heads
-    if variant.sequences > 0:
-        items = tl.num_programs(0) // sizes.kv_heads
-        index, row_tile, split, splits, slot = schedule.balanced_share(
-            item, items, cache, sizes, variant
-        )
-        if splits == 0:
-            return
-    else:
-        index, row_tile, split, splits, slot = schedule.even_share(item, sizes)
-    slots = scratch.pointer + kv_head * scratch.head_stride + slot.to(tl.int64) * variant.slot_size
+    share = schedule.share_of_program(cache, sizes, variant)
+    kv_head, split, splits = share.kv_head, share.split, share.splits
+    if splits == 0:
+        return
+    slots = scratch.pointer + kv_head * scratch.head_stride
+    slots += share.slot.to(tl.int64) * variant.slot_size
     counter = merge.counter_of(slots, variant)
     found = tl.load(counter, splits > 1, 0, volatile=True)
 
-    q_begin, q_len, first, length = schedule.sequence_bounds(index, cache, sizes, variant)
-    tile = Tile(
-        index - 1 if variant.packed else index,
-        index * 0 if variant.packed else index,
-        kv_head,
-        q_begin,
-        row_tile * variant.rows,
-        tl.minimum((row_tile + 1) * variant.rows, q_len * sizes.group) - 1,
-        schedule.position_of(q_begin * 0, q_len, length, variant),
-    )
-    lowest, highest = _positions(tile, sizes)
-    first, end = schedule.seen_keys(lowest, highest, first, length, sizes, variant)
-    first, end = schedule.split_of(first, end, split, splits, variant.keys)
+    tile, first, end = schedule.work_of(share, cache, sizes, variant)
     out, row_max, row_sum = _attend(
         query, key, value, tile, first, end, cache, options, sizes, variant
     )
@@ -68,12 +36,6 @@ def decode(query, key, value, output, lse, scratch, cache, options, sizes, varia
         if merge.arrive(own, counter, splits, out, row_max, row_sum, variant):
             all_out, all_max, all_sum = merge.merged(slots, counter, splits, variant)
             _finish(all_out, all_max, all_sum, output, lse, tile, options, sizes, variant)
-
-
-@triton.jit
-def _positions(tile, sizes):
-    """The key positions of the tile's first and last query."""
-    return tile.origin + tile.first_row // sizes.group, tile.origin + tile.last_row // sizes.group
 
 
 @triton.jit
@@ -205,7 +167,7 @@ def _mask(scores, step, variant: tl.constexpr):
         hidden = _addend(tile, start + tl.arange(0, variant.keys), end, options, sizes, variant)
         scores = tl.where(hidden == NEG_INF, NEG_INF, scores)
     if variant.banded:
-        lowest, highest = _positions(tile, sizes)
+        lowest, highest = schedule.positions_of(tile, sizes)
         last = start + variant.keys - 1
         if (start < highest - sizes.left) | (last > tl.minimum(lowest + sizes.right, end - 1)):
             distance = at.query + at.offset - at.key

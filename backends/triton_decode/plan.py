@@ -8,7 +8,8 @@ import torch
 from attn_dispatch.contract.call import Call
 from attn_dispatch.contract.machine import Machine
 
-from .._tiled.arguments import encoding_of
+from .._tiled.arguments import GROUP_ROWS, encoding_of
+from .._tiled.latent.plan import STEP
 from .arguments import Sizes, Variant
 from .tiles import Tiles, Widths, tiles_for, widths_for
 
@@ -19,6 +20,8 @@ PLAN_WIDTHS = (128, 1024, 4096)
 MAX_PACKED_SEQUENCES = PLAN_WIDTHS[-1] - 2
 # A larger batch fills the GPU without splits, so it needs a plan only to find packed queries.
 _MAX_BALANCED_SEQUENCES = PLAN_WIDTHS[1] - 2
+_LATENT_JOBS = Tiles(GROUP_ROWS, 2 * STEP, 4, 1, 1)
+_LATENT_PIECES = 2  # for each multiprocessor. A partial result has the bytes of 100 keys
 
 
 class DecodePlan(NamedTuple):
@@ -28,16 +31,22 @@ class DecodePlan(NamedTuple):
     slots: int  # of scratch, for each key head
 
 
-def plan_for(call: Call, machine: Machine, is_latent: bool) -> DecodePlan:
-    widths = widths_for(call, is_latent)
-    rows = call.group * (call.max_q if call.packed_queries else call.q_len)
-    tiles = tiles_for(call, machine, widths, min(_power_of_two(rows), 128))
-    variant = _variant(call, machine, widths, tiles, min(_power_of_two(rows), tiles.rows))
+def rows_of(call: Call) -> int:
+    """The most queries that share a sequence's keys."""
+    return call.group * (call.max_q if call.packed_queries else call.q_len)
+
+
+def plan_for(call: Call, machine: Machine, is_latent: bool, gluon: bool = False) -> DecodePlan:
+    """With `gluon`, the jobs of Hopper's latent kernel."""
+    widths, rows = widths_for(call, is_latent), _power_of_two(rows_of(call))
+    tiles = _LATENT_JOBS if gluon else tiles_for(call, machine, widths, min(rows, 128))
+    variant = _variant(call, machine, widths, tiles, min(rows, tiles.rows))
+    variant = variant._replace(merged_rows=1) if gluon else variant
     sequences = call.sequences if call.packed_queries else call.batch
     row_tiles = _ceil(call.group * call.q_len, tiles.rows)
     wave = max(machine.multiprocessors * tiles.residents // call.kv_heads, 1)
     if variant.sequences:
-        splits = pieces_for(wave)
+        splits = _LATENT_PIECES * wave if gluon else pieces_for(wave)
         units = row_tiles + sequences + 2 if call.packed_queries else row_tiles * sequences
         items, slots = units + splits, 2 * splits
     else:
@@ -66,7 +75,7 @@ def splits_for(call: Call, variant: Variant, units: int, wave: int) -> int:
     is_masked = call.mask_shape or call.bias_shape or call.mask_mod
     wanted = (8 * wave if is_masked else wave) // units
     # One program merges the splits, so past the root they cost more than they save.
-    return max(min(wanted, math.isqrt(keys // variant.live_rows), keys // variant.keys, 1024), 1)
+    return max(min(wanted, math.isqrt(keys // variant.merged_rows), keys // variant.keys, 1024), 1)
 
 
 def _variant(call: Call, machine: Machine, widths: Widths, tiles: Tiles, live_rows: int) -> Variant:
@@ -94,6 +103,7 @@ def _variant(call: Call, machine: Machine, widths: Widths, tiles: Tiles, live_ro
         mask_rows=mask_rows,
         scan_keys=min(8 * threads, 32 * threads // mask_rows),
         slot_size=_ceil(live_rows * (value_width + 2), 32) * 32 + 32,
+        merged_rows=live_rows,
         merge_step=min(max(64 * threads // (live_rows * value_width), 1), 8),
         key_encoding=encoding_of(call.key_dtype, machine),
         value_encoding=encoding_of(call.value_dtype, machine),

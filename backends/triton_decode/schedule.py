@@ -6,10 +6,70 @@ keys that a tile sees are cut into splits. Lengths are asserted by the launch be
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from .._tiled.device.geometry import clamp
+
+
+class Share(NamedTuple):
+    kv_head: tl.tensor
+    sequence: tl.tensor  # as `sequence_bounds` counts them
+    row_tile: tl.tensor
+    split: tl.tensor
+    splits: tl.tensor  # 0 for a spare program
+    slot: tl.tensor  # of split 0
+
+
+class Tile(NamedTuple):
+    """The rows of one program: token-major, so that a tile covers consecutive tokens."""
+
+    sequence: tl.tensor
+    batch: tl.tensor
+    kv_head: tl.tensor
+    q_begin: tl.tensor
+    first_row: tl.tensor
+    last_row: tl.tensor
+    origin: tl.tensor  # the key position of the sequence's first query
+
+
+@triton.jit
+def share_of_program(cache, sizes, variant: tl.constexpr):
+    # Heads vary fastest: where they are interleaved in memory, neighbours read the same rows.
+    item, kv_head = tl.program_id(0) // sizes.kv_heads, tl.program_id(0) % sizes.kv_heads
+    if variant.sequences > 0:
+        found = balanced_share(item, tl.num_programs(0) // sizes.kv_heads, cache, sizes, variant)
+    else:
+        found = even_share(item, sizes)
+    return Share(kv_head, *found)
+
+
+@triton.jit
+def work_of(share, cache, sizes, variant: tl.constexpr):
+    """Its tile, its first key and the end of its keys."""
+    index = share.sequence
+    q_begin, q_len, first, length = sequence_bounds(index, cache, sizes, variant)
+    tile = Tile(
+        index - 1 if variant.packed else index,
+        index * 0 if variant.packed else index,
+        share.kv_head,
+        q_begin,
+        share.row_tile * variant.rows,
+        tl.minimum((share.row_tile + 1) * variant.rows, q_len * sizes.group) - 1,
+        position_of(q_begin * 0, q_len, length, variant),
+    )
+    lowest, highest = positions_of(tile, sizes)
+    first, end = seen_keys(lowest, highest, first, length, sizes, variant)
+    first, end = split_of(first, end, share.split, tl.maximum(share.splits, 1), variant.keys)
+    return tile, first, end
+
+
+@triton.jit
+def positions_of(tile, sizes):
+    """The key positions of the tile's first and last query."""
+    return tile.origin + tile.first_row // sizes.group, tile.origin + tile.last_row // sizes.group
 
 
 @triton.jit
@@ -77,7 +137,7 @@ def balanced_share(item, items, cache, sizes, variant: tl.constexpr):
     work = tl.sum(row_tiles.to(tl.int64) * key_tiles)
     piece = clamp(tl.cdiv(work, sizes.splits), 1, 2**30).to(tl.int32)
     # One program merges the splits, so past this many they cost more than they save.
-    worthwhile = tl.sqrt(((end - first) // variant.live_rows).to(tl.float32)).to(tl.int32)
+    worthwhile = tl.sqrt(((end - first) // variant.merged_rows).to(tl.float32)).to(tl.int32)
     splits = tl.maximum(tl.minimum(tl.cdiv(key_tiles, piece), worthwhile), 1)
 
     counts = row_tiles * splits

@@ -205,7 +205,7 @@ class _Scan(NamedTuple):
             spreads=None,
         )
         if self.hopper:
-            kernel = launch.gluon_twin(kernel, ".hopper", __package__)
+            kernel = launch.gluon_kernel(kernel.__name__, ".hopper", __package__)
         grid = (_lanes(self.problem, self.variant), ways, 1)
         launch.launch(kernel, grid, self.variant, passed, self.values(value), ends, self.problem)
 

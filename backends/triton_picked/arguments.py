@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from .._runtime.launch import Strided, View
     from .._tiled.arguments import Scoring
+    from .._tiled.device.backward import Statistics
 
 
 class Variant(NamedTuple):
@@ -92,3 +93,14 @@ class Totals(NamedTuple):
 
     key: View | None
     value: View | None
+
+
+class LatentGradients(NamedTuple):
+    """Of Hopper's backward kernel."""
+
+    out: View
+    out_grad: View
+    statistics: Statistics
+    query: View
+    key: View  # these two are `Totals`
+    value: View

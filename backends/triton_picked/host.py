@@ -23,8 +23,9 @@ from .._tiled.host.lengths import assert_lengths
 from .._tiled.host.readable import by_sequence_and_head, readable, with_plain_rows
 from .._tiled.host.sinks import sinks_gradient
 from .._tiled.host.tiles import width_of
-from . import plan
-from .arguments import Cache, Problem, Sizes, Totals, Variant
+from .._tiled.latent.plan import serves
+from . import latent, plan
+from .arguments import Cache, LatentGradients, Problem, Sizes, Totals, Variant
 from .backward import gradients_by_query
 from .by_key import gradients_by_key
 from .forward import MergeVariant, Results, attend_picked, merge_splits
@@ -60,6 +61,9 @@ class _Tensors(NamedTuple):
         return self.first_seqlens, self.second_seqlens, self.third_seqlens
 
 
+_Body = Callable[[_Tensors, bool], flat.Tensors]  # and whether it may use Gluon
+
+
 @functools.lru_cache(maxsize=256)
 def passes_for(call: Call, device: torch.device) -> "Passes":
     return Passes(call, machine_of(device))
@@ -92,7 +96,7 @@ class Passes:
         rounded: list[Any] = [None if x is None else x.to(call.dtype) for x in totals]
         return Gradients(dq, rounded[0], rounded[1], sinks=sinks_grad)
 
-    def _run(self, body: Callable[[_Tensors], flat.Tensors], x: Inputs, rest: flat.Tensors) -> Any:
+    def _run(self, body: _Body, x: Inputs, rest: flat.Tensors) -> Any:
         picks, recordings = x.extras["picks"], self._recordings
         tensors = (
             *(x.query, x.key, None if is_latent(x) else x.value, picks),
@@ -102,37 +106,50 @@ class Passes:
         if found := recordings.run(tensors):
             return found
         tensors = readable(_Tensors(*tensors), with_plain_rows)[: len(tensors)]
-        return launch.run(recordings, tensors, lambda *given: body(_Tensors(*given)))
 
-    def _attend(self, x: _Tensors) -> flat.Tensors:
-        call, variant = self._call, self._variant("forward", x)
+        def run_with(gluon: bool) -> Any:
+            return launch.run(recordings, tensors, lambda *given: body(_Tensors(*given), gluon))
+
+        gluon = tensors[2] is None and serves(self._call, self._machine, self._call.group)
+        return launch.stepping_down(run_with, gluon, False)
+
+    def _attend(self, x: _Tensors, gluon: bool) -> flat.Tensors:
+        call = self._call
         if call.seqlens:
             assert_lengths(call, x.seqlens, len(x.key))
         out, rows = rows_like(x.query, call.value_dim), (call.batch, call.heads, call.q_len)
         lse = out.new_empty(rows, dtype=torch.float32) if call.training or call.return_lse else None
+        if gluon:
+            latent.attend(call, self._machine, self._problem(x), x.sinks, out, lse)
+            return out, lse
+        variant = self._variant("forward", x)
         splits = plan.splits_for(call, self._machine, variant)
         merged = call.batch * call.heads * call.q_len if splits > 1 else 0
         partial = out.new_empty((merged or 1, splits, 1, call.value_dim), dtype=torch.float32)
         partial_lse = partial.new_empty(partial.shape[:2])
         results = Results(view(out), lse, x.sinks, splits, view(partial), partial_lse)
-        grid = (plan.programs_for(call, variant), splits, 1)
+        grid = (plan.programs_for(call, variant.rows), splits, 1)
         launch.launch(attend_picked, grid, variant, self._problem(x), results)
         # Compiled even for an empty grid, so that no later length waits.
         merging = MergeVariant(call.value_dim, width_of(call.value_dim))
         launch.launch(merge_splits, (merged, 1, 1), merging, results, call.heads, self._sizes)
         return out, lse
 
-    def _differentiate(self, x: _Tensors) -> flat.Tensors:
+    def _differentiate(self, x: _Tensors, gluon: bool) -> flat.Tensors:
         call, problem = self._call, self._problem(x)
-        variant = self._variant(self._backward_kernels[0], x)
         prepared = view(x.lse.new_empty((call.batch, call.heads, 2, round_up(call.q_len, 4))))
         totals = Totals._make(None if t is None else view(t) for t in (x.key_total, x.value_total))
         dq = rows_like(x.query, call.head_dim)
-        launch.launch(
-            *(gradients_by_query, (plan.programs_for(call, variant), 1, 1), variant, problem),
-            *(view(x.out), view(x.out_grad), Statistics(x.lse, x.lse_grad, prepared), view(dq)),
-            totals if x.counters is None else Totals(None, None),
-        )
+        rows = view(x.out), view(x.out_grad), Statistics(x.lse, x.lse_grad, prepared), view(dq)
+        if gluon and x.counters is None:
+            grads = LatentGradients._make((*rows, *totals))
+            latent.differentiate(call, self._machine, problem, grads, dq)
+        else:
+            variant = self._variant(self._backward_kernels[0], x)
+            launch.launch(
+                *(gradients_by_query, (plan.programs_for(call, variant.rows), 1, 1), variant),
+                *(problem, *rows, totals if x.counters is None else Totals(None, None)),
+            )
         if x.counters is not None:
             variant = self._variant("by_key", x)
             pickers, runs = pickers_of(call, self._sizes, problem.lists, x.counters)

@@ -23,6 +23,8 @@ from .arguments import Lists, Record, Sizes
 from .plan import MAX_LENGTH, block_of
 
 _FIELDS = tl.constexpr(len(Record._fields))
+_FEW_BITS = tl.constexpr(6)  # in a word
+_HAS_ASSEMBLY = tl.constexpr(not triton.knobs.runtime.interpret)
 _MOST_WORDS = 2**24  # of all the bitmaps, unless one alone has more
 _RESIDENT_WARPS = 32  # on one multiprocessor
 
@@ -51,7 +53,7 @@ def lists_of(
 ) -> Lists:
     """`seqlens` is from `flat.seqlens_tensors`."""
     block = block_of(call)
-    variant = _Variant(block, 1024, 256, 4) if block < 16 else _Variant(block, 32, 32, 1)
+    variant = _Variant(block, 1024, 128, 4) if block < 16 else _Variant(block, 32, 32, 1)
     rows, blocks = call.batch * sizes.pick_heads * call.q_len, -(-call.kv_len // block)
     width, words = min(call.picks, blocks), -(-blocks // 32)
     wave = multiprocessors * _RESIDENT_WARPS // variant.warps
@@ -204,10 +206,17 @@ def _read_back(
         word = tl.load(bitmap + index, index < words, 0, cache_modifier=".cg")
         ones = _ones(word)
         places = listed + tl.cumsum(ones) - ones
-        for turn in range(tl.max(ones)):
-            below = ~word & (word - 1)  # the bits under the lowest that is set
-            tl.store(blocks + places + turn, first_block + 32 * index + _ones(below), turn < ones)
-            word &= word - 1
+        most = tl.max(ones)
+        if most > _FEW_BITS:  # neighbouring threads then write neighbouring places
+            bit = tl.arange(0, 32)[None, :]
+            below = _ones(word[:, None] & ((1 << bit) - 1))
+            number, is_set = first_block + 32 * index[:, None] + bit, (word[:, None] >> bit) & 1
+            tl.store(blocks + places[:, None] + below, number, is_set != 0)
+        else:
+            for turn in range(most):
+                lowest = _ones(~word & (word - 1))
+                tl.store(blocks + places + turn, first_block + 32 * index + lowest, turn < ones)
+                word &= word - 1
         listed += tl.sum(ones)
     return listed
 
@@ -215,7 +224,11 @@ def _read_back(
 @triton.jit
 def _ones(word: tl.tensor) -> tl.tensor:
     """The set bits of an int32. Triton's interpreter has no `popc`."""
-    bits = word.to(tl.uint32, bitcast=True)
-    bits -= (bits >> 1) & 0x55555555
-    bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
-    return ((((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+    if _HAS_ASSEMBLY:
+        count = tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [word], tl.int32, True, 1)
+    else:
+        bits = word.to(tl.uint32, bitcast=True)
+        bits -= (bits >> 1) & 0x55555555
+        bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
+        count = ((((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+    return count

@@ -50,15 +50,19 @@ def backward_kernels(call: Call) -> tuple[Kernel, ...]:
     return ("by_query", "by_key") if goes_by_key else ("scatter",)
 
 
-def programs_for(call: Call, variant: Variant) -> int:
-    return call.batch * call.kv_heads * call.q_len * -(-call.group // variant.rows)
+def programs_for(call: Call, rows: int) -> int:
+    return call.batch * call.kv_heads * call.q_len * -(-call.group // rows)
 
 
 def splits_for(call: Call, machine: Machine, variant: Variant) -> int:
     """How many programs share a query's slots, so that few queries still fill the GPU."""
     wave = machine.multiprocessors * 8 // variant.warps
-    worthwhile = min(call.picked_keys, call.kv_len) // _LEAST_SPLIT
-    return max(min(wave // programs_for(call, variant), worthwhile, _MOST_SPLITS), 1)
+    return splits_among(call, wave // programs_for(call, variant.rows), _LEAST_SPLIT)
+
+
+def splits_among(call: Call, programs: int, least_keys: int) -> int:
+    worthwhile = min(call.picked_keys, call.kv_len) // least_keys
+    return max(min(programs, worthwhile, _MOST_SPLITS), 1)
 
 
 def variant_for(call: Call, machine: Machine, kernel: Kernel, is_latent: bool) -> Variant:

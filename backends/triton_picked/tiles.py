@@ -15,6 +15,7 @@ from .._tiled.host.tiles import width_of
 
 # The backward kernel that goes by query is "scatter" when it adds up dK and dV too.
 Kernel = Literal["forward", "by_query", "scatter", "by_key"]
+_ONLY_GATHER = ("forward", "by_query")
 _ROOMY = 160_000  # bytes of shared memory
 
 
@@ -85,6 +86,10 @@ def _with_steps(needs: _Needs, own: int, step_bytes: int) -> Iterator[Tiles]:
     is_grouped, scatters = needs.is_grouped(own), needs.kernel == "scatter"
     sums_of_four = 16384 if is_grouped and not scatters else 8192
     warps = 4 if needs.has_tensor_cores and own * needs.summed <= sums_of_four else 8
+    is_small = own == 16 and max(needs.summed, needs.walked // 2) <= 128 and not needs.narrow
+    if is_small and needs.sm == 90 and needs.itemsize == 2 and needs.kernel in _ONLY_GATHER:
+        # A warp by itself waits at no barrier, and many of them keep the second-level cache busy.
+        yield Tiles(own, 32, 1, 1, needs.part)
     step_bytes *= 2 if is_grouped and warps == 8 else 1  # such a program runs alone
     is_crowded = scatters or (needs.kernel == "by_key" and own == 64)
     longest = 64 if needs.has_tensor_cores and not is_crowded else 32

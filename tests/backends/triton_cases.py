@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import torch
@@ -253,6 +253,16 @@ FUSED = {
     "no tensor cores": Case((1, 1, 1, 40, 50, 192), value_dim=128, mask="11qk", sm=75),
 }
 
+# Hopper's backward kernels for wide heads, which the interpreter cannot run.
+WIDE = {
+    "256": Case((2, 4, 2, 700, 650, 256), options=CAUSAL | LSE, sinks=True),
+    "192 and 128": Case(
+        (1, 2, 2, 300, 400, 192), value_dim=128, mask="11qk", options={"softcap": 9.0}
+    ),
+    "64 and 160": replace(FUSED["packed"], value_dim=160),
+    "136, with lengths": replace(FUSED["cache"], shape=(3, 2, 1, 140, 200, 136)),
+    "200, block-sparse": Case((1, 2, 1, 1100, 1100, 200), block=128, skewed=True, density=0.1),
+}
 # On an H100, these have the rows to fill tiles of so many warp groups. Too large to interpret.
 TALL = {
     3: Case((33, 4, 2, 190, 1100, 64), options=LSE),

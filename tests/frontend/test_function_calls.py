@@ -1,8 +1,10 @@
 """`mask_mod` and `score_mod` as arguments: what is traced, what is refused, and other tools."""
 
 import functools
+import itertools
 import math
 import pickle
+import random
 
 import pytest
 import torch
@@ -12,7 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attn_dispatch as ad
 from attn_dispatch.dispatch.buckets import kind_of
-from tests.functions import window_of
+from attn_dispatch.frontend import retracing
+from attn_dispatch.frontend.tracing import Trace
+from tests.functions import random_mask_mod, window_of
 from tests.oracle import assert_matches, formula
 from tests.problems import on, qkv
 
@@ -58,6 +62,47 @@ def test_nothing_is_stale(device, monkeypatch):
 
 
 @pytest.mark.any_torch
+def traced(kind, function, make):
+    operands = {}
+    return make(kind, torch.zeros(1), operands, None).program_of(function), operands
+
+
+def assert_retraced(kind, function):
+    text, operands = traced(kind, function, Trace)
+    for _ in range(2):
+        again = traced(kind, function, retracing.trace_for)
+        assert again[0] == text and list(again[1]) == list(operands)
+        for found, wanted in zip(again[1].values(), operands.values(), strict=True):
+            torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+            assert found.requires_grad == wanted.requires_grad
+
+
+@pytest.mark.any_torch
+def test_a_remembered_trace_is_the_one_that_would_be_written(monkeypatch):
+    monkeypatch.setattr(retracing, "MOST_OPERATIONS", 300)
+    rng = random.Random(0)
+    for _ in range(60):
+        assert_retraced("mask_mod", random_mask_mod(rng, "cpu"))
+    a, c = torch.randn(9, 9, requires_grad=True), torch.randn(9, 9)
+    tables = [(a, c), (c, a), (a, a), (c.clone(), c.double()), (a.detach(), c[:5])]
+    for (first, second), number, turn in itertools.product(tables, (1, 1.0, -0.0, 0.0), range(4)):
+
+        def score_mod(score, b, h, p, j, first=first, second=second, number=number, turn=turn):
+            row = first[h]
+            score += row[p] * (second * 2 if turn == 1 else second)[h, j]
+            if turn == 2:
+                score = score + torch.stack([score, row[j]]).sum()
+            return (score.clamp(max=number, min=-9) if turn == 3 else score * number) + row[j]
+
+        assert_retraced("score_mod", score_mod)
+
+
+def test_a_repeated_function_is_not_written_out_again(monkeypatch):
+    traced("mask_mod", window_of(4), retracing.trace_for)
+    monkeypatch.setattr(Trace, "_emit", None)
+    assert traced("mask_mod", window_of(4), retracing.trace_for)[1]["number_small:0"] == 4
+
+
 def test_twenty_closures_at_twenty_lengths_are_one_kind_of_call():
     def call_of(n):
         document, gain = torch.arange(100 + n) // n, n / 7

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import Lists, Packing, Problem, Walk
+from ..functions import spread
 
 
 class TileJob(NamedTuple):
@@ -170,6 +171,28 @@ def function_indices(
     if problem.packing is not None:
         origin = job.row_low if C.owns_keys else job.column_low
     return job.sequence, head, queries + (job.offset - origin), keys - origin
+
+
+@triton.jit
+def with_lines(
+    at: tl.tuple,
+    problem: Problem,
+    job: TileJob,
+    column: tl.tensor,
+    diagonals: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """`function_indices`, and the lines of the tile at `column`, which borrow likewise."""
+    rows, columns, differences = spread.numbered(diagonals)
+    _, _, p, j = function_indices(problem, job, 0, job.start + rows, column + columns, C)
+    last_row, last_column = job.start + diagonals.shape[0] - 1, column + diagonals.shape[1] - 1
+    first = function_indices(problem, job, 0, job.start, column, C)
+    last = function_indices(problem, job, 0, last_row, last_column, C)
+    differences += job.start - column
+    differences = job.offset - differences if C.owns_keys else job.offset + differences
+    differences = clamp(differences, first[2] - last[3], last[2] - first[3])
+    lines = spread.Lines(j if C.owns_keys else p, p if C.owns_keys else j, differences, diagonals)
+    return at[0], at[1], at[2], at[3], lines
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..._runtime.launch import View
 from ..arguments import WORD, Bits, Problem, Scoring
-from .geometry import Step, TileJob, function_indices
+from .geometry import Step, TileJob, function_indices, with_lines
 from .memory import indices, tile_pointers
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -143,6 +143,10 @@ def positions(scores: tl.tensor, step: Step, C: tl.constexpr) -> Positions:
     arguments = 0  # Triton 3.6 returns no None
     if C.mask_mod is not None or C.score_mod is not None:
         arguments = function_indices(step.problem, step.job, step.head, rows, columns, C)
+        if C.hopper:
+            fixed, by_lane = _column_parts(scores)
+            diagonals = (indices(scores, 0)[:, None] - by_lane) + (C.step - 1 - fixed)
+            arguments = with_lines(arguments, step.problem, step.job, step.column, diagonals, C)
     return Positions(step.job.batch, step.head, queries, keys, step.job.offset, arguments)
 
 

@@ -1,6 +1,7 @@
 """The Triton functions of a program. Each ends with `at`, which is (b, h, p, j), and a `Captured`.
 
-They are compiled for the program's text and its operands' dtypes, and for no value or size.
+They are compiled for the program's text and its operands' dtypes, and for no value or size. With
+`walked`, which is the index that counts a tile's columns, `at` ends with a `spread.Lines`.
 """
 
 import functools
@@ -8,7 +9,7 @@ import hashlib
 import inspect
 import linecache
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +26,10 @@ from attn_dispatch.contract.program import (
 )
 
 from ..._shared.intervals import Interval, Intervals, are_points, bound, fitted
-from . import pointwise
+from . import pointwise, spread
 from .code import COMPARISONS, Code, Value
 from .derivatives import DERIVATIVES
+from .lines import Line, lines_of
 from .requirements import LONGEST
 
 _ARGUMENTS = "at, captured"
@@ -48,27 +50,29 @@ def typed(text: str, extras: Mapping[str, Tensor]) -> Typed:
 
 
 @_kept
-def mask(program: Typed) -> Any:
+def mask(program: Typed, walked: str | None = None) -> Any:
     """Gives a bool that broadcasts as the indices do."""
-    body = _Body(program)
+    body = _Body(program, walked)
     return body.compiled(_ARGUMENTS, body.result.to(torch.bool))
 
 
 @_kept
-def score(program: Typed) -> Any:
+def score(program: Typed, walked: str | None = None) -> Any:
     """From a tile of scores to the new ones."""
-    body = _Body(program)
+    body = _Body(program, walked)
     return body.compiled(f"score, {_ARGUMENTS}", body.as_tile(body.result))
 
 
 @_kept
-def score_gradient(program: Typed, owns_keys: bool, learned: tuple[str, ...]) -> Any:
+def score_gradient(
+    program: Typed, owns_keys: bool, learned: tuple[str, ...], walked: str | None = None
+) -> Any:
     """From `gradient, seen, score` to the gradient of the scores before the function.
 
     It adds to the gradients of the `learned` operands too. Those that only keys index are
     left to the kernel that owns keys, so that every sum runs along the rows of a tile.
     """
-    body = _Body(program)
+    body = _Body(program, walked)
     depends, given = body.program.depends, Value(body.code, "gradient", torch.float32)
     gradients = {body.program.result: given}
     for step in reversed(body.program.steps):
@@ -82,8 +86,8 @@ def score_gradient(program: Typed, owns_keys: bool, learned: tuple[str, ...]) ->
                     gradients[name] = gradients[name] + part if name in gradients else part
     for name, part in gradients.items():
         is_of_keys = depends[name] & {"p", "j", "score"} == {"j"}
-        if is_of_keys == owns_keys and (pointers := body.gradient_pointers(name, learned)):
-            body.code.state(f"pointwise.add_gradient({pointers}, {part.name}, seen)")
+        if is_of_keys == owns_keys:
+            body.add_gradient(name, part, learned)
     found = gradients.get("score", body.code.constant(0, torch.float32))
     if found is not given:  # the function may be infinite where a key is hidden
         found = found.where(Value(body.code, "seen", torch.bool), 0)
@@ -113,7 +117,7 @@ def run_bounds(program: Typed, walked: str) -> Any:
 class _Body:
     """A program's values, in code that keeps only those which the results need."""
 
-    def __init__(self, program: Typed) -> None:
+    def __init__(self, program: Typed, walked: str | None = None) -> None:
         self.program, self.code = parse(program.text), Code()
         self.dtypes = self.program.dtypes(dict(program.operands))
         self._tables = {x: f"captured.tables[{n}]" for n, (x, _) in enumerate(program.operands)}
@@ -123,11 +127,32 @@ class _Body:
             for place, name in enumerate(INDICES)
         }
         self._values["score"] = Value(self.code, "score", torch.float32)
-        exact = self._exact_values()
+        self._lines = lines_of(self.program, walked) if walked else {}
+        index = functools.partial(Value, self.code, dtype=torch.int64, reach=2 * LONGEST)
+        # Any query and key on a diagonal give its values.
+        self._by_line: dict[Line, dict[str, Value]] = {
+            "rows": dict.fromkeys("pj", index("at[4].rows", reach=LONGEST)),
+            "columns": dict.fromkeys("pj", index("at[4].columns", reach=LONGEST)),
+            "diagonals": {"p": index("at[4].differences"), "j": index("(at[0] * 0)", reach=0)},
+        }
+        self._exact = self._exact_values()
         for step in self.program.steps:
-            self.code.is_exact = step.name in exact
-            self._values[step.name] = self._written(step)
+            self._values[step.name] = self._spread(step) or self._written(step, self.value)
         self.result = self._values[self.program.result]
+
+    def _spread(self, step: Step) -> Value | None:
+        if not (line := self._lines.get(step.name)):
+            return None
+        vector = self._on_line(line, step.name)
+        return self.code.let(f"spread.{line}({vector.name}, at[4])", vector.dtype, vector.reach)
+
+    def _on_line(self, line: Line, name: str) -> Value:
+        known = self._by_line[line]
+        if not self.program.depends[name] & {"p", "j"}:
+            return self.value(name)
+        if name not in known:
+            known[name] = self._written(self._steps[name], functools.partial(self._on_line, line))
+        return known[name]
 
     def value(self, name: str) -> Value:
         if not is_operand(name):
@@ -143,12 +168,14 @@ class _Body:
                 exact.update(step.reads)
         return exact
 
-    def _written(self, step: Step) -> Value:
+    def _written(self, step: Step, value: Callable[[str], Value]) -> Value:
+        operands = [value(name) for name in step.reads[step.operation == "index" :]]
+        self.code.is_exact = step.name in self._exact
         if step.operation == "index":
-            return self._entry(step.reads[0], map(self.value, step.reads[1:]))
+            return self._entry(step.reads[0], operands)
         is_comparison = step.operation in COMPARISONS
         dtype = compared_as(step, self.dtypes) if is_comparison else self.dtypes[step.name]
-        return self.code.apply(step.operation, dtype, *map(self.value, step.reads))
+        return self.code.apply(step.operation, dtype, *operands)
 
     def _places(self, name: str, indices: Iterable[Value]) -> list[Value]:
         size = f"{self._tables[name]}.sizes[{{}}]".format
@@ -162,16 +189,19 @@ class _Body:
         offset = " + ".join(f"{x.name} * {table}.strides[{dim}]" for dim, x in enumerate(places))
         return self.code.loaded(f"{table}.pointer + ({offset})", self.dtypes[name])
 
-    def gradient_pointers(self, name: str, learned: tuple[str, ...]) -> str | None:
-        """Where a value's gradient is summed, if it was read from a tensor that takes one."""
+    def add_gradient(self, name: str, part: Value, learned: tuple[str, ...]) -> None:
+        """Sum a value's gradient, if it was read from a tensor that takes one."""
         step = self._steps.get(name)
         source, *indices = step.reads if step and step.operation == "index" else [name]
         if source not in learned:
-            return None
+            return
+        by_diagonal = self._lines.get(name) == "diagonals"
+        value = functools.partial(self._on_line, "diagonals") if by_diagonal else self.value
         table, offset = self._tables[source], "0"
-        for dim, x in enumerate(self._places(source, map(self.value, indices))):
+        for dim, x in enumerate(self._places(source, map(value, indices))):
             offset = f"({offset} * {table}.sizes[{dim}] + {x.name})"
-        return f"{table}.gradient + {offset}"
+        add = "spread.add_diagonals" if by_diagonal else "pointwise.add_gradient"
+        self.code.state(f"{add}({table}.gradient, {offset}, {part.name}, seen)")
 
     def bounded(self, steps: list[Step], known: Intervals) -> tuple[Value, Value]:
         self.code.is_exact = True
@@ -202,11 +232,12 @@ class _Body:
 @functools.cache
 def jitted(source: str) -> Any:
     """Triton's cache knows a function inside a variant by its name alone, so that is a digest."""
-    digest = hashlib.sha256((source + inspect.getsource(pointwise)).encode()).hexdigest()
+    helpers = inspect.getsource(pointwise) + inspect.getsource(spread)
+    digest = hashlib.sha256((source + helpers).encode()).hexdigest()
     name = f"generated_{digest[:24]}"
     source, file = source.replace("NAME", name), f"<{name}>"
     # Triton reads a function's source, as a traceback does.
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    scope = {**vars(pointwise), "pointwise": pointwise}
+    scope = {**vars(pointwise), "pointwise": pointwise, "spread": spread}
     exec(compile(source, file, "exec"), scope)
     return triton.jit(scope[name])

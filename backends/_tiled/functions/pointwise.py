@@ -103,13 +103,15 @@ def place(index: tl.tensor, size: tl.tensor, faults: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_gradient(pointers: tl.tensor, tile: tl.tensor, seen: tl.tensor) -> None:
-    """`pointers` are one for the tile, one for each of its rows, or one for each element."""
-    tile = tl.where(seen, tile, 0.0).to(tl.float32)
+def add_gradient(total: tl.tensor, offsets: tl.tensor, tile: tl.tensor, seen: tl.tensor) -> None:
+    """`offsets` are one for the tile, one for each of its rows, or one for each element."""
+    pointers, tile = total + offsets, tl.where(seen, tile, 0.0).to(tl.float32)
     if len(pointers.shape) == 0:
         tl.atomic_add(pointers, tl.sum(tl.sum(tile, 1), 0), sem="relaxed")
     elif pointers.shape[1] == 1:
-        tl.atomic_add(pointers, tl.sum(tile, 1)[:, None], sem="relaxed")
+        # As a vector. A product's layout holds a lone column in many registers, and Triton 3.6
+        # would add each of them.
+        tl.atomic_add(total + tl.max(offsets, 1), tl.sum(tile, 1), sem="relaxed")
     else:
         pointers, tile = tl.broadcast(pointers, tile)
         tl.atomic_add(pointers, tile, mask=seen, sem="relaxed")

@@ -21,27 +21,29 @@ from ..device import backward
 from ..device.backward import Statistics, product_gradient, recompute
 from ..device.forward import Results, finish_rows, softmax_step
 from ..device.geometry import Step, begin_walk, job_at, steps_in_reach, take_step
-from ..device.memory import Source
+from ..device.memory import Source, indices, tile_pointers
 from ..device.scores import NEG_INF, drop, dropout_keys
 from .parts import (
     ROWS,
+    along_rows,
     as_operand,
-    begin_product,
+    begin_scores,
     operand_layout,
     product_layout,
     zeros,
 )
 from .pipeline import (
     Pipeline,
-    along_rows,
     bias_of,
     keep_order,
+    own_operand,
     own_tile,
     pass_over,
     receive,
     receive_place,
     release,
     release_step,
+    rows_layout,
     run,
     store,
 )
@@ -81,7 +83,8 @@ def query_gradient(
     counter: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    arguments, owned = (statistics, query_grad, bias_grad), (query, out_grad, out)
+    arguments = (statistics, query_grad, bias_grad, out if C.lean else None)
+    owned = (query, out_grad) if C.lean else (query, out_grad, out)
     targets = (target,) if C.tma_store else ()
     run(
         _query_gradient, arguments, owned, targets, key, value, None, bias, counter,
@@ -105,10 +108,9 @@ def key_value_gradients(
     C: tl.constexpr,
 ) -> None:
     grads = (key_grad, value_grad)
-    run(
-        _key_gradients, grads, (key, value), (), query, out_grad, prepared, bias, counter,
-        problem, walk, C,
-    )  # fmt: skip
+    work: tl.constexpr = _key_gradients if C.only == "" else _one_gradient
+    owned = (key,) if C.only == "values" else (key, value)
+    run(work, grads, owned, (), query, out_grad, prepared, bias, counter, problem, walk, C)
 
 
 @gluon.jit
@@ -140,7 +142,7 @@ def _attend(
             needed = steps_in_reach(walk, job, first, steps, ROWS, C)
             for index in range(needed):
                 column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
-                pending = begin_product(q, receive(pipeline.first, count))
+                pending = begin_scores(q, receive(pipeline.first, count), C.head_dim)
                 products = warpgroup_mma_wait(0, [pending])  # (ROWS, step)
                 release(pipeline.first, count)
                 step = Step(problem, walk, job, job.head, random, column, flagged)
@@ -152,7 +154,7 @@ def _attend(
         elif steps > 0:
             column, flagged, entry = take_step(walk, job, first, steps, 0, entry, C)
             k = receive(pipeline.first, count)  # (step, head_width)
-            pending = begin_product(q, k)
+            pending = begin_scores(q, k, C.head_dim)
             bias = bias_of(pipeline, count, GROUP, C) if C.bias_tiles else None
             products = warpgroup_mma_wait(0, [pending])  # (ROWS, step)
             release(pipeline.first, count)
@@ -163,8 +165,9 @@ def _attend(
             used = as_operand(p, dtype, C.value_width)
             for index in range(1, steps):
                 column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
+                q = own_operand(pipeline, 0, turn, count, GROUP, C)
                 k = receive(pipeline.first, count + 1)  # (step, head_width)
-                pending = begin_product(q, k)
+                pending = begin_scores(q, k, C.head_dim)
                 out *= along_rows(alpha, out)
                 summing = warpgroup_mma(used, receive(pipeline.second, count), out, is_async=True)
                 later = bias_of(pipeline, count + 1, GROUP, C) if C.bias_tiles else None
@@ -212,25 +215,32 @@ def _query_gradient(
     C: tl.constexpr,
 ) -> None:
     statistics, query_grad, bias_grad = arguments[0], arguments[1], arguments[2]
-    operand: tl.constexpr = operand_layout(C.step)
+    layout: tl.constexpr = rows_layout(64) if C.lean else operand_layout(C.step)
     turn, count = 0, 0
     place = receive_place(pipeline, turn, C)
     while place.batch >= 0:
         job = job_at(problem, place, GROUP * ROWS, C)
         first, steps, entry = begin_walk(problem, walk, job_at(problem, place, 0, C), job.head, C)
         random = dropout_keys(problem, job, job.head)
-        q, do = own_tile(pipeline, 0, turn, GROUP, C), own_tile(pipeline, 1, turn, GROUP, C)
-        o = own_tile(pipeline, 2, turn, GROUP, C).load(operand)  # (ROWS, value_width)
-        delta = gl.sum(o.to(gl.float32) * do.load(operand).to(gl.float32), 1)
+        upstream = own_tile(pipeline, 1, turn, GROUP, C).load(layout)  # (ROWS, value_width)
+        if C.lean:
+            rows, columns = indices(upstream, 0)[:, None], indices(upstream, 1)[None, :]
+            cells = tile_pointers(arguments[3], job.batch, job.head, job.start, rows, columns)
+            o = gl.load(cells, (job.start + rows < job.row_high) & (columns < C.value_dim), 0.0)
+        else:
+            o = own_tile(pipeline, 2, turn, GROUP, C).load(layout)
+        delta = gl.sum(o.to(gl.float32) * upstream.to(gl.float32), 1)
         delta = gl.convert_layout(delta, gl.SliceLayout(1, product_layout(C.step)))
         shift, delta = backward.prepare_rows(delta, statistics, problem, job, C)
 
         dq = zeros(C.head_width)
         for index in range(steps):
             column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
+            q = own_operand(pipeline, 0, turn, count, GROUP, C)
+            do = own_operand(pipeline, 1, turn, count, GROUP, C)
             k = receive(pipeline.first, count)  # (step, head_width)
-            pending = begin_product(q, k)
-            pending_dp = begin_product(do, receive(pipeline.second, count))
+            pending = begin_scores(q, k, C.head_dim)
+            pending_dp = begin_scores(do, receive(pipeline.second, count), C.value_dim)
             bias = bias_of(pipeline, count, GROUP, C) if C.bias_tiles else None
             products = warpgroup_mma_wait(1, [pending])  # (ROWS, step)
             step = Step(problem, walk, job, job.head, random, column, flagged)
@@ -260,26 +270,28 @@ def _key_gradients(
     C: tl.constexpr,
 ) -> None:
     by_column: tl.constexpr = gl.SliceLayout(0, product_layout(C.step))
+    dtype: tl.constexpr = pipeline.first.tiles.dtype
     turn, count = 0, 0
     place = receive_place(pipeline, turn, C)
     while place.batch >= 0:
         job, whole = job_at(problem, place, GROUP * ROWS, C), job_at(problem, place, 0, C)
-        k, v = own_tile(pipeline, 0, turn, GROUP, C), own_tile(pipeline, 1, turn, GROUP, C)
         dk, dv = zeros(C.head_width), zeros(C.value_width)
         if C.lagging:
             summing_k, summing_v, began = warpgroup_mma_init(dk), warpgroup_mma_init(dv), count
-            used_p = gl.zeros([ROWS, C.step], k.dtype, operand_layout(C.value_width))
-            used_ds = gl.zeros([ROWS, C.step], k.dtype, operand_layout(C.head_width))
+            used_p = gl.zeros([ROWS, C.step], dtype, operand_layout(C.value_width))
+            used_ds = gl.zeros([ROWS, C.step], dtype, operand_layout(C.head_width))
         for member in range(problem.group):
             head = job.head * problem.group + member
             first, steps, entry = begin_walk(problem, walk, whole, head, C)
             random = dropout_keys(problem, job, head)
             for index in range(steps):
                 column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
+                k = own_operand(pipeline, 0, turn, count, GROUP, C)
+                v = own_operand(pipeline, 1, turn, count, GROUP, C)
                 q = receive(pipeline.first, count)  # (step, head_width)
-                pending = begin_product(k, q)
+                pending = begin_scores(k, q, C.head_dim)
                 do = receive(pipeline.second, count)  # (step, value_width)
-                pending_dp = begin_product(v, do)
+                pending_dp = begin_scores(v, do, C.value_dim)
                 shift = pipeline.statistics.index(count % C.stages * 2).load(by_column)  # (step,)
                 bias = bias_of(pipeline, count, GROUP, C) if C.bias_tiles else None
                 if C.lagging:
@@ -314,5 +326,64 @@ def _key_gradients(
         dk, dv = backward.finish_gradients(dk, dv, problem, job)
         store(grads[0], pipeline, job, dk, C.head_dim, GROUP, C)
         store(grads[1], pipeline, job, dv, C.value_dim, GROUP, C)
+        turn += 1
+        place = receive_place(pipeline, turn, C)
+
+
+@gluon.jit
+def _one_gradient(
+    pipeline: Pipeline,
+    grads: tl.tuple,
+    problem: Problem,
+    walk: Walk,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """dK or dV. The scores are computed for each, but every product has its full size."""
+    by_column: tl.constexpr = gl.SliceLayout(0, product_layout(C.step))
+    of_values: tl.constexpr = C.only == "values"
+    width: tl.constexpr = C.value_width if of_values else C.head_width
+    turn, count = 0, 0
+    place = receive_place(pipeline, turn, C)
+    while place.batch >= 0:
+        job, whole = job_at(problem, place, GROUP * ROWS, C), job_at(problem, place, 0, C)
+        total = zeros(width)
+        for member in range(problem.group):
+            head = job.head * problem.group + member
+            first, steps, entry = begin_walk(problem, walk, whole, head, C)
+            random = dropout_keys(problem, job, head)
+            for index in range(steps):
+                column, flagged, entry = take_step(walk, job, first, steps, index, entry, C)
+                step = Step(problem, walk, job, head, random, column, flagged)
+                q = receive(pipeline.first, count)  # (step, head_width)
+                pending = begin_scores(
+                    own_operand(pipeline, 0, turn, count, GROUP, C), q, C.head_dim
+                )
+                if not of_values:
+                    v = own_operand(pipeline, 1, turn, count, GROUP, C)
+                    pending_dp = begin_scores(v, receive(pipeline.second, count), C.value_dim)
+                products = warpgroup_mma_wait(0 if of_values else 1, [pending])  # (ROWS, step)
+                shift = pipeline.statistics.index(count % C.stages * 2).load(by_column)  # (step,)
+                p, inner, keep = recompute(products, None, shift[None, :], step, C)
+                if of_values:
+                    tile, walked = drop(p, keep, problem), receive(pipeline.second, count)
+                else:
+                    keep_order(pipeline.first, count)
+                    dp, p = warpgroup_mma_wait(0, [pending_dp, p])
+                    release(pipeline.second, count)
+                    delta = pipeline.statistics.index(count % C.stages * 2 + 1).load(by_column)
+                    tile = product_gradient(p, dp, delta[None, :], inner, keep, None, step, C)
+                    walked = q
+                used = as_operand(tile, q.dtype, width)
+                summing = warpgroup_mma(used, walked, total, is_async=True)
+                total, used = warpgroup_mma_wait(0, [summing, used])
+                if of_values:
+                    release(pipeline.second, count)
+                release(pipeline.first, count)
+                count += 1
+        release(pipeline.own, turn)
+        total = backward.finish_gradients(total, total, problem, job)[1 if of_values else 0]
+        dim: tl.constexpr = C.value_dim if of_values else C.head_dim
+        store(grads[1 if of_values else 0], pipeline, job, total, dim, GROUP, C)
         turn += 1
         place = receive_place(pipeline, turn, C)

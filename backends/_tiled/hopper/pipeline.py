@@ -78,7 +78,7 @@ def run(
         Ring(new_barriers(C.own_stages, 1), new_barriers(C.own_stages, groups), buffers),
         gl.allocate_shared_memory(gl.int32, [C.own_stages * _PLACE_FIELDS, 1], plain),
         _ring(first, C.stages, groups),
-        _ring(second, C.stages, groups),
+        _ring(second, C.second_stages, groups),
         gl.allocate_shared_memory(gl.float32, [2 * C.stages, C.step], plain),
         new_buffer(bias, C.stages * groups) if C.bias_tiles else None,
         (targets[0], new_buffer(targets[0], groups)) if C.tma_store else (),
@@ -133,6 +133,25 @@ def own_tile(
 
 
 @gluon.jit
+def own_operand(
+    pipeline: Pipeline,
+    INDEX: tl.constexpr,
+    turn: tl.tensor,
+    count: tl.tensor,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+) -> Source:
+    """`own_tile` for one step's product. The compiler does not know that `count` is not negative.
+
+    If it knew the tile's address, it would keep a register for each matrix instruction.
+    """
+    stage = turn % C.own_stages * (C.own // ROWS) + GROUP
+    if C.early or C.lean:
+        stage += count >> 31
+    return as_matrix(pipeline.own.tiles[INDEX].index(stage))
+
+
+@gluon.jit
 def receive(ring: Ring, count: tl.tensor) -> Source:
     """Wait for a walked tile. `count` numbers a program's steps over all its jobs."""
     return as_matrix(ring.tiles.index(await_stage(ring.full, count, 0)))
@@ -180,12 +199,6 @@ def pass_over(pipeline: Pipeline, count: tl.tensor, steps: tl.tensor) -> tl.tens
 
 
 @gluon.jit
-def along_rows(vector: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """One number for each row, shaped to broadcast over a tile."""
-    return gl.convert_layout(vector, gl.SliceLayout(1, tile.type.layout))[:, None]
-
-
-@gluon.jit
 def store(
     results: tl.tuple,
     pipeline: Pipeline,
@@ -205,10 +218,10 @@ def store(
         hopper.fence_async_shared()
         corner = corner_of(target, job.batch, job.head, job.start, job.store_high, 0)
         tma_store(target, corner, staged)
-    elif C.head_width > 256:  # no shared memory is left for a better layout
+    elif C.head_width > 256 or C.lean:  # no shared memory is left for a better layout
         store_own(results.whole, None, job, 0, narrow, DIM, C)
     else:
-        by_rows = gl.convert_layout(narrow, _rows(tile.shape[1]))
+        by_rows = gl.convert_layout(narrow, rows_layout(tile.shape[1]))
         store_own(results.whole, None, job, 0, by_rows, DIM, C)
 
 
@@ -314,7 +327,7 @@ def _bytes(descriptors: Any) -> int:
 
 
 @gluon.constexpr_function
-def _rows(width: int) -> Any:
+def rows_layout(width: int) -> Any:
     """A layout in which each thread writes 16 bytes at a time."""
     across = min(width // 8, 32)
     return gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0])

@@ -49,6 +49,9 @@ class Kernel:
             return Descriptor(tensor, tensor.shape, tensor.stride(), [1, 1, GROUP_ROWS, width])
         return launch.view(tensor)
 
+    def read_once(self, tensor: Tensor, width: int) -> View | Descriptor:
+        return launch.view(tensor) if self.variant.lean else self.owned(tensor, width)
+
     def walked(self, tensor: Tensor, width: int) -> View | Descriptor:
         variant = self.variant
         if variant.planes:
@@ -83,8 +86,13 @@ class Kernel:
         if written is not None:
             width = width_of(written.shape[3])
             args += (self._bounded(written, GROUP_ROWS, width) if variant.tma_store else None,)
-        function = launch.gluon_twin(self._function, "..hopper.kernels", __package__)
-        launch.launch(function, grid, variant, *args, problem, walk, bias, replay.ZERO)
+        function = launch.gluon_kernel(self._function.__name__, "..hopper.kernels", __package__)
+        each = [variant]
+        if variant.lean and variant.owns_keys:
+            values = variant._replace(only="values", second_stages=variant.stages)
+            each = [variant._replace(only="keys"), values]
+        for variant in each:
+            launch.launch(function, grid, variant, *args, problem, walk, bias, replay.ZERO)
 
     def _bias_tiles(self, bias: Tensor) -> Descriptor:
         step = self.variant.step
@@ -124,6 +132,9 @@ def _variant(role: Role, call: Call, machine: Machine, tile: Tile) -> Variant:
         own_stages=tile.own_stages,
         tma_store=tile.tma_store,
         lagging=tile.lagging,
+        second_stages=1 if tile.lean and max(call.head_dim, call.value_dim) > 128 else tile.stages,
+        lean=tile.lean,
+        early=tile.early,
     )
 
 

@@ -165,7 +165,7 @@ class TiledPlan(abc.ABC):
             for_queries.owned(x.query, head_width),
             for_queries.walked(x.key, head_width),
             for_queries.walked(x.value, value_width),
-            for_queries.owned(x.out, value_width),
+            for_queries.read_once(x.out, value_width),
             for_queries.owned(x.out_grad, value_width),
             *(statistics, dq_results, _broadcast_view(bias_grad)),
         )

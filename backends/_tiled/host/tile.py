@@ -16,6 +16,8 @@ class Tile(NamedTuple):
     own_stages: int = 1
     tma_store: bool = False
     lagging: bool = False
+    lean: bool = False
+    early: bool = False
 
 
 class Tiles(NamedTuple):

@@ -4,8 +4,10 @@ import math
 
 from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.program import parse
 
 from ..arguments import GROUP_ROWS
+from ..functions.lines import is_light
 from . import portable_tiles
 from .tile import Tile as Tile
 from .tile import Tiles as Tiles
@@ -31,6 +33,7 @@ def _tma(own: int, step: int, warps: int, stages: int, value_parts: int = 1) -> 
     return Tile(own, step, warps, stages, tma=True, value_parts=value_parts)
 
 
+_LEAN = _groups(128, 64, 2)._replace(lean=True)
 # Each table is keyed by the widest head dim that an entry serves. Hopper's were measured.
 _HOPPER = {
     32: Tiles(_groups(64, 64, 3, 3, 2), _groups(64, 64, 2, 3, 2), _groups(64, 64, 2, 3, 2)),
@@ -42,13 +45,13 @@ _HOPPER = {
     128: Tiles(
         _groups(128, 128, 2, 1, 2, store=True), _groups(128, 64, 3), _groups(128, 64, 2, 1, 2)
     ),
-    256: Tiles(_groups(128, 64, 2), _tma(64, 64, 4, 2), _tma(64, 64, 8, 2)),
+    256: Tiles(_groups(128, 64, 2), _LEAN, _LEAN),
     512: Tiles(_tma(64, 32, 4, 3, 2), Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)),
 }
 # No side is over 64.
 _HOPPER_SQUARE = _HOPPER | {
     128: Tiles(_groups(64, 64, 2, 2), _tma(64, 64, 4, 2), _groups(64, 64, 2, 2)),
-    256: _HOPPER[256]._replace(forward=_tma(64, 64, 4, 2)),
+    256: Tiles(_tma(64, 64, 4, 2), _tma(64, 64, 4, 2), _tma(64, 64, 8, 2)),
 }
 # With room for the tiles of a bias.
 _HOPPER_BIASED = {
@@ -58,12 +61,12 @@ _HOPPER_BIASED = {
     256: Tiles(_tma(128, 32, 8, 2), _tma(64, 32, 4, 2), _tma(64, 32, 8, 2)),
     512: _HOPPER[512]._replace(forward=_tma(64, 32, 4, 2, 2)),
 }
-# With registers for a function that the kernels evaluate. Chosen by their spills, and not timed.
+# With registers for a function that the kernels evaluate.
 _ROOMY = _groups(64, 64, 2, 2, 2)
 _HOPPER_FUNCTIONS = _HOPPER | {
     32: Tiles(_ROOMY, _ROOMY, _ROOMY),
     64: Tiles(_ROOMY, _ROOMY, _ROOMY),
-    128: _HOPPER[128]._replace(forward=_groups(128, 64, 3, 1, 2, store=True)),
+    128: Tiles(_groups(128, 64, 3, 1, 2, store=True), _groups(128, 64, 3), _groups(128, 64, 3)),
 }
 _HOPPER_PLANES = {
     64: Tiles(_tma(128, 64, 8, 2), _tma(128, 64, 8, 2), _tma(64, 64, 4, 2)),
@@ -137,6 +140,9 @@ def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
         return None
     if (call.mask_mod or call.score_mod) and not has_bias_tiles and (width <= 64 or side > 64):
         tiles = _entry(_HOPPER_FUNCTIONS, width)
+        if side > 64 and all(is_light(parse(x)) for x in (call.mask_mod, call.score_mod) if x):
+            usual = _entry(_HOPPER, width).forward
+            tiles = tiles._replace(forward=_special_forward(call, width) or usual)
     elif has_bias_tiles or side == GROUP_ROWS:
         tiles = _entry(_HOPPER_BIASED if has_bias_tiles else _HOPPER_SQUARE, width)
     else:
@@ -150,7 +156,9 @@ def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
 
 
 def _special_forward(call: Call, width: int) -> Tile | None:
-    is_open = not (call.is_causal or call.window or call.mask_shape or call.seqlens)
+    is_open = not (
+        call.is_causal or call.window or call.mask_shape or call.mask_mod or call.seqlens
+    )
     if 32 < width <= 64 and is_open:
         return _OPEN
     if call.value_dim == 512:

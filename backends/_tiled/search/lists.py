@@ -11,10 +11,19 @@ from torch import Tensor
 
 from ..._runtime import launch
 from ..arguments import WORD, Bits, Lists, Problem, Variant, Walk
-from ..device.geometry import TileJob, columns_in_band, find_job, first_column, function_indices
+from ..device.geometry import (
+    TileJob,
+    columns_in_band,
+    find_job,
+    first_column,
+    function_indices,
+    with_lines,
+)
 from ..host.masks import CELL, HIDES, SHOWS, Cells, pack, word_pointers
 
 _WORD = tl.constexpr(WORD)
+_SETTLING_PROGRAMS = 2048
+FIND_WARPS, SETTLE_WARPS = 0, 4
 
 
 class Squares(NamedTuple):
@@ -70,7 +79,7 @@ def find_tiles(
     """`problem` has the batch and heads for which the lists differ, and a group of 1.
 
     A tile is live if every restriction shows some of it. It is flagged if `cutting` or the function
-    hides some of it, and then the function is written into `bits`, if there are any.
+    hides some of it. If there are `bits`, a second launch writes the function into them.
     A program that outgrows its share of `most_entries` gets every tile from its first live one to
     its last, all flagged.
     """
@@ -83,10 +92,15 @@ def find_tiles(
     room = _Room(items, items.new_empty(column_tiles + jobs * capacity), column_tiles, capacity)
     sizes = (32, 8 if variant.own * variant.step > 4096 else 4) if judges.mask_mod else (128, 1)
     own = _Variant(variant.own, variant.step, variant.owns_keys, variant.hopper, *judges, *sizes)
+    walk = Walk(programs, 1)
+    sharers = None if bits is None else min(max(_SETTLING_PROGRAMS // jobs, 1), own.chunk)
     launch.launch(
-        *(_find_tiles, (jobs, 1, 1), own),
-        *(problem, Walk(programs, 1), cutting, hiding or None, bits, room),
+        *(_find_tiles, (jobs, 1, 1), own._replace(warps=FIND_WARPS or own.warps)),
+        *(problem, walk, cutting, hiding or None, sharers, room),
     )
+    if sharers:
+        settling = own._replace(warps=SETTLE_WARPS or own.warps)
+        launch.launch(_settle_tiles, (jobs, sharers, 1), settling, problem, walk, bits, room)
     batch_stride = problem.heads * programs * (problem.batch > 1)
     return Lists(items, batch_stride, programs * (problem.heads > 1), room.entries)
 
@@ -97,16 +111,17 @@ def _find_tiles(
     walk: Walk,
     cutting: Squares,
     hiding: tl.tuple,
-    bits: Bits,
+    sharers: tl.tensor,
     room: _Room,
     C: tl.constexpr,
 ) -> None:
+    """With `sharers`, the tiles in doubt are flagged, and left to so many programs to settle."""
     job = find_job(problem, walk, C)
     begin, end, is_empty = columns_in_band(job, C)
     origin = first_column(job, 0, C)
     low = tl.where(is_empty, 0, (begin - origin) // C.step)
     high = tl.where(is_empty, 0, tl.cdiv(end - origin, C.step))
-    if C.mask_mod is not None:
+    if C.mask_mod is not None and high - low > 2 * C.chunk:
         low, high = _narrowed(problem, job, low, high, C)
 
     first = room.column_tiles + tl.program_id(0) * room.capacity
@@ -124,7 +139,7 @@ def _find_tiles(
             for index in tl.static_range(len(hiding)):
                 live &= (_union(hiding[index], job, starts, C) & SHOWS) != 0
         if C.mask_mod is not None:
-            flags = _judged(problem, job, starts, live, bits, C)
+            flags = _judged(problem, job, starts, live, sharers is None, C)
             live &= (flags & SHOWS) != 0
             flagged |= (flags & HIDES) != 0
         places = count + tl.cumsum(live.to(tl.int32), 0) - 1
@@ -144,7 +159,34 @@ def _find_tiles(
     tl.store(item, job.rank if C.owns_keys else walk.programs - 1 - job.rank)
     tl.store(item + 1, first)
     tl.store(item + 2, count)
-    tl.store(item + 3, -1)
+    tl.store(item + 3, -1 if sharers is None else -1 - sharers)
+
+
+@triton.jit
+def _settle_tiles(problem: Problem, walk: Walk, bits: Bits, room: _Room, C: tl.constexpr) -> None:
+    """Evaluate a share of a list's flagged tiles. The last program to finish drops the empty."""
+    job, item = find_job(problem, walk, C), room.items + 4 * tl.program_id(0).to(tl.int64)
+    entries, count = room.entries + tl.load(item + 1), tl.load(item + 2)
+    lanes, sharers = tl.arange(0, C.chunk), tl.num_programs(1)
+    for first in range(tl.program_id(1), count, sharers * C.chunk):
+        places = first + sharers * lanes
+        entry = tl.load(entries + places, places < count, 0)
+        in_doubt = (entry & 1) != 0
+        flags = _evaluated_where(in_doubt, problem, job, first_column(job, entry >> 1, C), bits, C)
+        entry = tl.where((flags & HIDES) != 0, entry, entry - 1)
+        tl.store(entries + places, tl.where((flags & SHOWS) != 0, entry, -1), in_doubt)
+    tl.debug_barrier()  # one thread releases what all have stored
+    if tl.atomic_add(item + 3, 1, sem="acq_rel") == -2:
+        kept = 0
+        for first in range(0, count, C.runs):
+            places = first + tl.arange(0, C.runs)
+            entry = tl.load(entries + places, places < count, -1, cache_modifier=".cg")
+            is_live = (entry >= 0).to(tl.int32)
+            moved = kept + tl.cumsum(is_live, 0) - 1
+            tl.debug_barrier()
+            tl.store(entries + moved, entry, entry >= 0)
+            kept += tl.sum(is_live)
+        tl.store(item + 2, kept)
 
 
 @triton.jit
@@ -197,14 +239,32 @@ def _arguments(problem: Problem, job: TileJob, columns: tl.tensor, C: tl.constex
 
 @triton.jit
 def _judged(
-    problem: Problem, job: TileJob, starts: tl.tensor, live: tl.tensor, bits: Bits, C: tl.constexpr
+    problem: Problem,
+    job: TileJob,
+    starts: tl.tensor,
+    live: tl.tensor,
+    EVALUATES: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tensor:
-    """The function's flags for a run of tiles. Those that bounds leave in doubt are evaluated."""
+    """The function's flags for a run of tiles. Those that bounds leave in doubt get both."""
     at = _arguments(problem, job, starts[:, None] + tl.arange(0, C.step)[None, :], C)
     sure, possible = C.tile_bounds(at, problem.scoring.captured)
-    flags = tl.where(live & sure, SHOWS, 0)
-    in_doubt = live & possible & ~sure
-    turns = tl.where(in_doubt, tl.cumsum(in_doubt.to(tl.int32), 0) - 1, -1)
+    in_doubt, found = live & possible & ~sure, SHOWS | HIDES
+    if EVALUATES:
+        found = _evaluated_where(in_doubt, problem, job, starts, None, C)
+    return tl.where(in_doubt, found, tl.where(live & sure, SHOWS, 0))
+
+
+@triton.jit
+def _evaluated_where(
+    wanted: tl.tensor,
+    problem: Problem,
+    job: TileJob,
+    starts: tl.tensor,
+    bits: Bits,
+    C: tl.constexpr,
+) -> tl.tensor:
+    turns, flags = tl.where(wanted, tl.cumsum(wanted.to(tl.int32), 0) - 1, -1), starts * 0
     for turn in range(tl.max(turns) + 1):
         start = tl.sum(tl.where(turns == turn, starts, 0))
         flags = tl.where(turns == turn, _evaluated(problem, job, start, bits, C), flags)
@@ -216,17 +276,17 @@ def _evaluated(
     problem: Problem, job: TileJob, start: tl.tensor, bits: Bits, C: tl.constexpr
 ) -> tl.tensor:
     """One tile's flags. A tile that is narrower than a word is judged by all of its word."""
+    width: tl.constexpr = C.step if C.step > _WORD else _WORD
     if C.step < _WORD:
         start = start // _WORD * _WORD
-    rows = tl.arange(0, C.own)[:, None]
-    flags = rows * 0
-    for column in range(start, start + C.step, _WORD):
-        columns = column + tl.arange(0, _WORD)[None, :]
-        at = function_indices(problem, job, job.head, job.start + rows, columns, C)
-        shown = C.mask_mod(at, problem.scoring.captured)
-        words = pack(tl.broadcast(shown, rows + columns)[0])  # (own, 1)
-        flags |= tl.where(words != 0, SHOWS, 0) | tl.where(words != -1, HIDES, 0)
-        if bits is not None:
-            pointers = word_pointers(bits, job.batch, job.head, job.start, column, C.own, 1)
-            tl.store(pointers, words, mask=job.start + rows < job.row_high)
-    return tl.max(flags & SHOWS) | tl.max(flags & HIDES)
+    rows, columns = tl.arange(0, C.own)[:, None], tl.arange(0, width)[None, :]
+    diagonals = rows + (width - 1 - columns)
+    at = function_indices(problem, job, job.head, job.start + rows, start + columns, C)
+    at = with_lines(at, problem, job, start, diagonals, C)
+    words = pack(tl.broadcast(C.mask_mod(at, problem.scoring.captured), diagonals)[0])
+    if bits is not None:
+        pointers = word_pointers(bits, job.batch, job.head, job.start, start, C.own, width // _WORD)
+        tl.store(pointers, words, mask=job.start + rows < job.row_high)
+    return tl.reduce_or(
+        tl.ravel(tl.where(words != 0, SHOWS, 0) | tl.where(words != -1, HIDES, 0)), 0
+    )

@@ -58,15 +58,16 @@ class SearchedPlan(TiledPlan):
         return found
 
     def kernel(self, role: Role, tile: Tile, x: Operands) -> Kernel:
-        call, mods = self.call, {}
+        call, mods, owns_keys = self.call, {}, role == "key_grad"
+        walked = ("p" if owns_keys else "j") if tile.hopper else None
         if call.mask_mod and not self._writes_mask:
-            mods["mask_mod"] = generate.mask(generate.typed(call.mask_mod, x.extras))
+            mods["mask_mod"] = generate.mask(generate.typed(call.mask_mod, x.extras), walked)
         if call.score_mod:
             program = generate.typed(call.score_mod, x.extras)
-            mods["score_mod"] = generate.score(program)
+            mods["score_mod"] = generate.score(program, walked)
             if role != "forward":
-                owns_keys = role == "key_grad"
-                mods["score_gradient"] = generate.score_gradient(program, owns_keys, self.learned)
+                gradient = generate.score_gradient(program, owns_keys, self.learned, walked)
+                mods["score_gradient"] = gradient
         return Kernel(role, self.call, self._machine, tile, **mods)
 
     def forward(self, inputs: Inputs) -> Outputs:
@@ -158,9 +159,8 @@ class SearchedPlan(TiledPlan):
             return Judges()
         mask = generate.typed(self.call.mask_mod, x.extras)
         walked = "p" if kernel.variant.owns_keys else "j"
-        return Judges(
-            generate.mask(mask), generate.tile_bounds(mask), generate.run_bounds(mask, walked)
-        )
+        bounds = generate.tile_bounds(mask), generate.run_bounds(mask, walked)
+        return Judges(generate.mask(mask, walked), *bounds)
 
 
 @functools.lru_cache(maxsize=256)

@@ -49,6 +49,14 @@ def forgetting(device):
     return _learned(lambda s, b, h, p, j, c: s + c[b, h, p] - c[b, h, j], device, c=(4, 2, 400))
 
 
+def bucketed(device):
+    def score_mod(score, b, h, p, j, table, gain):
+        bucket = torch.log2(abs(j + 1 - p).float() + 1).long() + 10 * (p - j > 0)
+        return score * gain[j // 7].sigmoid() + table[bucket, h] * (j // 3 % 2 == 0)
+
+    return _learned(score_mod, device, table=(20, 2), gain=(60,))
+
+
 def capped(device):
     def score_mod(score, b, h, p, j, gain, slopes):
         return 3 * torch.tanh(score * gain / 3) - slopes[h].abs() * torch.log1p(abs(p - j)) / 4
@@ -119,6 +127,7 @@ PACKED_SQUARES = Case((1, 2, 1, 200, 200, 32), cuts=((0, 70, 70, 190),) * 2, sin
 CACHE = Case((3, 2, 1, 20, 200, 64), options=FROM_THE_END, lengths=(200, 0, 131), starts=(70, 0, 0))
 
 CASES = {
+    "buckets, packed": Searched(PACKED, {"score_mod": bucketed}),
     "documents": Searched(Case((1, 2, 1, 270, 270, 128), options=LSE), {"mask_mod": documents}),
     "129 tokens, in the kernel": Searched(
         Case((1, 2, 1, 129, 129, 20)), {"mask_mod": documents}, room=900

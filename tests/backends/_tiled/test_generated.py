@@ -89,12 +89,12 @@ def check_values(dtype, device):
     checked = 0
     for name in POINTWISE:
         divides_integers = name in DIVISIONS and not dtype.is_floating_point
-        applied = operation(
-            name, values, values | 1 if divides_integers and dtype != torch.bool else values
-        )
+        others = values | 1 if divides_integers and dtype != torch.bool else values
+        applied = operation(name, values, others)
         try:
+            operation(name, values.cpu(), others.cpu())(*grid("cpu"))
             expected = applied(*grid(device)).expand(SIDE, SIDE)
-        except (RuntimeError, TypeError):  # torch lacks it for this dtype
+        except (RuntimeError, TypeError):  # torch lacks it for this dtype, on some device
             continue
 
         def is_right(b, h, p, j, applied=applied, expected=expected):

@@ -191,7 +191,7 @@ def count_kernels(function):
 @pytest.mark.any_torch
 def test_new_lengths_and_closures_compile_nothing():
     names = interpreted(count_kernels, twenty_closures)
-    assert names == ["_assert_indices", "_fill_tile", "_find_tiles", "attend"]
+    assert names == ["_assert_indices", "_fill_tile", "_find_tiles", "_settle_tiles", "attend"]
 
 
 def scratch_for_a_million_tokens():

@@ -171,6 +171,17 @@ LATENT = {
     "latent prefill": replace(
         MLA, shape=(1, 2, 1, 70, 90, 576), options=FROM_THE_END | {"return_lse": True}
     ),
+    "many rows, packed in pages": Case(
+        (3, 24, 2, 9, 304, 288),
+        {"window": (150, 0), "align": "bottom_right", "softcap": 2.0, "return_lse": True},
+        value_dim=248,
+        latent=True,
+        lengths=(300, 0, 4),
+        page=16,
+        cu_q=(1, 7, 7, 8),
+        alibi=True,
+        sinks=True,
+    ),
     "288 as 256 and 32": Case(
         (2, 4, 2, 2, 90, 288), {"layout": "bshd"}, value_dim=256, latent=True, mask="holes"
     ),
@@ -191,7 +202,9 @@ def check(case, device):
 
 
 def check_interpreted(case):
-    with planned_for(90):
+    from tests.backends.latent_stand_in import standing_in
+
+    with planned_for(90), standing_in():
         check(case, "cpu")
 
 

@@ -37,9 +37,24 @@ def _fitting(case):
     return case
 
 
-@pytest.mark.parametrize("name", LATENT)
+LONG_LATENT = {
+    "many splits": replace(cases.MLA, shape=(1, 128, 1, 1, 20001, 576)),
+    "ragged pages": replace(
+        cases.MLA,
+        shape=(5, 40, 1, 2, 4096, 576),
+        options=FROM_THE_END,
+        lengths=PAGED.lengths,
+        page=64,
+    ),
+    "more jobs than programs": replace(
+        cases.MLA, shape=(2, 16, 1, 700, 700, 512), options=FROM_THE_END
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LATENT | LONG_LATENT)
 def test_latent_matches_the_formula(name):
-    case = _fitting(LATENT[name])
+    case = _fitting((LATENT | LONG_LATENT)[name])
     if case.dtype == torch.float16 and torch.cuda.get_device_capability() >= (8, 0):
         cases.check(replace(case, dtype=torch.bfloat16), "cuda")
     cases.check(case, "cuda")

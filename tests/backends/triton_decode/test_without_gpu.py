@@ -91,7 +91,7 @@ COMPILED = [
     (89, replace(CASES["holes and bias"], shape=(3, 8, 1, 8, 64, 256), value_dim=None)),
     (75, LATENT["288 as 256 and 32"]),
     (86, replace(MLA, latent=False)),
-    (90, LATENT["128 heads with lengths"]),
+    (90, LATENT["128 heads with lengths"]),  # the latent kernel
     (120, LATENT["latent pages in e4m3"]),
 ]
 
@@ -105,7 +105,7 @@ COMPILED = [
 )
 def test_kernel_compiles_within_shared_memory(sm, case):
     used = dict(shared_memory_used(sm, cases.run_for, sm, case))
-    assert 0 < used["decode"] <= SHARED_MEMORY[sm]
+    assert 0 < (used.get("attend_latent") or used["decode"]) <= SHARED_MEMORY[sm]
 
 
 def test_a_mask_keeps_the_keys_loading_ahead():

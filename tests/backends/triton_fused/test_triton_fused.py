@@ -15,6 +15,7 @@ from tests.backends.triton_cases import (
     FUSED,
     LSE,
     TALL,
+    WIDE,
     Case,
     attention,
     check,
@@ -273,6 +274,17 @@ def test_programs_take_job_after_job(dim, options):
 def test_tall_tiles(groups, waves):
     batch, *rest = TALL[groups].shape
     check(replace(TALL[groups], shape=(waves * batch, *rest)), "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WIDE)
+def test_wide_heads(name):
+    check(WIDE[name], "cuda")
+
+
+@pytest.mark.gpu
+def test_wide_heads_with_dropout():
+    check_dropout(Case((1, 2, 1, 200, 200, 256), options=CAUSAL), 0.3, "cuda")
 
 
 @pytest.mark.gpu

@@ -170,6 +170,19 @@ CASES = {
         multiprocessors=9,
     ),
     "latent": Case((1, 80, 1, 1, 100, 576), 130, value_dim=512, latent=True),
+    "latent, split among many rows": Case(
+        (2, 80, 2, 3, 400, 288),
+        150,
+        2,
+        EVERYTHING | {"window": (300, 0)},
+        value_dim=248,
+        latent=True,
+        lengths=(400, 20),
+        page=8,
+        alibi=True,
+        sinks=True,
+        multiprocessors=24,
+    ),
     "latent blocks": Case((1, 2, 1, 3, 60, 48), 4, 16, value_dim=24, latent=True),
     "latent pages in e4m3": Case(
         (2, 4, 1, 2, 64, 80),
@@ -200,9 +213,10 @@ def check(case, device, function=attention):
 def interpreting(sm=90, multiprocessors=1):
     """Runs are short, so that a block has several."""
     from attn_dispatch.backends.triton_picked import pickers
+    from tests.backends.latent_stand_in import standing_in
 
     short_runs = mock.patch.object(pickers, "run_length", lambda _: 3)
-    with planned_for(sm, multiprocessors), short_runs, strict():
+    with planned_for(sm, multiprocessors), short_runs, standing_in(), strict():
         yield
 
 

@@ -26,6 +26,17 @@ MODELS = {
     "shared picks": Case((1, 16, 2, 600, 600, 256), 256, options=CAUSAL, shared=True),
     "latent 512": replace(LATENT, shape=(1, 64, 1, 300, 300, 512), sinks=True),
     "latent 576": LATENT,
+    "latent 256, packed": replace(
+        LATENT,
+        shape=(3, 48, 1, 90, 200, 256),
+        value_dim=256,
+        cu_q=(2, 40, 40, 88),
+        cu_k=(5, 90, 99, 190),
+        sinks=True,
+    ),
+    "latent 256, blocks": replace(
+        LATENT, shape=(1, 64, 1, 200, 700, 256), picks=5, block=32, value_dim=256
+    ),
     "decoding in e4m3": replace(
         LATENT,
         shape=(3, 128, 1, 1, 8192, 576),

@@ -131,13 +131,12 @@ def test_kernels_compile_within_shared_memory(sm, case, name):
     assert compiled(sm, case, name).metadata.shared <= SHARED_MEMORY[sm]
 
 
-@on_newer
 @pytest.mark.parametrize(
     ("case", "name"),
     [
-        (LATENT, "attend_picked"),
-        (Case((1, 64, 1, 1, 64, 256), 8, value_dim=256, latent=True), "gradients_by_query"),
-        (BLOCKS, "gradients_by_key"),
+        (LATENT, "attend_latent"),
+        (Case((1, 64, 1, 1, 64, 256), 8, value_dim=256, latent=True), "latent_gradients"),
+        pytest.param(BLOCKS, "gradients_by_key", marks=on_newer),
     ],
 )
 def test_hopper_gathers_16_bytes_ahead_for_its_warp_groups(case, name):
@@ -147,7 +146,7 @@ def test_hopper_gathers_16_bytes_ahead_for_its_warp_groups(case, name):
     assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx
     assert re.search(r"cp\.async\.cg\.shared\.global.*, 0x10", ptx)
     assert not re.search(r"ld\.global[.\w]*\.b16", ptx)
-    assert name == "attend_picked" or re.search(r"(atom|red)\.[.\w]*\.v4\.f32", ptx)
+    assert name == "attend_latent" or re.search(r"(atom|red)\.[.\w]*\.v4\.f32", ptx)
 
 
 @any_torch
@@ -162,7 +161,7 @@ def test_no_length_and_no_count_of_picks_is_compiled_in():
 @any_torch
 @pytest.mark.parametrize("latent", [True, False])
 def test_a_latent_value_is_not_read(latent):
-    problem = cases.launches_of(90, replace(LATENT, latent=latent))["attend_picked"].arguments[0]
+    problem = cases.launches_of(80, replace(LATENT, latent=latent))["attend_picked"].arguments[0]
     assert (problem.cache.value is None) == latent
 
 

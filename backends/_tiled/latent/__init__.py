@@ -1,0 +1,1 @@
+"""Hopper's kernel for many heads on one latent cache, dense or picked."""
