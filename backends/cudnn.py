@@ -145,5 +145,5 @@ class Cudnn(TorchKernel):
         efficiency = 0.55
         if (machine.sm or 0) // 10 in (9, 10):
             efficiency = 0.86 if max(call.head_dim, call.value_dim) > 64 else 0.53
-            efficiency *= 0.93 if call.training else 1
+            efficiency *= 1 if not call.training else 0.72 if call.value_dim > 128 else 0.93
         return torch_kernel.estimate(call, machine, fits_sdpa(call), efficiency)

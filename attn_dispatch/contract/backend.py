@@ -150,6 +150,9 @@ class Backend(abc.ABC):
         """Whether other code runs if the value is `key[..., :value_dim]`. It is checked too."""
         return False
 
+    def compile_ahead(self, call: Call, inputs: Inputs) -> None:  # noqa: B027
+        """Optional. Start to compile what the first-use check will not, and return at once."""
+
     def load(self) -> None:  # noqa: B027
         """Optional. Import the kernel library: `doctor` calls this where it cannot call `run`."""
 

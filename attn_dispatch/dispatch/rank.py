@@ -70,6 +70,7 @@ class Contest:
             if self._has_passed(backend):
                 return True
             with _blaming(backend):
+                backend.compile_ahead(self.call, self.inputs)
                 check(backend, self.call, self.machine, self.inputs.query.device)
             self.ledger.passed.add((backend, self.kind))
             if entry := self._check_entry(backend):

@@ -17,6 +17,7 @@ import functools
 import importlib
 import struct
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,7 +32,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from attn_dispatch.contract.flat import Tensors
 from attn_dispatch.contract.machine import Machine, machine_of
 from attn_dispatch.contract.strides import ALIGNMENT, MAX_ROW_STRIDE
-from attn_dispatch.errors import logger, reraise_interruption
+from attn_dispatch.errors import logger
 from attn_dispatch.options.scaled import FLOAT8
 
 from . import driver, replay
@@ -57,7 +58,7 @@ _ELEMENTS = {
 }
 
 # Each is a compiled kernel, or why there is none.
-_compiled: dict[Hashable, Any] = {}
+_compiled: dict[Hashable, Future[Any]] = {}
 _loaded: dict[Hashable, driver.Function] = {}
 _can_replay = True
 _has_stepped_down = False
@@ -177,22 +178,33 @@ def run(recordings: replay.Recordings, tensors: Tensors, body: replay.Body) -> A
 
 
 def launch(kernel: Any, grid: Grid | Callable[[int], Grid], variant: Any, *args: Any) -> None:
-    """Add `kernel(*args, variant)` to the body. `grid` may follow from its shared memory."""
+    """Add `kernel(*args, variant)` to the body. `grid` may follow from its shared memory.
+
+    A body's kernels compile side by side, so a `CompileError` comes when it ends.
+    """
     if not isinstance(kernel, triton.JITFunction):  # TRITON_INTERPRET=1
         kernel[grid](*args, variant)
         return
     device = replay.device()
     key = (kernel.fn, device, variant, _types(args))
     if key not in _compiled:
-        _compiled[key] = _compile_to_fit(kernel, device, variant, args)
-    if isinstance(compiled := _compiled[key], str):
+        compiler = ThreadPoolExecutor(1)
+        _compiled[key] = compiler.submit(_compile_to_fit, kernel, machine_of(device), variant, args)
+        compiler.shutdown(wait=False)
+    replay.put_off(functools.partial(_add, key, grid, variant, args))
+
+
+def _add(
+    key: Hashable, grid: Grid | Callable[[int], Grid], variant: Any, args: tuple[Any, ...]
+) -> None:
+    if isinstance(compiled := _compiled[key].result(), str):
         raise CompileError(compiled)
     grid = grid(compiled.metadata.shared) if callable(grid) else grid
     if not replay.is_recording():
         replay.add_call(grid, functools.partial(compiled[grid], *_for_triton(args), variant))
         return
     if key not in _loaded:
-        _loaded[key] = _load(compiled, device, args)
+        _loaded[key] = _load(compiled, replay.device(), args)
     replay.add(_loaded[key], grid, parameters(compiled.metadata, args) + _SPARE)
 
 
@@ -226,13 +238,11 @@ def compiled_count() -> int:
     return len(_compiled)
 
 
-def _compile_to_fit(kernel: Any, device: torch.device, variant: Any, args: tuple[Any, ...]) -> Any:
-    machine = machine_of(device)
+def _compile_to_fit(kernel: Any, machine: Machine, variant: Any, args: tuple[Any, ...]) -> Any:
     try:
         compiled = compile_kernel(kernel, GPUTarget("cuda", machine.sm, 32), variant, *args)
         fault = misfit(compiled, machine)
     except Exception as error:
-        reraise_interruption(error)
         return f"{kernel.__name__} did not compile: {_root_cause(error)}"
     return f"{kernel.__name__} did not compile: OutOfResources: it {fault}" if fault else compiled
 

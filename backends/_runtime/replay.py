@@ -57,7 +57,8 @@ class _Launch(NamedTuple):
 class _Session(NamedTuple):
     device: torch.device
     launches: list[_Launch]
-    calls: list[Callable[[], object]] | None = None  # in their place, if nothing is recorded
+    calls: list[Callable[[], object]] | None  # in their place, if nothing is recorded
+    put_off: list[Callable[[], None]]
 
 
 _session: ContextVar[_Session] = ContextVar("attn_dispatch_launches")
@@ -69,8 +70,16 @@ def device() -> torch.device:
 
 
 def add(function: Function, grid: Grid, parameters: Sequence[Parameter]) -> None:
-    if all(grid):
-        _session.get().launches.append(_Launch(function, grid, parameters))
+    session = _session.get()
+    if session.put_off:
+        put_off(functools.partial(add, function, grid, parameters))
+    elif all(grid):
+        session.launches.append(_Launch(function, grid, parameters))
+
+
+def put_off(adding: Callable[[], None]) -> None:
+    """Have it add its launch, in this place, when the body has ended."""
+    _session.get().put_off.append(adding)
 
 
 def is_recording() -> bool:
@@ -89,7 +98,7 @@ def run_unrecorded(tensors: Tensors, body: Body) -> Sequence[Tensor | None]:
     assert tensors[0] is not None
     calls: list[Callable[[], object]] = []
     with torch.cuda.device(tensors[0].device), torch.no_grad():
-        with _inside(_Session(tensors[0].device, [], calls)):
+        with _inside(_Session(tensors[0].device, [], calls, [])):
             results = body(*tensors)
         for launch in calls:
             launch()
@@ -98,7 +107,15 @@ def run_unrecorded(tensors: Tensors, body: Body) -> Sequence[Tensor | None]:
 
 def discarded() -> contextlib.AbstractContextManager[None]:
     """What a body adds in here is not launched."""
-    return _inside(_Session(device(), [], None if is_recording() else []))
+    return _inside(_Session(device(), [], None if is_recording() else [], []))
+
+
+@contextlib.contextmanager
+def abandoned(where: torch.device) -> Iterator[None]:
+    """A body in here launches nothing, and waits for none of the kernels that it has compiled."""
+    with _inside(session := _Session(where, [], [], [])):
+        yield
+        session.put_off.clear()
 
 
 @contextlib.contextmanager
@@ -106,6 +123,10 @@ def _inside(session: _Session) -> Iterator[None]:
     token = _session.set(session)
     try:
         yield
+        steps = session.put_off.copy()
+        session.put_off.clear()
+        for adding in steps:
+            adding()
     finally:
         _session.reset(token)
 
@@ -162,7 +183,7 @@ class _Recording:
         self._index = tensors[0].get_device()
         launches: list[_Launch] = []
         with (
-            _inside(_Session(tensors[0].device, launches)),
+            _inside(_Session(tensors[0].device, launches, None, [])),
             torch_private.unobserved()
             if torch_private.dispatch_modes()
             else contextlib.nullcontext(),

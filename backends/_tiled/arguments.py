@@ -53,7 +53,6 @@ class Variant(NamedTuple):
     lagging: bool  # a step's sums for dK and dV end during the next step
     second_stages: int  # of the second walked tensor
     lean: bool  # shared memory has no room for the output beside dQ, or to rearrange a result
-    early: bool
     only: str = ""  # "keys" or "values", where registers hold one of their gradients at a time
     # Generated functions. A `mask_mod` is here only if it was not written into `Bits`.
     mask_mod: Any = None

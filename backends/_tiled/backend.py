@@ -74,6 +74,11 @@ class TiledBackend(KernelBackend):
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
         """The kernels for this call."""
 
+    def compile_ahead(self, call: Call, inputs: Inputs) -> None:
+        # The check has functions of its own.
+        if (call.mask_mod or call.score_mod) and self.has_backward(call):  # so it needs no repair
+            self.plan(call, inputs).compile_ahead(inputs)
+
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         return self.plan(call, inputs).forward(inputs)
 
@@ -94,7 +99,8 @@ def seconds(call: Call, machine: Machine, pairs: float, speed: float, launches: 
     efficiency = {16: 0.17, 32: 0.34, 64: 0.56, 128: 0.9, 256: 0.9, 512: 0.45}.get(width, 0.1)
     efficiency *= (call.head_dim + call.value_dim) / (2 * width)
     if call.training:
-        efficiency *= 0.55 if width > 128 else 0.88 if width == 128 else 1
+        wide = 0.85 if width == 256 and machine.sm == 90 else 0.55
+        efficiency *= wide if width > 128 else 0.88 if width == 128 else 1
     if (machine.sm or 0) < 80:
         efficiency *= 0.1 if call.dtype.itemsize == 2 else 0.7
     elif call.dtype.itemsize == 4:  # a share of the rate without tensor cores, which it does use

@@ -21,7 +21,6 @@ MAX_PACKED_SEQUENCES = PLAN_WIDTHS[-1] - 2
 # A larger batch fills the GPU without splits, so it needs a plan only to find packed queries.
 _MAX_BALANCED_SEQUENCES = PLAN_WIDTHS[1] - 2
 _LATENT_JOBS = Tiles(GROUP_ROWS, 2 * STEP, 4, 1, 1)
-_LATENT_PIECES = 2  # for each multiprocessor. A partial result has the bytes of 100 keys
 
 
 class DecodePlan(NamedTuple):
@@ -46,7 +45,7 @@ def plan_for(call: Call, machine: Machine, is_latent: bool, gluon: bool = False)
     row_tiles = _ceil(call.group * call.q_len, tiles.rows)
     wave = max(machine.multiprocessors * tiles.residents // call.kv_heads, 1)
     if variant.sequences:
-        splits = _LATENT_PIECES * wave if gluon else pieces_for(wave)
+        splits = wave if gluon else pieces_for(wave)  # whose partial results are large
         units = row_tiles + sequences + 2 if call.packed_queries else row_tiles * sequences
         items, slots = units + splits, 2 * splits
     else:

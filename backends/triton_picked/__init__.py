@@ -24,6 +24,7 @@ from attn_dispatch.contract.requirements import (
 from .._shared.planned import PlannedBackend
 from .._shared.repairs import pad_head_dim, round_up
 from .._tiled.host.tiles import width_of
+from .._tiled.latent.plan import serves
 from . import plan
 from .tiles import Kernel, tiles_for
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from .host import Passes
 
 _DIM_STEP = 8  # head dims are padded to a multiple
-_CACHE_SPEED = 1.8  # of the second-level cache, where picked keys are found, to that of memory
+_CACHE_SPEED = 2.3  # of the second-level cache, where picked keys are found, to that of memory
 
 
 def _outgrows_shared_memory(call: Call, machine: Machine) -> str | None:
@@ -103,13 +104,15 @@ class TritonPicked(PlannedBackend):
         return call.value_dim <= call.head_dim and call.key_dtype == call.value_dtype
 
     def estimate(self, call: Call, machine: Machine) -> float:
-        """From the design alone: no part of it has been timed."""
+        """Fitted to an H100. A key that could hold its value is taken to."""
         rows = min(width_of(call.group), 64)
         gathers = roofline.live_pairs(call) / call.group * -(-call.group // rows)
         size = (call.key_dtype or call.dtype).itemsize
         gathered = gathers * (call.head_dim + call.value_dim) * size
         has_tensor_cores = (machine.sm or 0) >= 80 or call.dtype == torch.float32
         efficiency = (0.45 if rows == 64 else 0.3) if has_tensor_cores else 0.05
+        if call.head_dim >= 512 and serves(call, machine, call.group):
+            efficiency, gathered = 0.85, gathers * call.head_dim * size
         set_up = roofline.TILE_SET_UP * call.batch * call.kv_heads * call.q_len
         seconds = roofline.seconds(
             call,

@@ -69,7 +69,7 @@ def _load(memory: Memory, problem: Problem, out_grad: View, C: tl.constexpr) -> 
     count = 0
     for item in range(gl.program_id(0), problem.count, gl.num_programs(0)):
         job, turn = jobs.read_job(problem, item), item // gl.num_programs(0)
-        # First, since it waits for both warp groups, and both read the queries' first half.
+        # First, since it waits for both warp groups, and the second reads all of the queries.
         own = jobs.own_rows(out_grad, problem, job, rows)
         stages.fill(memory.out_grad, turn, own, rows >= 0, C.value_dim)
         own = jobs.own_rows(problem.query, problem, job, rows)
@@ -106,11 +106,11 @@ def _differentiate(
             if has_tail:
                 dq_tail = warpgroup_mma(ds, k.tail, dq_tail)
             stages.release(k, True, SIDE)
-            # The first warp group takes fewer columns, since it has the next step to weigh.
-            _scatter(
-                ds, q, grads.key, SIDE * C.share, C.head_dim if SIDE == 1 else C.share, C.head_dim,
-                problem.scoring.scale, start, job, problem, C,
-            )  # fmt: skip
+            if SIDE == 1:  # while the first weighs the next step
+                _scatter(
+                    ds, q, grads.key, 0, C.head_dim, C.head_dim,
+                    problem.scoring.scale, start, job, problem, C,
+                )  # fmt: skip
             _scatter(
                 do.tail, do, grads.value, SIDE * C.half, (SIDE + 1) * C.half, C.value_dim,
                 1.0, start, job, problem, C,
@@ -197,14 +197,14 @@ def _scatter(
     C: tl.constexpr,
 ) -> None:
     """Add `factor * by_key.T @ rows` to the keys' totals, from column FIRST to END."""
-    layout: tl.constexpr = _by_fours() if C.fours else product_layout(TAIL)
+    layout: tl.constexpr = _swapped(2)
     slots = start + gl.arange(0, STEP, gl.SliceLayout(1, layout))
     lines = jobs.key_rows(total, problem.cache, job, slots, C)[:, None]
     for first in tl.static_range(FIRST, END if END < DIM else DIM, TAIL):
         tile = warpgroup_mma(
             by_key.permute((1, 0)), _columns(rows, first, C), zeros(TAIL), use_acc=False
         )
-        tile = gl.convert_layout(tile * factor, layout)
+        tile = gl.convert_layout(_apart(gl.convert_layout(tile * factor, _swapped(1))), layout)
         columns, wanted = first + indices(tile, 1)[None, :], (slots < job.end)[:, None]
         if first + TAIL > DIM:
             wanted &= columns < DIM
@@ -221,13 +221,21 @@ def _columns(stage: Stage, FIRST: tl.constexpr, C: tl.constexpr) -> Source:
 
 
 @gluon.constexpr_function
-def _by_fours() -> Any:
-    """A product's layout after neighbouring threads swap pairs, so that each has 16 bytes."""
-    registers, lanes = (
-        [[0, 1], [0, 2], [8, 0], [0, 16], [0, 32]],
-        [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
-    )
+def _swapped(times: int) -> Any:
+    """A product's layout after threads swap halves: once for 16 bytes each, twice for whole lines.
+
+    The cache adds a line of 128 bytes at 1.7 times the speed of four of its quarters.
+    """
+    in_thread, across = ([0, 16], [1, 0]) if times == 1 else ([1, 0], [0, 16])
+    registers = [[0, 1], [0, 2], [8, 0], in_thread, [0, 32]]
+    lanes = [[0, 8], [0, 4], across, [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, 64])
+
+
+@gluon.jit
+def _apart(tile: tl.tensor) -> tl.tensor:
+    """Keeps two conversions from becoming one, which would pass through shared memory."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [tile], gl.float32, True, 1)
 
 
 @gluon.jit

@@ -145,9 +145,7 @@ def own_operand(
 
     If it knew the tile's address, it would keep a register for each matrix instruction.
     """
-    stage = turn % C.own_stages * (C.own // ROWS) + GROUP
-    if C.early or C.lean:
-        stage += count >> 31
+    stage = turn % C.own_stages * (C.own // ROWS) + GROUP + (count >> 31)
     return as_matrix(pipeline.own.tiles[INDEX].index(stage))
 
 

@@ -23,6 +23,7 @@ REREADING_ROWS = 512  # from here a copy of a walked tensor is repaid
 GROUP_REGISTERS = 512  # a multiprocessor's registers, over the threads of one warp group
 PROGRAM_RESERVE = 1024  # bytes of shared memory that the driver keeps for each program
 WAVES = 2  # of programs among the heads that take turns, so that short rows fill in after long ones
+FUNCTION_WAVES = 4
 
 Role = Literal["forward", "query_grad", "key_grad"]
 _FUNCTIONS = {
@@ -132,9 +133,8 @@ def _variant(role: Role, call: Call, machine: Machine, tile: Tile) -> Variant:
         own_stages=tile.own_stages,
         tma_store=tile.tma_store,
         lagging=tile.lagging,
-        second_stages=1 if tile.lean and max(call.head_dim, call.value_dim) > 128 else tile.stages,
+        second_stages=1 if tile.lean else tile.stages,
         lean=tile.lean,
-        early=tile.early,
     )
 
 
@@ -153,7 +153,8 @@ def _together(call: Call, machine: Machine, variant: Variant) -> int:
     kv_heads, group = call.batch * call.kv_heads, 1 if variant.owns_keys else call.group
     share = SMALL_TILES_L2_SHARE if variant.own <= 16 else L2_SHARE
     sections = -(-kv_heads // max(share // footprint, 1))
-    if call.is_causal and not call.window:
+    # A function may leave all the work to some of the rows.
+    if waves := FUNCTION_WAVES if call.mask_mod else WAVES * (call.is_causal and not call.window):
         rows = kv_heads * group * row_tiles(call, variant.own, variant.owns_keys) * variant.own
-        sections = min(sections, max(rows // (WAVES * 128 * machine.multiprocessors), 1))
+        sections = min(sections, max(rows // (waves * 128 * machine.multiprocessors), 1))
     return -(-kv_heads // sections) * group

@@ -17,7 +17,7 @@ from attn_dispatch.options.block_sparse import BlockSparse
 
 from ..._runtime import launch
 from ..._runtime.launch import CompileError, View, view
-from ..._runtime.replay import Recordings, discarded
+from ..._runtime.replay import Recordings, abandoned, discarded
 from ..._shared.repairs import round_up
 from ..arguments import Dropout, Packing, Problem, Route, Splits, Variant, scoring_of
 from ..device.backward import Statistics
@@ -86,28 +86,35 @@ class TiledPlan(abc.ABC):
             bias_grad = bias.summed_gradient(self.call, bias_grad)
         return _new(Gradients, (dq, dk, dv, bias_grad, sinks_grad, None, None, learned))
 
+    def compile_ahead(self, inputs: Inputs) -> None:
+        """Start to compile the forward kernels, and do not wait."""
+        seed = inputs.query.new_empty(1, dtype=torch.int64) if self.call.dropout_p else None
+        tensors, extras = _tensors_of(inputs, (seed,)), self.extras(inputs)
+        x = readable(Operands(*tensors))[: len(tensors)]
+        with contextlib.suppress(CompileError), torch.no_grad(), abandoned(inputs.query.device):
+            self._attend(self._tiles, self._operands(x, extras), inputs.sparse)
+
     def _run(self, body: _Body, x: Inputs, rest: flat.Tensors) -> Any:
-        query, key, value, mask, added, sparse, seqlens, slopes, sinks, _, _ = x
-        first, second, _ = flat.seqlens_tensors(seqlens)
-        tensors: Any = (query, key, value, mask, added, slopes, sinks, first, second, *rest)
-        extras = self.extras(x)
+        tensors, extras = _tensors_of(x, rest), self.extras(x)
         if found := self._recordings.run((*tensors, *extras.values()) if extras else tensors):
             return found
         count = len(tensors)
         tensors = (*readable(Operands(*tensors))[:count], *extras.values())
 
-        def operands(given: Any) -> Operands:
-            x = Operands(*given[:count])
-            padded = None if x.bias is None else bias.padded(x.bias, self.call.kv_len)
-            return x._replace(bias=padded, extras=dict(zip(extras, given[count:], strict=True)))
-
         def run_with(chosen: Tiles) -> Any:
-            return launch.run(
-                self._recordings, tensors, lambda *given: body(chosen, operands(given), sparse)
-            )
+            def on(*given: Any) -> flat.Tensors:
+                named = dict(zip(extras, given[count:], strict=True))
+                return body(chosen, self._operands(given[:count], named), x.sparse)
+
+            return launch.run(self._recordings, tensors, on)
 
         portable = tiles.portable(self._like, self._machine, self.largest_side)
         return launch.stepping_down(run_with, self._tiles, portable)
+
+    def _operands(self, tensors: Sequence[Any], extras: Mapping[str, Tensor]) -> Operands:
+        x = Operands(*tensors)
+        padded = None if x.bias is None else bias.padded(x.bias, self.call.kv_len)
+        return x._replace(bias=padded, extras=extras)
 
     def _attend(self, chosen: Tiles, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
         if self.call.seqlens:
@@ -115,7 +122,7 @@ class TiledPlan(abc.ABC):
         count = launch.compiled_count()
         results = self._attend_by(chosen.forward, x, sparse)
         if launch.compiled_count() > count:  # compile its rivals too, so that no later length waits
-            with discarded(), contextlib.suppress(CompileError):
+            with contextlib.suppress(CompileError), discarded():
                 for tile in tiles.rivals(self.call, chosen.forward):
                     self._attend_by(tile, x, sparse)
         return results
@@ -204,6 +211,12 @@ class TiledPlan(abc.ABC):
         else:
             given |= {"lengths": x.first_seqlens, "starts": x.second_seqlens}
         return self.problem._replace(**given)
+
+
+def _tensors_of(x: Inputs, rest: flat.Tensors) -> Any:
+    query, key, value, mask, added, _, seqlens, slopes, sinks, _, _ = x
+    first, second, _ = flat.seqlens_tensors(seqlens)
+    return query, key, value, mask, added, slopes, sinks, first, second, *rest
 
 
 def _padding_level(dtype: torch.dtype) -> float:

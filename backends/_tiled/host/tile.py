@@ -17,7 +17,6 @@ class Tile(NamedTuple):
     tma_store: bool = False
     lagging: bool = False
     lean: bool = False
-    early: bool = False
 
 
 class Tiles(NamedTuple):

@@ -27,8 +27,6 @@ class Variant(NamedTuple):
     warps: int = 4
     stages: int = 1
     registers: int = 168
-    fours: bool = True
-    share: int = 128
 
 
 class Job(NamedTuple):

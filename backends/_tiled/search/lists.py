@@ -22,8 +22,7 @@ from ..device.geometry import (
 from ..host.masks import CELL, HIDES, SHOWS, Cells, pack, word_pointers
 
 _WORD = tl.constexpr(WORD)
-_SETTLING_PROGRAMS = 2048
-FIND_WARPS, SETTLE_WARPS = 0, 4
+_SETTLING_PROGRAMS = 660  # a wave of them on an H100
 
 
 class Squares(NamedTuple):
@@ -95,11 +94,11 @@ def find_tiles(
     walk = Walk(programs, 1)
     sharers = None if bits is None else min(max(_SETTLING_PROGRAMS // jobs, 1), own.chunk)
     launch.launch(
-        *(_find_tiles, (jobs, 1, 1), own._replace(warps=FIND_WARPS or own.warps)),
+        *(_find_tiles, (jobs, 1, 1), own),
         *(problem, walk, cutting, hiding or None, sharers, room),
     )
     if sharers:
-        settling = own._replace(warps=SETTLE_WARPS or own.warps)
+        settling = own._replace(warps=4)
         launch.launch(_settle_tiles, (jobs, sharers, 1), settling, problem, walk, bits, room)
     batch_stride = problem.heads * programs * (problem.batch > 1)
     return Lists(items, batch_stride, programs * (problem.heads > 1), room.entries)

@@ -72,6 +72,25 @@ def test_each_replay_points_at_its_own_tensors(cuda):
     assert len(cuda.launches) == 3
 
 
+def test_launches_that_are_put_off_keep_their_order_and_abandoned_ones_never_run(cuda):
+    def add(number):
+        replay.add(KERNEL, (1, 1, 1), [[struct.pack("i", number)]])
+
+    def mixed(first):
+        replay.put_off(lambda: add(1))
+        with replay.abandoned(first.device):
+            replay.put_off(pytest.fail)
+        add(2)
+        replay.put_off(lambda: add(3))
+        return ()
+
+    cuda.cuLaunchKernelEx = lambda _, __, given, ___: cuda.launches.append(
+        ctypes.c_int.from_address(given[0]).value
+    )
+    Recordings().run((torch.empty(1),), mixed)
+    assert cuda.launches == [1, 2, 3]
+
+
 def test_in_tests_the_results_and_the_scratch_begin_as_nan(cuda, monkeypatch):
     def launch(config, handle, parameters, extra):
         *_, result, small, large, _ = (ctypes.c_uint64.from_address(x).value for x in parameters)
