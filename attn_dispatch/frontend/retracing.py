@@ -87,6 +87,8 @@ class _Retrace(Trace):
             return super().__torch_function__(function, types, arguments, keywords)
         if known := self._follow(key):
             result = known.result
+            if isinstance(result, Tensor):  # a new one, or a memoised helper would skip its steps
+                result = torch.empty(result.shape, dtype=result.dtype, device="meta")
             self._put_off.append((function, arguments, keywords, result))
         else:
             result = self._traced(function, arguments, keywords)

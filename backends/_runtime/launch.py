@@ -17,7 +17,7 @@ import functools
 import importlib
 import struct
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,7 +35,7 @@ from attn_dispatch.contract.strides import ALIGNMENT, MAX_ROW_STRIDE
 from attn_dispatch.errors import logger
 from attn_dispatch.options.scaled import FLOAT8
 
-from . import driver, replay
+from . import background, driver, replay
 from .driver import Grid
 from .releases import GluonSource, gl
 from .replay import Parameter, Pointer, TensorMap
@@ -188,9 +188,9 @@ def launch(kernel: Any, grid: Grid | Callable[[int], Grid], variant: Any, *args:
     device = replay.device()
     key = (kernel.fn, device, variant, _types(args))
     if key not in _compiled:
-        compiler = ThreadPoolExecutor(1)
-        _compiled[key] = compiler.submit(_compile_to_fit, kernel, machine_of(device), variant, args)
-        compiler.shutdown(wait=False)
+        # Triton 3.6 swaps the process's warning filters while it parses, so that part is awaited.
+        work = functools.partial(_compile_to_fit, kernel, machine_of(device), variant, args)
+        _compiled[key] = background.begin(work)
     replay.put_off(functools.partial(_add, key, grid, variant, args))
 
 
@@ -238,9 +238,12 @@ def compiled_count() -> int:
     return len(_compiled)
 
 
-def _compile_to_fit(kernel: Any, machine: Machine, variant: Any, args: tuple[Any, ...]) -> Any:
+def _compile_to_fit(
+    kernel: Any, machine: Machine, variant: Any, args: tuple[Any, ...], parsed: Callable[[], None]
+) -> Any:
     try:
-        compiled = compile_kernel(kernel, GPUTarget("cuda", machine.sm, 32), variant, *args)
+        target = GPUTarget("cuda", machine.sm, 32)
+        compiled = compile_kernel(kernel, target, variant, *args, parsed=parsed)
         fault = misfit(compiled, machine)
     except Exception as error:
         return f"{kernel.__name__} did not compile: {_root_cause(error)}"
@@ -327,8 +330,14 @@ def _flatten(args: tuple[Any, ...], boxes: Iterator[Any], found: list[Parameter]
             found.append([Pointer(arg)])
 
 
-def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> Any:
-    """Compile what `launch` would run. This needs no GPU."""
+def compile_kernel(
+    kernel: Any,
+    target: GPUTarget,
+    variant: Any,
+    *args: Any,
+    parsed: Callable[[], None] = lambda: None,
+) -> Any:
+    """Compile what `launch` would run, with no need of a GPU. `parsed` is called on the way."""
     types = [*(_signature(arg, kernel.is_gluon()) for arg in args), "constexpr"]
     # Triton 3.6 cannot build a shape from a constant's fields unless they are constants too.
     constants: dict[_Path, Any] = {(len(args),): variant._make(map(tl.constexpr, variant))}
@@ -341,6 +350,14 @@ def compile_kernel(kernel: Any, target: GPUTarget, variant: Any, *args: Any) -> 
             hints |= {(*path, i): [["tt.divisibility", n]] for i, n in enumerate(divisors)}
     signature = dict(zip(kernel.arg_names, types, strict=True))
     source = (GluonSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
+    make_ir = source.make_ir
+
+    def parse(*given: Any) -> Any:
+        module = make_ir(*given)
+        parsed()
+        return module
+
+    source.make_ir = parse
     options = {
         "num_warps": variant.warps,
         "num_stages": variant.stages,

@@ -103,6 +103,12 @@ def test_a_repeated_function_is_not_written_out_again(monkeypatch):
     assert traced("mask_mod", window_of(4), retracing.trace_for)[1]["number_small:0"] == 4
 
 
+def test_a_memoised_helper_works_at_every_call():
+    bucket = functools.cache(lambda distance: distance.abs() // 4)
+    for _ in range(3):
+        assert_retraced("mask_mod", lambda b, h, p, j: bucket(p - j) < 1)
+
+
 def test_twenty_closures_at_twenty_lengths_are_one_kind_of_call():
     def call_of(n):
         document, gain = torch.arange(100 + n) // n, n / 7

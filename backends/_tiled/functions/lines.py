@@ -37,6 +37,13 @@ def lines_of(program: Program, walked: str) -> dict[str, Line]:
             lines[step.name] = "diagonals"
         if not _is_cheap(step) or costly.intersection(reads):
             costly.add(step.name)
+    # Past a tile's edge, an element borrows a row, a column and a diagonal that do not meet.
+    # An index made of several could leave its tensor.
+    in_index: set[str] = set()
+    for step in reversed(program.steps):
+        if step.name in in_index or (step.operation == "index" and step.name not in lines):
+            in_index.update(step.reads)
+    costly -= {name for name in in_index if lines.get(name) == "diagonals"}
     return {name: line for name, line in lines.items() if name in costly}
 
 

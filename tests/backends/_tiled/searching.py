@@ -24,6 +24,11 @@ def neighbours(device):
     return lambda b, h, p, j: (abs(p // 20 - j // 20) <= 1) & (abs(p % 20 - j % 20) <= 2)
 
 
+def midpoints(device):
+    document = torch.arange(100, device=device) // 30
+    return lambda b, h, p, j: document[j + (p - j) // 2] == document[p]
+
+
 def by_member(device):
     reach = torch.tensor([[3, 90], [40, 0], [200, 7], [5, 5]], dtype=torch.int16, device=device)
     return lambda b, h, p, j: (j < b) | (abs(p - j) <= reach[b, h])
@@ -132,6 +137,7 @@ CASES = {
     "129 tokens, in the kernel": Searched(
         Case((1, 2, 1, 129, 129, 20)), {"mask_mod": documents}, room=900
     ),
+    "an index between p and j": Searched(Case((1, 1, 1, 100, 100, 32)), {"mask_mod": midpoints}),
     "lists that overflow": Searched(
         Case((1, 1, 1, 300, 300, 32)), {"mask_mod": by_member}, room=80
     ),

@@ -25,10 +25,10 @@ def failing(monkeypatch):
     """`failing(rule)` makes the kernels that it holds for fail to compile."""
     compile_kernel = launch.compile_kernel
 
-    def compile_or_fail(rule, kernel, *arguments):
+    def compile_or_fail(rule, kernel, *arguments, **keywords):
         if rule(kernel):
             raise AttributeError("no such copy")
-        return compile_kernel(kernel, *arguments)
+        return compile_kernel(kernel, *arguments, **keywords)
 
     monkeypatch.setattr(launch, "_compiled", {})
     monkeypatch.setattr(launch, "_has_stepped_down", False)
