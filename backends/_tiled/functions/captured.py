@@ -15,7 +15,7 @@ from attn_dispatch.contract.program import is_operand
 
 from ..._runtime import launch
 from ..arguments import Captured, Table
-from ..host.fill import zeros
+from ..fill import zeros
 from .requirements import MOST_ELEMENTS, programs_of
 
 

@@ -7,7 +7,7 @@ from attn_dispatch.contract.call import Call
 
 from ..._runtime import launch
 from ..._shared.repairs import round_up
-from .fill import fill, zeros
+from ..fill import fill, zeros
 from .kernel import bias_broadcasts
 from .readable import unexpanded
 

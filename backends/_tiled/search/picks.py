@@ -19,7 +19,7 @@ from ..._runtime.launch import Strided
 from ..._shared.finite import finite_keys
 from ..arguments import WORD, Bits, Problem, Variant, Walk
 from ..device.geometry import find_job
-from ..host.fill import zeros
+from ..fill import zeros
 from ..host.kernel import row_tiles
 from ..host.masks import (
     CELL,

@@ -13,8 +13,8 @@ from attn_dispatch.contract.machine import Machine, machine_of
 from attn_dispatch.options.block_sparse import BlockSparse
 
 from ..arguments import Bits, Problem, Route, Walk
+from ..fill import zeros
 from ..functions import captured, generate
-from ..host.fill import zeros
 from ..host.kernel import Kernel, Role
 from ..host.masks import as_bits, scan_bias, scan_mask, shape_of_words
 from ..host.passes import TiledPlan

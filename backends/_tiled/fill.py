@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._runtime import launch
-from ..._runtime.launch import Strided
+from .._runtime import launch
+from .._runtime.launch import Strided
 
 
 class _Variant(NamedTuple):
