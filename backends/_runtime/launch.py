@@ -35,7 +35,7 @@ from attn_dispatch.contract.strides import ALIGNMENT, MAX_ROW_STRIDE
 from attn_dispatch.errors import logger
 from attn_dispatch.options.scaled import FLOAT8
 
-from . import background, driver, replay
+from . import background, driver, fences, replay
 from .driver import Grid
 from .releases import GluonSource, gl
 from .replay import Parameter, Pointer, TensorMap
@@ -367,7 +367,10 @@ def compile_kernel(
     }
     if registers := getattr(variant, "registers", None):
         options["maxnreg"] = registers
-    return triton.compile(source, target=target, options=options)
+    compiled = triton.compile(source, target=target, options=options)
+    if not kernel.is_gluon():
+        fences.mend(compiled, options)
+    return compiled
 
 
 def _types(args: tuple[Any, ...]) -> tuple[Any, ...]:

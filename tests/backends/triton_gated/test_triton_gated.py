@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -20,8 +22,11 @@ from tests.problems import on
 
 pytest.importorskip("triton")
 
+import triton
+
 from attn_dispatch.backends._runtime import launch
 from attn_dispatch.backends.triton_gated import TritonGated, plan, tiles
+from tools.offline import launches_of
 
 bf16, fp16 = torch.bfloat16, torch.float16
 GDN = Layer(bf16, 128, 128, heads=1, group=2)
@@ -123,6 +128,19 @@ def test_kernels_compile_within_shared_memory(sm, layer):
     used = dict(shared_memory_used(sm, train, layer, sm))
     assert {"prepare", "scan", "scan_both_ways", "finish"} <= used.keys()
     assert max(used.values()) <= SHARED_MEMORY[sm], used
+
+
+def test_a_fence_parts_each_copy_from_the_product_that_reads_it(tmp_path):
+    launches = launches_of(lambda: train(Layer(bf16, 64, 64, "feature", beta=False), 90))
+    squares = next(x for x in launches if x.kernel.__name__ == "square_features")
+    code = squares.compile(90).kernel
+    assert squares.compile(90).kernel == code  # from the cache
+
+    (path := tmp_path / "kernel.cubin").write_bytes(code)
+    listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, path], text=True)
+    steps = re.findall(r"DEPBAR\.LE SB0|FENCE\.VIEW\.ASYNC|HGMMA", listing)
+    after_waits = {step for before, step in itertools.pairwise(steps) if "DEPBAR" in before}
+    assert after_waits == {"FENCE.VIEW.ASYNC"}
 
 
 def test_the_portable_scans_stand_in_for_hoppers(monkeypatch):
