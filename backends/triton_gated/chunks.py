@@ -225,8 +225,8 @@ def store_gate(
 
 @triton.jit
 def finite_decay(decay: tl.tensor) -> tl.tensor:
-    """In powers of two."""
-    return tl.maximum(decay, LEAST_DECAY, tl.PropagateNan.ALL) * LOG2_E
+    """In powers of two. The product is not last, or some sums would fuse it and others round it."""
+    return tl.maximum(decay * LOG2_E, LEAST_DECAY * LOG2_E, tl.PropagateNan.ALL)
 
 
 @triton.jit
