@@ -126,7 +126,8 @@ def test_padded_batches_replay(name, replays):
     assert len(replays) > len(set(replays)) > 2
 
 
-def test_asynchronous_batches_replay(replays, monkeypatch):
+@pytest.fixture
+def asynchronous(monkeypatch):
     """The default on a GPU: two sets of inputs take turns, each with its own graphs."""
     with_streams, start = mock.MagicMock(), ContinuousBatchProcessor.__init__
     fakes = {"cuda": with_streams, "Event": with_streams, "get_device_module": with_streams}
@@ -134,8 +135,8 @@ def test_asynchronous_batches_replay(replays, monkeypatch):
         monkeypatch.setattr(module, "torch", SimpleNamespace(**vars(torch) | fakes))
         for name in ("create_device_stream", "stream_context", "synchronize_device"):
             monkeypatch.setattr(module, name, with_streams, raising=False)
-    asynchronous = input_outputs.ContinuousBatchingAsyncIOs
-    monkeypatch.setattr(asynchronous, "_supported_device_types", ["cpu"], raising=False)
+    kind = input_outputs.ContinuousBatchingAsyncIOs
+    monkeypatch.setattr(kind, "_supported_device_types", ["cpu"], raising=False)
     monkeypatch.setattr(batching_module, "_on", with_streams)
 
     def init(self, **named):
@@ -143,9 +144,34 @@ def test_asynchronous_batches_replay(replays, monkeypatch):
         start(self, **named)
 
     monkeypatch.setattr(ContinuousBatchProcessor, "__init__", init)
+
+
+def test_asynchronous_batches_replay(replays, asynchronous):
     model, prompts = small("gemma2"), prompts_of(37, 1, 5, 18, 3, 9)
     assert batched(model, prompts) == expected(model, prompts)
     assert len({replay.arguments[-1].data_ptr() for replay in replays}) == 2
+
+
+@pytest.mark.skipif(not IS_5_17, reason="later releases wait by themselves")
+def test_a_busy_gpu_clears_the_inputs_before_they_are_filled(replays, asynchronous, monkeypatch):
+    """A copy from the host overtakes the kernels that another stream has queued."""
+    pair, queued, cleared = input_outputs.HostDeviceIOPair, [], []
+    send = pair.transfer_inputs_h2d
+
+    def catch_up(*_):
+        while queued:
+            cleared.append(queued.pop().reset())
+
+    def reset(self):
+        self.host_io.reset()
+        queued.append(self.device_io)
+
+    monkeypatch.setattr(pair, "reset", reset)
+    monkeypatch.setattr(pair, "transfer_inputs_h2d", lambda *given: catch_up(send(*given)))
+    monkeypatch.setattr(batching_module, "synchronize", catch_up)
+    model, prompts = small("llama"), prompts_of(37, 5)
+    assert batched(model, prompts) == expected(model, prompts)
+    assert len(cleared) == 2
 
 
 def test_a_shared_prefix_is_read_from_the_same_pages(calls):

@@ -21,6 +21,7 @@ from transformers.generation.continuous_batching import (
     model_runner,
 )
 
+from attn_dispatch.dispatch.measure import synchronize
 from attn_dispatch.integrations.transformers import pages
 from attn_dispatch.integrations.transformers.calls import NAME
 from attn_dispatch.integrations.transformers.latent import latents_of
@@ -71,14 +72,16 @@ def _keep_our_attention(
 
 
 def _build_processor(original: Callable[..., Any], self: Any, *args: Any, **named: Any) -> Any:
-    if not _is_ours(self.model.config) or self.batch_processor is not None:  # which is kept
+    if not _is_ours(self.model.config):
         return original(self, *args, **named)
-    is_pageable = _is_pageable(self.model)
+    needs_tables = self.batch_processor is None and _is_pageable(self.model)  # an old one is kept
     processor = original(self, *args, **named)
     io = processor.inputs_and_outputs
-    if is_pageable:
+    if needs_tables:
         io.__class__ = _AsyncIOs if processor.use_async_batching else _IOs
         io.use_tables(processor)
+    # Its inputs are cleared on this stream and filled on another, and 5.17 does not wait between.
+    synchronize(self.model.device)
     return processor
 
 
