@@ -95,11 +95,16 @@ class SearchedPlan(TiledPlan):
         x = x._replace(captured=captured.for_backward(self.call, x.extras, sums))
         return *super()._differentiate(chosen, x, sparse), *sums.values()
 
+    def _problem(self, x: Operands) -> Problem:
+        """Without what the search alone reads, whose types would each be compiled for."""
+        is_read = self.call.score_mod or not self._writes_mask
+        return super()._problem(x if is_read else x._replace(captured=None))
+
     def routes(
         self, x: Operands, sparse: BlockSparse | None, kernels: Sequence[Kernel]
     ) -> list[Route]:
         call, variants = self.call, [kernel.variant for kernel in kernels]
-        problem = self._problem(x)._replace(bias=None, padding_level=None, dropout=None)
+        problem = super()._problem(x)._replace(bias=None, padding_level=None, dropout=None)
         cutting: Squares | None = None
         hiding: list[Squares] = []
         flagged: Sequence[Bits | None] = [None] * len(kernels)

@@ -194,6 +194,18 @@ def test_new_lengths_and_closures_compile_nothing():
     assert names == ["_assert_indices", "_fill_tile", "_find_tiles", "_settle_tiles", "attend"]
 
 
+def test_another_mask_function_compiles_only_its_search():
+    from tools.offline import launches_of
+
+    def kernels(mask_mod):
+        searched = Searched(Case((1, 1, 1, 200, 200, 64), sm=90), {"mask_mod": lambda _: mask_mod})
+        return {x.identity for x in launches_of(lambda: searching.train_once(searched))}
+
+    table = torch.arange(200) // 50
+    new = kernels(window_of(30)) - kernels(lambda b, h, p, j: table[p] == table[j])
+    assert {function.__name__ for function, *_ in new} == {"_find_tiles", "_settle_tiles"}
+
+
 def scratch_for_a_million_tokens():
     from attn_dispatch.backends._runtime import launch
 
