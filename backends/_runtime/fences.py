@@ -1,7 +1,7 @@
 """Adds a fence that Triton leaves out before 3.7.1.
 
 On sm90 and sm100, a product reads shared memory by another path than `cp.async` writes it. Having
-waited for the copy is not enough: without a fence, it now and then reads the tile before.
+waited for the copy is not enough: without a fence, nothing keeps it from reading the tile before.
 """
 
 import re
