@@ -23,8 +23,8 @@ from attn_dispatch.dispatch.plans import (
     CallPlan,
     first_plan,
     forced_by,
-    keep,
     key_of,
+    new_plan,
     plans,
     put_first,
 )
@@ -367,7 +367,7 @@ def _unplanned(x: Inputs, options: Options, backend: Names, key: Hashable = None
         options = checked_options(x, options)
         frame_of(x, options)
         key = key_of(x, options, tuple(backend) if isinstance(backend, list) else backend)
-    return (plans.get(key) or keep(key, CallPlan(x, options, forced))).result(x)
+    return (plans.get(key) or new_plan(key, x, options, forced)).result(x)
 
 
 def _is_watched() -> bool:

@@ -21,6 +21,8 @@ from attn_dispatch.bench.routing import Routing
 from attn_dispatch.bench.timing import CACHE_VARIABLES, Lane, Track, running
 from attn_dispatch.bench.workloads import FIRST_GENERATE, ModelSpec, UsageError, unknown
 from attn_dispatch.contract.machine import installed
+from attn_dispatch.dispatch.decision import Decision
+from attn_dispatch.dispatch.listeners import listening
 from attn_dispatch.settings.config import configure
 
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -228,7 +230,7 @@ def _time_first_generate(track: Track, subject: Subject, lanes: list[Lane]) -> N
 def _race(track: Track, subject: Subject, lanes: list[Lane], task: str, novelty: str) -> None:
     lengths = subject.lengths(task)
     for lane in running(lanes):
-        with track.turn(lane.timing):
+        with track.turn(lane.timing), listening(list[Decision]()):  # which waits for the compiler
             _warm_up(subject, lane.timing, task, lengths)
     for repeat in range(subject.spec.repeats):
         length = lengths[repeat if novelty == "new" else 0]

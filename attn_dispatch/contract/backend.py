@@ -3,7 +3,8 @@
 import abc
 import functools
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -150,8 +151,9 @@ class Backend(abc.ABC):
         """Whether other code runs if the value is `key[..., :value_dim]`. It is checked too."""
         return False
 
-    def compile_ahead(self, call: Call, inputs: Inputs) -> None:  # noqa: B027
-        """Optional. Start to compile what the first-use check will not, and return at once."""
+    def compile_ahead(self, call: Call, inputs: Inputs) -> Sequence[Future[Any]]:
+        """Optional. Start to compile the call's forward kernels, and return what is under way."""
+        return ()
 
     def load(self) -> None:  # noqa: B027
         """Optional. Import the kernel library: `doctor` calls this where it cannot call `run`."""

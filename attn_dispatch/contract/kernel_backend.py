@@ -45,8 +45,11 @@ class KernelBackend(Backend):
 
     def has_backward(self, call: Call) -> bool:
         # `backward` undoes `forward` alone, so it serves calls that no repair has touched.
+        return super().has_backward(call) and not self.needs_repair(call)
+
+    def needs_repair(self, call: Call) -> bool:
         bare = functools.partial(self.forward, call)
-        return super().has_backward(call) and _chain(self.repairs, lambda _: bare, call) is bare
+        return _chain(self.repairs, lambda _: bare, call) is not bare
 
     def differentiable(self, call: Call) -> Runner:
         """`prepare`, for a call that needs no repair."""

@@ -13,7 +13,7 @@ from attn_dispatch.dispatch import trial
 from attn_dispatch.dispatch.buckets import bucket_of, kind_of
 from attn_dispatch.dispatch.decision import Because, Decision
 from attn_dispatch.dispatch.ledger import PLANNED_SHAPES, Ledger, Ranking
-from attn_dispatch.dispatch.rank import BackendFailure, Contest
+from attn_dispatch.dispatch.rank import BackendFailure, Contest, Stopgap
 from attn_dispatch.dispatch.store import Store
 from attn_dispatch.errors import logger
 from attn_dispatch.settings import config
@@ -55,6 +55,7 @@ class Choice:
         inputs: Inputs | None = None,
         passed_over: frozenset[Backend] = frozenset(),
         claim: bool = False,
+        hurried: bool = False,
     ) -> None:
         self._settings = settings = config.settings()
         if forced is None and settings.backend:
@@ -62,6 +63,8 @@ class Choice:
             forced = Forced(settings.backend, settings.source("backend"), outranks)
         self.forced, self.machine, self.ledger = forced, machine, ledger_of(machine)
         self._causal, self._passed_over, self._claim = causal, passed_over, claim
+        may_differ = settings.tune == "auto" and not (call.deterministic or call.dropout_p)
+        self._hurried = hurried and may_differ and inputs is not None and not call.training
         self.backend: Backend | None = None
         self.verified = False
         self._decision: Decision | None = None
@@ -93,6 +96,7 @@ class Choice:
         self._ranking: Ranking | None = None
         self._note: str | None = None
         self._because: Because
+        self.stopgap: Stopgap | None = None
         if self.forced:
             self._because, self._note = "forced", f"by {self.forced.source}"
             self.backend = self._first_eligible(self.forced.names)
@@ -105,7 +109,12 @@ class Choice:
                     return
                 self._note += f", but none of {', '.join(rule.prefer)} is eligible"
                 break
-        ranking = self._ranking = self._contest.ranking(self._candidates())
+        candidates = self._candidates()
+        if self._hurried and (stopgap := self._contest.stopgap(candidates)):
+            self.backend, self.stopgap, self._because = stopgap.backend, stopgap, "ready"
+            self._note = "faster kernels are compiling"
+            return
+        ranking = self._ranking = self._contest.ranking(candidates)
         best = next(iter(ranking.seconds), "")
         self._because = "measured" if best in ranking.measured else "estimated"
         self.backend = registry.backends().get(best)
@@ -136,8 +145,9 @@ class Choice:
         if self._settings.disable or self._passed_over or self.ledger.has_failures:
             eligible = [backend for backend in eligible if not self._bars(backend)]
         planners = [backend for backend in eligible if backend.plans_per_shape]
-        if 0 < len(planners) < len(eligible) and not self.ledger.may_plan(
-            self._judged, self.kind, self._contest.bucket, self._claim
+        if 0 < len(planners) < len(eligible) and (
+            self._hurried
+            or not self.ledger.may_plan(self._judged, self.kind, self._contest.bucket, self._claim)
         ):
             return tuple(backend for backend in eligible if not backend.plans_per_shape)
         return tuple(eligible)

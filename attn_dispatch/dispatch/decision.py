@@ -10,7 +10,7 @@ from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.program import parse
 from attn_dispatch.contract.requirements import Rejection
 
-Because = Literal["forced", "rule", "measured", "estimated"]
+Because = Literal["forced", "rule", "measured", "estimated", "ready"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Decision:
     def passed_over(self) -> dict[str, list[str]]:
         """The other backends, grouped by the first reason against each."""
         groups: dict[str, list[str]] = {}
-        ranked = "overridden" if self.because in ("forced", "rule") else "ranked lower"
+        ranked = "ranked lower" if self.because in ("measured", "estimated") else "overridden"
         for name in self.eligible:
             if name != self.chosen:
                 groups.setdefault(ranked, []).append(name)

@@ -15,8 +15,9 @@ from attn_dispatch.contract.call import Feature
 from attn_dispatch.contract.lengths import check_lengths
 from attn_dispatch.contract.machine import machine_of
 from attn_dispatch.dispatch.choose import Choice, Forced
+from attn_dispatch.dispatch.hurry import in_a_hurry
 from attn_dispatch.dispatch.listeners import listeners
-from attn_dispatch.dispatch.rank import can_run_trials
+from attn_dispatch.dispatch.rank import Stopgap, can_run_trials
 from attn_dispatch.errors import NoBackendError, reraise_interruption
 from attn_dispatch.frontend.arguments import Options, checked_options
 from attn_dispatch.frontend.arrange import arrange, needs_nothing, restore
@@ -120,6 +121,7 @@ class CallPlan:
         forced: Forced | None,
         wanted: Wanted | None = None,
         passed_over: frozenset[Backend] = frozenset(),
+        hurried: bool = False,
     ) -> None:
         self.options = options = checked_options(x, options)
         self._frame = frame = frame_of(x, options)
@@ -140,6 +142,7 @@ class CallPlan:
             inputs if trials else None,
             passed_over,
             claim=True,
+            hurried=hurried,
         )
         choice.log()
         if choice.backend is None:
@@ -265,6 +268,17 @@ def keep(key: Hashable, plan: CallPlan) -> CallPlan:
         for old in list(plans)[: MOST_PLANS // 4]:
             plans.pop(old, None)
     return plans.setdefault(key, plan)
+
+
+def new_plan(key: Hashable, x: Inputs, options: Options, forced: Forced | None) -> CallPlan:
+    """A stopgap's plan is kept apart, so that only calls in a hurry find it."""
+    hurried = in_a_hurry() and can_run_trials(x.query.device)
+    plan = plans.get((Stopgap, key)) if hurried else None
+    if plan is not None and plan.choice.stopgap and plan.choice.stopgap.is_needed():
+        return plan
+    plans.pop((Stopgap, key), None)
+    plan = CallPlan(x, options, forced, hurried=hurried)
+    return keep((Stopgap, key) if plan.choice.stopgap else key, plan)
 
 
 def put_first(plan: CallPlan, x: Inputs, options: tuple[Any, ...], backend: object) -> None:

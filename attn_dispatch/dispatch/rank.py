@@ -3,7 +3,9 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import current_flash_attention_impl
@@ -11,9 +13,10 @@ from torch.nn.attention import current_flash_attention_impl
 from attn_dispatch import torch_private
 from attn_dispatch.contract import registry
 from attn_dispatch.contract.backend import Backend, Inputs
-from attn_dispatch.contract.call import Call
+from attn_dispatch.contract.call import DECODE_QUERIES, Call
 from attn_dispatch.contract.locks import ForkSafeLock
 from attn_dispatch.contract.machine import Machine
+from attn_dispatch.contract.requirements import packages
 from attn_dispatch.dispatch import measure, trial
 from attn_dispatch.dispatch.check import check
 from attn_dispatch.dispatch.ledger import Ledger, Ranking
@@ -24,6 +27,8 @@ from attn_dispatch.settings import config
 # A candidate is measured when its estimate is within this of the best.
 PLAUSIBLE_FACTOR = 4.0
 PLAUSIBLE_SLACK = 1e-4
+SHORT_STEP = 3e-5  # such a decoding step waits for the host, so a second compile gains nothing
+STOPGAP_SECONDS = 0.01  # a longer call would lose more than a compile takes
 
 _trials = ForkSafeLock()
 
@@ -33,6 +38,20 @@ class BackendFailure(Exception):
 
     def __init__(self, backend: Backend, error: Exception) -> None:
         self.backend, self.error = backend, error
+
+
+class Stopgap(NamedTuple):
+    """A backend that serves while likelier ones compile."""
+
+    backend: Backend
+    awaited: Sequence[Future[Any]]
+
+    def is_needed(self) -> bool:
+        return not all(compiling.done() for compiling in self.awaited)
+
+
+def _needs_only_torch(backend: Backend) -> bool:
+    return registry.is_built_in(type(backend)) and not packages(backend.requires)
 
 
 @contextlib.contextmanager
@@ -99,16 +118,30 @@ class Contest:
         tune = "off" if self.call.deterministic else config.settings().tune
         # The reference is the last resort. Its cost follows the whole grid, so it is never timed.
         rivals = [backend for backend in candidates if backend.name != registry.REFERENCE]
-        cutoff = PLAUSIBLE_FACTOR * min(map(estimates.__getitem__, rivals), default=0)
-        plausible = [b for b in rivals if estimates[b] <= cutoff + PLAUSIBLE_SLACK]
-        if self.call.dropout_p:
-            plausible = [b for b in plausible if b.serves(self._timed_call(), self.machine)]
+        plausible = plausible_among({b: estimates[b] for b in rivals}, self.call, self.machine)
         timings = {} if tune == "off" else self._stored(rivals)
         wanting = tune == "auto" and len(plausible) > 1 and not timings.keys() >= set(plausible)
         if self.inputs is None:
             return _ranked(estimates, timings)
         ranking = _ranked(estimates, self._measured(plausible, rivals) if wanting else timings)
         return self.ledger.rankings.setdefault((self.bucket, candidates), ranking)
+
+    def stopgap(self, candidates: tuple[Backend, ...]) -> Stopgap | None:
+        """Start to compile the plausible backends. If that takes time, one that is ready."""
+        assert self.inputs is not None
+        rivals = [backend for backend in candidates if backend.name != registry.REFERENCE]
+        estimates = {backend: self._estimate(backend, self.call) for backend in rivals}
+        ready = (b for b in rivals if _needs_only_torch(b) and not b.plans_per_shape)
+        backend = min(ready, key=estimates.__getitem__, default=None)
+        if backend is None or estimates[backend] > STOPGAP_SECONDS:
+            return None
+        awaited: list[Future[Any]] = []
+        for rival in plausible_among(estimates, self.call, self.machine):
+            if not self._has_passed(rival):
+                with trial.shielded(training=False), _blaming(rival):
+                    awaited += rival.compile_ahead(self.call, self.inputs)
+        stopgap = Stopgap(backend, awaited)
+        return stopgap if stopgap.is_needed() else None
 
     def _estimate(self, backend: Backend, call: Call) -> float:
         return max(float(backend.estimate(call, self.machine)), 1e-9)
@@ -160,6 +193,17 @@ class Contest:
                 return None
             raise
         return _blaming(backend)(step)
+
+
+def plausible_among(estimates: dict[Backend, float], call: Call, machine: Machine) -> list[Backend]:
+    """The backends that are worth compiling and timing."""
+    best = min(estimates.values(), default=0)
+    found = [b for b in estimates if estimates[b] <= PLAUSIBLE_FACTOR * best + PLAUSIBLE_SLACK]
+    if call.q_len <= DECODE_QUERIES and best < SHORT_STEP:
+        compiling = [b for b in found if registry.is_built_in(type(b)) and packages(b.requires)]
+        spared = sorted(compiling, key=estimates.__getitem__)[1:]
+        found = [backend for backend in found if backend not in spared]
+    return [b for b in found if not call.dropout_p or b.serves(call.but(dropout_p=0.0), machine)]
 
 
 def _ranked(estimates: dict[Backend, float], timings: dict[Backend, float]) -> Ranking:

@@ -13,6 +13,7 @@ becomes 1 or a multiple of 16. Here the rules are fixed:
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import struct
@@ -232,6 +233,15 @@ def stepping_down(run_with: Callable[[_Tiles], Any], chosen: _Tiles, portable: _
                 *(triton.__version__, error),
             )
         return found
+
+
+def compile_ahead(device: torch.device, body: Callable[[], object]) -> list[Future[Any]]:
+    """Start to compile what a body would launch. Returns every compile that is under way."""
+    if device.type != "cuda":  # the interpreter would run the kernels
+        return []
+    with contextlib.suppress(CompileError), torch.no_grad(), replay.abandoned(device):
+        body()
+    return [compiling for compiling in list(_compiled.values()) if not compiling.done()]
 
 
 def compiled_count() -> int:

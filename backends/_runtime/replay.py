@@ -105,11 +105,6 @@ def run_unrecorded(tensors: Tensors, body: Body) -> Sequence[Tensor | None]:
     return results
 
 
-def discarded() -> contextlib.AbstractContextManager[None]:
-    """What a body adds in here is not launched."""
-    return _inside(_Session(device(), [], None if is_recording() else [], []))
-
-
 @contextlib.contextmanager
 def abandoned(where: torch.device) -> Iterator[None]:
     """A body in here launches nothing, and waits for none of the kernels that it has compiled."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -74,10 +75,8 @@ class TiledBackend(KernelBackend):
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
         """The kernels for this call."""
 
-    def compile_ahead(self, call: Call, inputs: Inputs) -> None:
-        # The check has functions of its own.
-        if (call.mask_mod or call.score_mod) and self.has_backward(call):  # so it needs no repair
-            self.plan(call, inputs).compile_ahead(inputs)
+    def compile_ahead(self, call: Call, inputs: Inputs) -> Sequence[Future[Any]]:
+        return () if self.needs_repair(call) else self.plan(call, inputs).compile_ahead(inputs)
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         return self.plan(call, inputs).forward(inputs)

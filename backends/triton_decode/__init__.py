@@ -1,7 +1,10 @@
 """Split-KV attention for a few queries against a long or paged cache."""
 
 import functools
+from collections.abc import Sequence
+from concurrent.futures import Future
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -143,6 +146,9 @@ class TritonDecode(KernelBackend):
             return runner(inputs)
 
         return run
+
+    def compile_ahead(self, call: Call, inputs: Inputs) -> Sequence[Future[Any]]:
+        return () if self.needs_repair(call) else _host().compile_ahead(call, inputs)
 
     def reads_latent(self, call: Call) -> bool:
         return may_be_latent(call)

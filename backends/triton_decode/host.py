@@ -1,6 +1,7 @@
 """From tensors to one launch of the decode kernel."""
 
 import functools
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 from attn_dispatch.contract import flat, picks
 from attn_dispatch.contract.backend import Inputs, Outputs, Runner
 from attn_dispatch.contract.call import SCALES, Call
-from attn_dispatch.contract.machine import machine_of
+from attn_dispatch.contract.machine import Machine, machine_of
 from attn_dispatch.contract.strides import rows_like
 
 from .._runtime import launch
 from .._runtime.launch import View, view
-from .._runtime.replay import Recordings
+from .._runtime.replay import Body, Recordings
 from .._tiled.arguments import scoring_of
 from .._tiled.functions import captured, generate
 from .._tiled.host.lengths import assert_lengths
@@ -33,29 +34,46 @@ def runner_for(call: Call, device: torch.device) -> Runner:
     apart, shared = Recordings(), Recordings()
 
     def run(x: Inputs) -> Outputs:
-        query, key, value, mask, bias, _, seqlens, slopes, sinks, _, extras = x
         is_latent = looks and picks.is_latent(x)
-        rest = (mask, bias, slopes, sinks, *flat.seqlens_tensors(seqlens))
-        operands = {}
-        if extras:
-            operands = captured.operands_of(extras)
-            rest += (*map(extras.get, SCALES), *operands.values())
         recordings = shared if is_latent else apart
-        found = recordings.run((query, key, value, *rest))
+        found = recordings.run(_tensors_of(x))
         if found is None:
-            query, key = with_plain_rows(query), with_plain_rows(key)
-            value = key[..., : call.value_dim] if is_latent else with_plain_rows(value)
+            tensors = _tensors_of(_readable(call, x, is_latent))
 
             def run_with(gluon: bool) -> Any:
-                plan = plan_for(call, machine, is_latent, gluon)
-                body = functools.partial(_attend, call, plan, gluon, [*operands])
-                return launch.run(recordings, (query, key, value, *rest), body)
+                return launch.run(recordings, tensors, _body(call, machine, x, is_latent, gluon))
 
             gluon = is_latent and serves(call, machine, rows_of(call))
             found = launch.stepping_down(run_with, gluon, False)
         return Outputs(*found)
 
     return run
+
+
+def compile_ahead(call: Call, x: Inputs) -> list[Future[Any]]:
+    machine, is_latent = machine_of(x.query.device), may_be_latent(call) and picks.is_latent(x)
+    body = _body(call, machine, x, is_latent, is_latent and serves(call, machine, rows_of(call)))
+    tensors = _tensors_of(_readable(call, x, is_latent))
+    return launch.compile_ahead(x.query.device, functools.partial(body, *tensors))
+
+
+def _tensors_of(x: Inputs) -> flat.Tensors:
+    query, key, value, mask, bias, _, seqlens, slopes, sinks, _, extras = x
+    usual = (query, key, value, mask, bias, slopes, sinks, *flat.seqlens_tensors(seqlens))
+    if not extras:
+        return usual
+    return *usual, *map(extras.get, SCALES), *captured.operands_of(extras).values()
+
+
+def _readable(call: Call, x: Inputs, is_latent: bool) -> Inputs:
+    key = with_plain_rows(x.key)
+    value = key[..., : call.value_dim] if is_latent else with_plain_rows(x.value)
+    return x._replace(query=with_plain_rows(x.query), key=key, value=value)
+
+
+def _body(call: Call, machine: Machine, x: Inputs, is_latent: bool, gluon: bool) -> Body:
+    plan = plan_for(call, machine, is_latent, gluon)
+    return functools.partial(_attend, call, plan, gluon, [*captured.operands_of(x.extras)])
 
 
 def _attend(

@@ -3,6 +3,7 @@
 Dynamo traces the attention function, so it keeps to plain Python.
 """
 
+import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -10,8 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import assume_constant_result
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    GenerationMixin,
+    PreTrainedModel,
+)
 
+from attn_dispatch.contract import registry
+from attn_dispatch.dispatch import hurry
 from attn_dispatch.integrations.transformers import picks
 from attn_dispatch.integrations.transformers.attending import (
     Tensors,
@@ -77,6 +85,8 @@ def register(*, ignore: Iterable[str] = ()) -> None:
     hook_batching()
     hook_fp8_cache()
     watch_sources()
+    hurry.callers.add(inspect.unwrap(GenerationMixin.generate).__code__)
+    registry.backends()  # imported now, and not in the first `generate`
 
 
 def attend(
