@@ -7,6 +7,8 @@ the portable kernels run.
 import pkgutil
 from typing import Any
 
+from triton.language.core import builtin as builtin
+
 _GLUON = "triton.experimental.gluon"
 _HOPPER = f"{_GLUON}.language.nvidia.hopper"
 
@@ -30,3 +32,13 @@ tma_store = _first(f"{_HOPPER}:tma.async_store", f"{_HOPPER}:tma.async_copy_shar
 async_load = _first(
     f"{_HOPPER}:async_copy.async_load", f"{_HOPPER}:async_copy.async_copy_global_to_shared"
 )
+
+
+def _tma_add(target: Any, corner: Any, tile: Any, _semantic: Any = None) -> None:
+    """Triton 3.6 has the instruction, but Gluon has no word for it."""
+    kind = pkgutil.resolve_name("triton._C.libtriton:ir.DESCRIPTOR_REDUCE_KIND.ADD")
+    corner = _semantic._convert_to_ir_values(corner, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(kind, target.handle, corner, tile.handle)
+
+
+tma_add = _first(f"{_HOPPER}:tma.async_atomic_add") or builtin(_tma_add)

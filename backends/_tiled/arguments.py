@@ -46,6 +46,7 @@ class Variant(NamedTuple):
     natural: bool  # scores are kept in natural units, not in those of exp2
     bias_by_key: bool  # every query has the same bias
     shared_bias_grad: bool  # several programs add to one element of the bias's gradient
+    shares_walks: bool  # see `Walk.parts`
     hopper: bool  # one of the kernels in `hopper`, which alone read the rest
     bias_tiles: bool  # TMA brings the bias
     own_stages: int
@@ -53,6 +54,9 @@ class Variant(NamedTuple):
     lagging: bool  # a step's sums for dK and dV end during the next step
     second_stages: int  # of the second walked tensor
     lean: bool  # shared memory has no room for the output beside dQ, or to rearrange a result
+    head_columns: int  # those of `head_width` that products cover: a sum of two powers of two
+    value_columns: int
+    adds_queries: bool  # the kernel for dK and dV adds up dQ too
     only: str = ""  # "keys" or "values", where registers hold one of their gradients at a time
     # Generated functions. A `mask_mod` is here only if it was not written into `Bits`.
     mask_mod: Any = None
@@ -159,6 +163,7 @@ class Walk(NamedTuple):
     flagged_bits: Bits | None = None  # hold in flagged tiles
     bits: Bits | None = None  # hold in every tile
     heads_each: int | None = None  # query heads that share a head of `flagged_bits`
+    parts: int | None = None  # programs that share each walk, and write their own sums
 
 
 class Splits(NamedTuple):

@@ -268,10 +268,33 @@ TALL = {
     3: Case((33, 4, 2, 190, 1100, 64), options=LSE),
     4: Case((33, 4, 2, 250, 77, 40), options=LSE),
     "3, causal": Case((2, 8, 2, 1800, 1800, 64), options=CAUSAL | LSE, sinks=True),
+    "3, wide": Case((3, 8, 4, 1100, 1030, 72), options=LSE),
+    "3, wide and causal": Case((2, 8, 2, 1800, 1800, 80), options=CAUSAL),
+    "3, packed": Case((1, 8, 2, 3400, 3400, 64), options=CAUSAL, cuts=((2, 2001, 3390),) * 2),
     "3, with rows before the keys": Case((2, 8, 1, 2000, 1601, 48), options=CAUSAL | FROM_THE_END),
+}
+# On Hopper, their queries see enough keys for one kernel to add up all three gradients.
+LONG = {
+    "128": Case((2, 4, 2, 3700, 3700, 128), torch.bfloat16, options=CAUSAL | LSE, sinks=True),
+    "a window": Case((1, 2, 1, 700, 2501, 120), options={"window": (1900, 33)} | FROM_THE_END),
+    "40, in rows": Case((9, 2, 2, 333, 1990, 40), options={"layout": "bshd"}),
+    "64": Case((1, 2, 2, 200, 4100, 64), options=LSE),
+    "72": Case((1, 2, 2, 200, 3100, 72)),
+    "96 and 64": Case((1, 2, 2, 130, 3100, 96), value_dim=64),
+    "48 and 128": Case((1, 2, 2, 130, 1900, 48), value_dim=128),
+    "128 and 256": Case((1, 2, 2, 130, 1900, 128), value_dim=256),
+    "block-sparse": Case((1, 2, 1, 1100, 9000, 128), block=128, skewed=True, density=0.25),
+}
+# So few tiles of keys that several programs share each.
+FEW_KEYS = {
+    "cross-attention": Case((2, 2, 1, 1500, 40, 16), options=LSE),
+    "masked": Case((1, 4, 1, 700, 130, 16), mask="b1qk", bias="b11k", bias_grad=True),
+    "packed": Case((1, 16, 1, 300, 300, 24), options=CAUSAL, cuts=((3, 270, 290),) * 2),
+    "a cache": Case((2, 8, 1, 400, 70, 32), lengths=(70, 31), starts=(9, 0)),
 }
 
 SPARSE = {
+    "block 32 at head dim 80": Case((1, 2, 1, 100, 150, 80), block=32, mask="b11k"),
     "block 1": Case((1, 2, 2, 70, 90, 32), block=1),
     "block 12": Case((2, 2, 1, 100, 130, 64), block=12, layout="b1", options=LSE),
     "block 16": Case((1, 2, 1, 100, 100, 64), block=16, density=0.1, options=CAUSAL),

@@ -117,7 +117,7 @@ def key_value_gradients(
             ds = product_gradient(p, dp, delta[None, :], inner, keep, None, step, C)
             dk = add_product(dk, ds, q, C)
 
-    dk, dv = finish_gradients(dk, dv, problem, job)
+    dk, dv = finish_key_gradient(dk, problem, job), finish_value_gradient(dv, problem, job)
     store_own(key_grad.whole, key_grad.partial, job, 0, dk, C.head_dim, C)
     store_own(value_grad.whole, value_grad.partial, job, 0, dv, C.value_dim, C)
 
@@ -173,10 +173,13 @@ def _in_sequence(columns: tl.tensor, job: TileJob) -> tl.tensor:
 
 
 @triton.jit
-def finish_gradients(dk: tl.tensor, dv: tl.tensor, problem: Problem, job: TileJob) -> tl.tuple:
-    if problem.dropout is not None:
-        dv *= problem.dropout.boost
-    return _existing(dk * problem.scoring.scale, problem, job), _existing(dv, problem, job)
+def finish_key_gradient(dk: tl.tensor, problem: Problem, job: TileJob) -> tl.tensor:
+    return _existing(dk * problem.scoring.scale, problem, job)
+
+
+@triton.jit
+def finish_value_gradient(dv: tl.tensor, problem: Problem, job: TileJob) -> tl.tensor:
+    return _existing(dv if problem.dropout is None else dv * problem.dropout.boost, problem, job)
 
 
 @triton.jit

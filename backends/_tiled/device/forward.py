@@ -29,7 +29,7 @@ class Results(NamedTuple):
     """Where rows go. A gradient has no LSE, and a walk without splits has no partial results."""
 
     whole: View
-    partial: View | None = None  # float32 (batch, heads, slots * own, dim)
+    partial: View | None = None  # float32 (batch, heads, slots * own, dim), or see `shared_walks`
     lse: tl.tensor | None = None
     partial_lse: tl.tensor | None = None
     partial_rows: int = 0
@@ -92,7 +92,8 @@ def softmax_step(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """`online_softmax`, from a tile of q·k to the weights that dropout leaves."""
     scores = score_tile(products, bias, step, C)[0]
-    p, alpha, row_max, row_sum = online_softmax(scores, row_max, row_sum, step.problem.scoring, C)
+    scoring = step.problem.scoring
+    p, alpha, row_max, row_sum = online_softmax(scores, row_max, row_sum, scoring, C, C.hopper)
     return drop(p, kept(p, step, C), step.problem), alpha, row_max, row_sum
 
 

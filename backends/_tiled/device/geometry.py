@@ -59,13 +59,16 @@ class Step(NamedTuple):
 @triton.jit
 def locate(problem: Problem, walk: Walk, program: tl.tensor, C: tl.constexpr) -> Place:
     batch, head, rank = _take_turn(problem, walk, program, C)
+    slot = -1
+    if walk.parts is not None and walk.parts > 1:
+        rank, slot = rank // walk.parts, rank % walk.parts * problem.batch + batch
     # Causal rows grow longer along the queries and shorter along the keys. Start with the long.
     tile = rank if C.owns_keys else walk.programs - 1 - rank
-    slot = -1
     if walk.lists is not None:
         item = _item(walk.lists, batch, head * problem.group if C.owns_keys else head, rank)
         tile = tl.load(item)
-        slot = tl.load(item + 3)
+        if walk.parts is None:
+            slot = tl.load(item + 3)
 
     if problem.packing is not None:
         start, q_low, q_high, k_low, k_high = _packed_tile(problem, problem.packing, tile, C)
@@ -125,7 +128,8 @@ def begin_walk(
     """Where the walk starts for a query head, how many steps it has, and its first entry."""
     if walk.lists is not None:
         item = _item(walk.lists, job.batch, head, job.rank)
-        first, steps = tl.load(item + 1), tl.load(item + 2)
+        skipped, steps = _own_part(problem, walk, job, head, tl.load(item + 2))
+        first = tl.load(item + 1) + skipped
         entry = tl.load(walk.lists.entries + first, mask=steps > 0, other=0)
     else:
         first, end, is_empty = columns_in_band(job, C)
@@ -134,8 +138,23 @@ def begin_walk(
         elif C.owns_keys and not C.hopper:  # the rows' statistics are read four at a time
             first = first // 4 * 4
         steps = tl.where(is_empty, 0, tl.cdiv(end - first, C.step))
+        skipped, steps = _own_part(problem, walk, job, head, steps)
+        first += skipped * C.step
         entry = steps * 0
     return first, steps, entry
+
+
+@triton.jit
+def _own_part(
+    problem: Problem, walk: Walk, job: TileJob, head: tl.tensor, steps: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """How many of a walk's steps the job leaves to others before its own, and how many it takes."""
+    skipped = 0
+    if walk.parts is not None and job.slot >= 0:
+        part = (job.slot // problem.batch + head) % walk.parts  # odd steps fall to each in turn
+        skipped = steps * part // walk.parts
+        steps = steps * (part + 1) // walk.parts - skipped
+    return skipped, steps
 
 
 @triton.jit

@@ -123,8 +123,11 @@ def store_own(
 ) -> None:
     """Write the program's rows; or, if it had only a part of them, its slot of `partial`."""
     if partial is not None and job.slot >= 0:
-        start = job.slot * C.own + job.start % C.own
-        store_rows(partial, job.batch, job.head, start, start + C.own, first_dim, tile, DIM)
+        if C.shares_walks:  # a slot is a member of its batch
+            store_rows(partial, job.slot, job.head, job.start, job.store_high, first_dim, tile, DIM)
+        else:
+            start = job.slot * C.own + job.start % C.own
+            store_rows(partial, job.batch, job.head, start, start + C.own, first_dim, tile, DIM)
     else:
         store_rows(tensor, job.batch, job.head, job.start, job.store_high, first_dim, tile, DIM)
 

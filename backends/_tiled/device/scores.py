@@ -157,9 +157,13 @@ def _mask_tile(scores: tl.tensor, step: Step, C: tl.constexpr) -> tl.tensor:
     rows = job.start + indices(scores, 0)
     open_low = tl.maximum(job.column_low, job.start + scores.shape[0] - 1 + job.band_low)
     open_high = tl.minimum(job.column_high - 1, job.start + job.band_high)
+    if C.adds_queries:  # keys that do not exist must add nothing to dQ
+        open_high = tl.where(job.start + scores.shape[0] > job.row_high, -1, open_high)
     if (column < open_low) | (column + C.step - 1 > open_high):
         low = tl.maximum(job.column_low, rows + job.band_low) - column
         high = tl.minimum(job.column_high - 1, rows + job.band_high) - column
+        if C.adds_queries:
+            high = tl.where(rows < job.row_high, high, -1)
         fixed, by_lane = _column_parts(scores)
         inside = (fixed >= low[:, None] - by_lane) & (fixed <= high[:, None] - by_lane)
         scores = tl.where(inside, scores, NEG_INF)

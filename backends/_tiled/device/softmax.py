@@ -12,23 +12,33 @@ from ..arguments import Scoring
 from .scores import LOG2_E, NEG_INF, gain
 
 _COARSE = tl.constexpr(2.0**24)  # from here a float32 has no fraction
+_SLACK = tl.constexpr(4.0)  # of a lazy row max: a weight is then at most 55
 _MANTISSA = tl.constexpr(2**23 - 1)
 
 
 @triton.jit
 def online_softmax(
-    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, scoring: Scoring, C: tl.constexpr
+    scores: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    scoring: Scoring,
+    C: tl.constexpr,
+    LAZY: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A tile's weights, the factor `alpha` for what came before, and the new row max and sum.
 
     Without a bias a weight is one multiply-add and an exp2. With one, scores may be so large that
     scaling them before the subtraction would round the difference away.
+
+    With `LAZY` the row max moves only when it is well behind, so `alpha` is nearly always 1.
     """
     tile_max = tl.max(scores, 1)  # (rows,)
     if not C.natural:
         usual, exact = _gains_for_exp2(scoring)
         tile_max = tl.where(tl.abs(tile_max * usual) < _COARSE, tile_max * usual, tile_max * exact)
     new_max = tl.maximum(row_max, tile_max)
+    if LAZY:
+        new_max = tl.where(new_max > row_max + _SLACK, new_max, row_max)
     shift = _finite(new_max)
     if not C.natural:
         scores *= tl.where(tl.abs(shift) < _COARSE, usual, exact)[:, None]

@@ -41,18 +41,6 @@ def begin_product(own: Source, walked: Source) -> Source:
 
 
 @gluon.jit
-def begin_scores(own: Source, walked: Source, DIM: tl.constexpr) -> Source:
-    """`begin_product`, which leaves out the last quarter of 256 columns if that is padding."""
-    if own.shape[1] == 256 and DIM <= 192:
-        pending = begin_product(own.slice(0, 128, dim=1), walked.slice(0, 128, dim=1))
-        rest = walked.slice(128, 64, dim=1).permute((1, 0))
-        pending = hopper.warpgroup_mma(own.slice(128, 64, dim=1), rest, pending, is_async=True)
-    else:
-        pending = begin_product(own, walked)
-    return pending
-
-
-@gluon.jit
 def as_operand(tile: tl.tensor, dtype: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     return gl.convert_layout(tile.to(dtype), operand_layout(WIDTH))
 

@@ -33,6 +33,7 @@ from .parts import (
     stage_of,
     vector_layout,
 )
+from .pieces import pieces_of
 
 _PLACE_FIELDS = tl.constexpr(len(Place._fields))
 
@@ -40,6 +41,13 @@ _PLACE_FIELDS = tl.constexpr(len(Place._fields))
 class Ring(NamedTuple):
     full: Source
     empty: Source
+    tiles: Source
+
+
+class Handed(NamedTuple):
+    """Two stages of each warp group's dS, for `query_shares`."""
+
+    full: Source
     tiles: Source
 
 
@@ -51,6 +59,7 @@ class Pipeline(NamedTuple):
     statistics: Source  # shifts and deltas that go with each stage of `first`, for dK and dV
     biases: Source  # likewise, a tile of the bias for each warp group
     outlet: tl.tuple  # empty; or the descriptor of a result, and a tile of it for each warp group
+    handed: tl.tuple  # empty, or a `Handed`
 
 
 @gluon.jit
@@ -81,7 +90,8 @@ def run(
         _ring(second, C.second_stages, groups),
         gl.allocate_shared_memory(gl.float32, [2 * C.stages, C.step], plain),
         new_buffer(bias, C.stages * groups) if C.bias_tiles else None,
-        (targets[0], new_buffer(targets[0], groups)) if C.tma_store else (),
+        (targets[0], new_buffer(targets[0], groups)) if len(targets) > 0 else (),
+        _handed(first, groups, C) if C.adds_queries else (),
     )
     hopper.fence_async_shared()
 
@@ -109,7 +119,7 @@ def _work(
     C: tl.constexpr,
 ) -> None:
     work(pipeline, arguments, problem, walk, GROUP, C)
-    if C.tma_store:
+    if len(pipeline.outlet) > 0:
         tma.store_wait(0)
 
 
@@ -201,26 +211,31 @@ def store(
     results: tl.tuple,
     pipeline: Pipeline,
     job: TileJob,
-    tile: tl.tensor,
+    sums: tl.tuple,
     DIM: tl.constexpr,
     GROUP: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    narrow = tile.to(results.whole.pointer.dtype.element_ty)
+    dtype: tl.constexpr = results.whole.pointer.dtype.element_ty
+    FIRST: tl.constexpr = sums[0].shape[1]
     if results.partial is not None and job.slot >= 0:
-        store_own(results.whole, results.partial, job, 0, tile, DIM, C)
+        for index in tl.static_range(len(sums)):
+            store_own(results.whole, results.partial, job, index * FIRST, sums[index], DIM, C)
     elif C.tma_store:
         target, staged = pipeline.outlet[0], pipeline.outlet[1].index(GROUP)
+        views = pieces_of(as_matrix(staged), FIRST + (len(sums) - 1) * sums[-1].shape[1])
         tma.store_wait(0)
-        as_matrix(staged).store(narrow)
+        for index in tl.static_range(len(sums)):
+            views[index].store(sums[index].to(dtype))
         hopper.fence_async_shared()
         corner = corner_of(target, job.batch, job.head, job.start, job.store_high, 0)
         tma_store(target, corner, staged)
-    elif C.head_width > 256 or C.lean:  # no shared memory is left for a better layout
-        store_own(results.whole, None, job, 0, narrow, DIM, C)
     else:
-        by_rows = gl.convert_layout(narrow, rows_layout(tile.shape[1]))
-        store_own(results.whole, None, job, 0, by_rows, DIM, C)
+        for index in tl.static_range(len(sums)):
+            narrow = sums[index].to(dtype)
+            if C.head_width <= 256 and not C.lean:  # or else no shared memory is left for it
+                narrow = gl.convert_layout(narrow, rows_layout(narrow.shape[1]))
+            store_own(results.whole, None, job, index * FIRST, narrow, DIM, C)
 
 
 @gluon.jit
@@ -317,6 +332,13 @@ def _send_statistics(pipeline: Pipeline, stage: tl.tensor, prepared: View, step:
 @gluon.jit
 def _ring(tensor: Source, STAGES: tl.constexpr, GROUPS: tl.constexpr) -> Ring:
     return Ring(new_barriers(STAGES, 1), new_barriers(STAGES, GROUPS), new_buffer(tensor, STAGES))
+
+
+@gluon.jit
+def _handed(like: Source, GROUPS: tl.constexpr, C: tl.constexpr) -> Handed:
+    layout: tl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, C.step], like.dtype)
+    tiles = gl.allocate_shared_memory(like.dtype, [2 * GROUPS, ROWS, C.step], layout)
+    return Handed(new_barriers(2, GROUPS), tiles)
 
 
 @gluon.constexpr_function

@@ -15,7 +15,7 @@ from ..._runtime.launch import Descriptor, View
 from ..arguments import GROUP_ROWS, Problem, Variant, Walk
 from ..device import backward, forward
 from .copies import cut_into_planes, widened
-from .tiles import Tile, width_of
+from .tiles import Tile, columns_of, width_of
 
 # Bytes of walked tensors that the heads which take turns may span. Small tiles live off L2.
 L2_SHARE, SMALL_TILES_L2_SHARE = 16 << 20, 4 << 20
@@ -39,7 +39,9 @@ class Kernel:
         self._call, self._machine = call, machine
         self._function = _FUNCTIONS[role]
         self._members = call.batch * (call.kv_heads if variant.owns_keys else call.heads)
-        self._rereads = min(call.max_q or call.q_len, call.kv_len) >= REREADING_ROWS
+        # TMA is half as fast on rows that it must fill up. Taller tiles load few enough of them.
+        rereads = min(call.max_q or call.q_len, call.kv_len) >= REREADING_ROWS
+        self._widens = rereads and tile.hopper and tile.own == GROUP_ROWS
         # Every tile in the band. A route may narrow it.
         self.walk = Walk(
             row_tiles(call, tile.own, variant.owns_keys), _together(call, machine, variant)
@@ -57,8 +59,8 @@ class Kernel:
         variant = self.variant
         if variant.planes:
             tensor = cut_into_planes(tensor)
-        elif variant.hopper and tensor.shape[3] < width <= 64 and self._rereads:
-            tensor = widened(tensor)  # TMA is half as fast on rows that it must fill up
+        elif self._widens and tensor.shape[3] < width <= 64:
+            tensor = widened(tensor)
         if not variant.tma:
             return launch.view(tensor)
         return self._bounded(tensor, variant.step, width)
@@ -67,7 +69,7 @@ class Kernel:
         return launch.tiles_of(tensor, rows, width, is_ragged=bool(self._call.seqlens))
 
     def run(self, problem: Problem, walk: Walk, written: Tensor | None, *args: Any) -> None:
-        """`args` are the kernel's own parameters, and `written` its result, if it has just one."""
+        """`args` are the kernel's own parameters, and `written` what TMA may write."""
         variant, jobs = self.variant, self._members * walk.programs
         if not variant.hopper:
             parts = -(-self._call.value_dim // variant.value_width)
@@ -84,16 +86,28 @@ class Kernel:
 
         added = problem.bias if variant.bias_tiles else None
         bias = None if added is None else self._bias_tiles(added.pointer)
-        if written is not None:
-            width = width_of(written.shape[3])
-            args += (self._bounded(written, GROUP_ROWS, width) if variant.tma_store else None,)
-        function = launch.gluon_kernel(self._function.__name__, "..hopper.kernels", __package__)
+        args += (self._target(written),)
+        module = "..hopper.forward" if self._function is forward.attend else "..hopper.backward"
+        function = launch.gluon_kernel(self._function.__name__, module, __package__)
         each = [variant]
         if variant.lean and variant.owns_keys:
             values = variant._replace(only="values", second_stages=variant.stages)
             each = [variant._replace(only="keys"), values]
         for variant in each:
             launch.launch(function, grid, variant, *args, problem, walk, bias, replay.ZERO)
+
+    def sweep(self, function: Any, problem: Problem, *args: Any) -> None:
+        """Run a portable kernel that visits each row once, and walks nowhere."""
+        walk = self.walk._replace(together=1)
+        grid = (self._members * walk.programs, 1, 1)
+        launch.launch(function, grid, self.variant, *args, problem, walk)
+
+    def _target(self, written: Tensor | None) -> Descriptor | None:
+        variant = self.variant
+        if written is None or not (variant.tma_store or variant.adds_queries):
+            return None
+        sharing = variant.own // GROUP_ROWS if variant.adds_queries else 1
+        return self._bounded(written, GROUP_ROWS, width_of(written.shape[3]) // sharing)
 
     def _bias_tiles(self, bias: Tensor) -> Descriptor:
         step = self.variant.step
@@ -128,13 +142,17 @@ def _variant(role: Role, call: Call, machine: Machine, tile: Tile) -> Variant:
         natural=is_float or call.has_alibi or bias_rows > 0 or bool(call.score_mod),
         bias_by_key=bias_rows == 1,
         shared_bias_grad=adds_up and role == "query_grad",
+        shares_walks=role == "key_grad" and not call.block,  # a layout has its `Splits`
         hopper=tile.hopper,
         bias_tiles=tile.hopper and bias_rows > 1,
         own_stages=tile.own_stages,
         tma_store=tile.tma_store,
         lagging=tile.lagging,
-        second_stages=1 if tile.lean else tile.stages,
+        second_stages=tile.second_stages or tile.stages,
         lean=tile.lean,
+        head_columns=columns_of(call.head_dim),
+        value_columns=columns_of(call.value_dim // tile.value_parts),
+        adds_queries=tile.adds_queries,
     )
 
 

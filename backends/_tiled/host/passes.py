@@ -1,8 +1,9 @@
 """Host code: allocate the results of a forward or backward pass and launch its kernels."""
 
 import abc
-import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -15,14 +16,15 @@ from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.strides import rows_like
 from attn_dispatch.options.block_sparse import BlockSparse
 
-from ..._runtime import launch
-from ..._runtime.launch import CompileError, View, view
-from ..._runtime.replay import Recordings, abandoned, discarded
+from ..._runtime import launch, replay
+from ..._runtime.launch import View, view
+from ..._runtime.replay import Recordings
 from ..._shared.repairs import round_up
 from ..arguments import Dropout, Packing, Problem, Route, Splits, Variant, scoring_of
 from ..device.backward import Statistics
 from ..device.forward import MergeVariant, Results, merge
-from . import bias, tiles
+from ..device.query_sums import begin_query_sums, end_query_sums
+from . import bias, shared_walks, tiles
 from .kernel import Kernel, Role
 from .lengths import assert_lengths
 from .readable import Operands, readable
@@ -86,13 +88,14 @@ class TiledPlan(abc.ABC):
             bias_grad = bias.summed_gradient(self.call, bias_grad)
         return _new(Gradients, (dq, dk, dv, bias_grad, sinks_grad, None, None, learned))
 
-    def compile_ahead(self, inputs: Inputs) -> None:
-        """Start to compile the forward kernels, and do not wait."""
+    def compile_ahead(self, inputs: Inputs) -> list[Future[Any]]:
         seed = inputs.query.new_empty(1, dtype=torch.int64) if self.call.dropout_p else None
         tensors, extras = _tensors_of(inputs, (seed,)), self.extras(inputs)
         x = readable(Operands(*tensors))[: len(tensors)]
-        with contextlib.suppress(CompileError), torch.no_grad(), abandoned(inputs.query.device):
-            self._attend(self._tiles, self._operands(x, extras), inputs.sparse)
+        return launch.compile_ahead(
+            inputs.query.device,
+            lambda: self._attend(self._tiles, self._operands(x, extras), inputs.sparse),
+        )
 
     def _run(self, body: _Body, x: Inputs, rest: flat.Tensors) -> Any:
         tensors, extras = _tensors_of(x, rest), self.extras(x)
@@ -122,9 +125,9 @@ class TiledPlan(abc.ABC):
         count = launch.compiled_count()
         results = self._attend_by(chosen.forward, x, sparse)
         if launch.compiled_count() > count:  # compile its rivals too, so that no later length waits
-            with contextlib.suppress(CompileError), discarded():
-                for tile in tiles.rivals(self.call, chosen.forward):
-                    self._attend_by(tile, x, sparse)
+            for tile in tiles.rivals(self.call, chosen.forward):
+                body = functools.partial(self._attend_by, tile, x, sparse)
+                launch.compile_ahead(replay.device(), body)
         return results
 
     def _attend_by(self, tile: Tile, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
@@ -155,48 +158,98 @@ class TiledPlan(abc.ABC):
     def _differentiate(
         self, chosen: Tiles, x: Operands, sparse: BlockSparse | None
     ) -> flat.Tensors:
-        call = self.call
-        for_queries = self.kernel("query_grad", chosen.query_grad, x)
+        count = launch.compiled_count()
+        results = self._differentiate_by(chosen, x, sparse)
+        if launch.compiled_count() > count:  # as in `_attend`
+            for rival in tiles.backward_rivals(
+                self._like, self._machine, self.largest_side, chosen
+            ):
+                body = functools.partial(self._differentiate_by, rival, x, sparse)
+                launch.compile_ahead(replay.device(), body)
+        return results
+
+    def _differentiate_by(
+        self, chosen: Tiles, x: Operands, sparse: BlockSparse | None
+    ) -> flat.Tensors:
+        call, problem = self.call, self._problem(x)
         for_keys = self.kernel("key_grad", chosen.key_grad, x)
-        head_width, value_width = for_keys.variant.head_width, for_keys.variant.value_width
-        problem = self._problem(x)
-        by_query, by_key = self.routes(x, sparse, (for_queries, for_keys))
         prepared = x.lse.new_empty((call.batch, call.heads, 2, round_up(call.q_len, 4)))
         statistics = Statistics(x.lse, x.lse_grad, view(prepared))
         bias_grad = bias.zero_gradient(call, x.query) if call.bias_grad else None
-
         dq = rows_like(x.query, call.head_dim)
-        dq_results = _results(dq, by_query.splits, for_queries.variant)
-        for_queries.run(
-            *(problem, by_query.walk, dq),
-            for_queries.owned(x.query, head_width),
-            for_queries.walked(x.key, head_width),
-            for_queries.walked(x.value, value_width),
-            for_queries.read_once(x.out, value_width),
-            for_queries.owned(x.out_grad, value_width),
-            *(statistics, dq_results, _broadcast_view(bias_grad)),
-        )
 
-        dk, dv = rows_like(x.key, call.head_dim), rows_like(x.value, call.value_dim)
-        dk_results = _results(dk, by_key.splits, for_keys.variant)
-        dv_results = _results(dv, by_key.splits, for_keys.variant)
-        for_keys.run(
-            *(problem, by_key.walk, None),
-            for_keys.walked(x.query, head_width),
-            for_keys.owned(x.key, head_width),
-            for_keys.owned(x.value, value_width),
-            for_keys.walked(x.out_grad, value_width),
-            *(statistics.prepared, dk_results, dv_results),
-        )
-        _merge(dq_results, by_query.splits, for_queries.variant)
-        _merge(dk_results, by_key.splits, for_keys.variant)
-        _merge(dv_results, by_key.splits, for_keys.variant)
+        if chosen.key_grad.adds_queries:
+            (by_key,) = self.routes(x, sparse, (for_keys,))
+            by_rows = Kernel("query_grad", call, self._machine, tiles.ROW_BY_ROW)
+            sums = dq.new_empty(dq.shape, dtype=torch.float32)
+            by_rows.sweep(
+                begin_query_sums, problem, view(x.out), view(x.out_grad), statistics, view(sums)
+            )
+            dk, dv = self._key_gradients(for_keys, by_key, x, statistics, sums)
+            by_rows.sweep(end_query_sums, problem, view(sums), view(dq))
+        else:
+            for_queries = self.kernel("query_grad", chosen.query_grad, x)
+            by_query, by_key = self.routes(x, sparse, (for_queries, for_keys))
+            self._query_gradient(for_queries, by_query, x, statistics, dq, bias_grad)
+            dk, dv = self._key_gradients(for_keys, by_key, x, statistics, None)
+
         if bias_grad is not None:
             bias_grad = bias.rounded_gradient(call, bias_grad)
         sinks_grad = (
             sinks_gradient(x.sinks, x.lse, statistics.prepared) if call.sinks_grad else None
         )
         return dq, dk, dv, bias_grad, sinks_grad
+
+    def _query_gradient(
+        self,
+        kernel: Kernel,
+        route: Route,
+        x: Operands,
+        statistics: Statistics,
+        dq: Tensor,
+        bias_grad: Tensor | None,
+    ) -> None:
+        variant = kernel.variant
+        results = _results(dq, route.splits, variant)
+        kernel.run(
+            *(self._problem(x), route.walk, dq),
+            kernel.owned(x.query, variant.head_width),
+            kernel.walked(x.key, variant.head_width),
+            kernel.walked(x.value, variant.value_width),
+            kernel.read_once(x.out, variant.value_width),
+            kernel.owned(x.out_grad, variant.value_width),
+            *(statistics, results, _broadcast_view(bias_grad)),
+        )
+        _merge(results, route.splits, variant)
+
+    def _key_gradients(
+        self,
+        kernel: Kernel,
+        route: Route,
+        x: Operands,
+        statistics: Statistics,
+        query_sums: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        call, variant = self.call, kernel.variant
+        dk, dv = rows_like(x.key, call.head_dim), rows_like(x.value, call.value_dim)
+        walk, results = route.walk, [_results(grad, route.splits, variant) for grad in (dk, dv)]
+        if variant.shares_walks:
+            parts = shared_walks.parts_for(call, self._machine, variant.own, variant.step)
+            walk = walk._replace(programs=parts * walk.programs, parts=parts)
+            results = [shared_walks.with_room(each, parts) for each in results]
+        kernel.run(
+            *(self._problem(x), walk, query_sums),
+            kernel.walked(x.query, variant.head_width),
+            kernel.owned(x.key, variant.head_width),
+            kernel.owned(x.value, variant.value_width),
+            kernel.walked(x.out_grad, variant.value_width),
+            *(statistics.prepared, *results),
+        )
+        for each in results:
+            _merge(each, route.splits, variant)
+            if variant.shares_walks:
+                shared_walks.add_up(each)
+        return dk, dv
 
     def _problem(self, x: Operands) -> Problem:
         call = self.call

@@ -1,7 +1,7 @@
 """The tiles that need neither Gluon nor TMA, for each family of cards.
 
-Only `_HALF` and `_FLOAT` have run on a GPU. The other entries are the largest tiles that were found
-to fit and not to spill registers. A few spill some bytes, where a smaller tile would add much work.
+Only `_HALF`, `_FLOAT` and `_SM90` have run on a GPU. The others are the largest that were found to
+fit and not to spill registers. A few spill some bytes, where a smaller tile would add much work.
 `python -m tools.compile_for_cards` shows what each takes.
 """
 
@@ -15,7 +15,7 @@ from .tile import Tile, Tiles
 Table = dict[int, Tiles]  # by the widest head dim that an entry serves
 _ROOMY = 160 * 1024  # bytes of shared memory
 
-# Hopper's, and every card's where a layout needs small tiles. They fit 99 KB.
+# Every card's where a layout needs small tiles, and Hopper's with a bias. They fit 99 KB.
 _HALF = {
     64: Tiles(Tile(128, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
     128: Tiles(Tile(128, 32, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 2)),
@@ -57,6 +57,12 @@ _SM80 = {
     512: _HALF[512]._replace(forward=Tile(32, 32, 4, 2, value_parts=2)),
 }
 
+_SM90 = _HALF | {
+    64: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
+    128: Tiles(Tile(128, 128, 8, 2), Tile(128, 64, 8, 3), Tile(128, 64, 8, 2)),
+    256: Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 2), Tile(64, 64, 8, 2)),
+}
+
 # From 64 rows up, sums lie in tensor memory, and 128 rows fill its instruction.
 _SM100 = {
     64: Tiles(Tile(128, 128, 8, 2), Tile(128, 128, 8, 2), Tile(128, 64, 8, 2)),
@@ -77,11 +83,11 @@ def table_for(call: Call, machine: Machine, side: int) -> Table:
     sm, is_float = machine.sm or 0, call.dtype.itemsize == 4
     if sm < 80:
         return _SM75
+    is_biased = call.bias_shape or call.score_mod
     if sm == 90 or side < GROUP_ROWS:
-        return _FLOAT if is_float else _HALF
+        return _FLOAT if is_float else _HALF if is_biased or side < GROUP_ROWS else _SM90
     if is_float:
         return _SM100_FLOAT if sm >= 100 else _SM86_FLOAT
-    is_biased = call.bias_shape or call.score_mod
     if _has_tensor_memory(machine):
         return _SM100_BIASED if is_biased else _SM100
     if is_biased:

@@ -17,6 +17,8 @@ class Tile(NamedTuple):
     tma_store: bool = False
     lagging: bool = False
     lean: bool = False
+    second_stages: int = 0  # if fewer than `stages`
+    adds_queries: bool = False
 
 
 class Tiles(NamedTuple):

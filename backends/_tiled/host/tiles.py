@@ -2,6 +2,7 @@
 
 import math
 
+from attn_dispatch.contract import roofline
 from attn_dispatch.contract.call import Call, Feature
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.program import parse
@@ -18,6 +19,7 @@ _BARE = {
     *(Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.GQA, Feature.SINKS, Feature.SINKS_GRAD),
     *(Feature.BACKWARD, Feature.LSE, Feature.LSE_GRAD, Feature.DETERMINISTIC),
 }
+_MAY_ADD = _BARE | {Feature.WINDOW, Feature.BLOCK_SPARSE, Feature.VALUE_DIM}
 
 
 def _groups(
@@ -33,7 +35,7 @@ def _tma(own: int, step: int, warps: int, stages: int, value_parts: int = 1) -> 
     return Tile(own, step, warps, stages, tma=True, value_parts=value_parts)
 
 
-_LEAN = _groups(128, 64, 2)._replace(lean=True)
+_LEAN = _groups(128, 64, 2)._replace(lean=True, second_stages=1)
 # Each table is keyed by the widest head dim that an entry serves. Hopper's were measured.
 _HOPPER = {
     32: Tiles(_groups(64, 64, 3, 3, 2), _groups(64, 64, 2, 3, 2), _groups(64, 64, 2, 3, 2)),
@@ -76,17 +78,35 @@ _HOPPER_PLANES = {
 # and more warp groups hide more of it. The times are for calls where every query sees every key.
 _OPEN = _groups(64, 128, 2, 2, 2, store=True)
 _THREE_GROUPS = _groups(192, 128, 3, 1, 2, store=True)
+_THREE_WIDE_GROUPS = _groups(192, 128, 2, store=True)  # likewise at head dims 65 to 80
 _THREE_GROUPS_KEYS = 1024  # with fewer, its long steps do not fill the pipeline
 _TIME_BY_ROW = {_OPEN: 1.0, _THREE_GROUPS: 0.85, _groups(256, 64, 4, 1, 2, store=True): 0.92}
 _THREE_GROUPS_CAUSAL = 1536  # on shorter sides, too much of a tall tile lies past the diagonal
 # dK and dV at those head dims. With more warp groups, or with a mask or a bias to read, ptxas
 # answers a product that outlasts its step by running every product by itself.
 _LAGGING = _groups(64, 64, 4, 2, 2)._replace(lagging=True)
+# Keys of up to 192 with values of up to 128 leave room for dK and dV in one kernel.
+_NARROW_VALUES = Tiles(_groups(128, 64, 3), _LEAN, _groups(128, 32, 3))
+# By a head's columns: the tile that adds up dQ too, and the keys that a query must see to repay it.
+_ADDING = {
+    48: (_groups(128, 64, 4, 1, 2), 700),  # which spares its widened copies too
+    64: (_groups(128, 64, 4, 1, 2), 4000),
+    80: (_groups(128, 64, 2), 3000),
+    96: (_groups(128, 64, 2), 3000),
+    128: (_groups(128, 64, 2), 1800),
+}
+ROW_BY_ROW = Tile(32, 32, 4, 1)  # for the kernels around one that adds up dQ
 
 
 def width_of(dim: int) -> int:
     """A head dim as kernels hold it: a power of two that a matrix instruction takes."""
     return max(16, 1 << (dim - 1).bit_length())
+
+
+def columns_of(dim: int) -> int:
+    """Those of `width_of(dim)` that Hopper's products cover."""
+    half = width_of(dim) // 2
+    return width_of(dim) if dim <= 16 else half + width_of(dim - half)
 
 
 def has_shifted_keys(call: Call) -> bool:
@@ -100,7 +120,10 @@ def choose(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
     if machine.sm == 90 and side >= GROUP_ROWS and (tiles := _for_hopper(call, width, side)):
         choices = rivals(call, tiles.forward)
         return tiles._replace(forward=_fastest(call, machine, choices)) if choices else tiles
-    return portable(call, machine, largest)
+    tiles = portable(call, machine, largest)
+    if machine.sm == 90 and side == 32 and 64 < width < 128 and call.dtype.itemsize == 2:
+        return tiles._replace(forward=tiles.forward._replace(tma=True))  # it masks the padding
+    return tiles
 
 
 def _side(call: Call, largest: int | None) -> int:
@@ -122,6 +145,8 @@ def portable(call: Call, machine: Machine, largest: int | None = None) -> Tiles:
         forward, query_grad = forward._replace(warps=1), query_grad._replace(warps=1)
         if sm == 90 and side == 16 and call.features <= _PLAIN:  # elsewhere the cap spills
             forward = forward._replace(registers=96)
+    elif side == 32:
+        forward = forward._replace(warps=1, stages=2)
     return Tiles(forward, query_grad, key_grad)
 
 
@@ -148,11 +173,27 @@ def _for_hopper(call: Call, width: int, side: int) -> Tiles | None:
     else:
         tiles = _entry(_HOPPER, width)
         tiles = tiles._replace(forward=_special_forward(call, width) or tiles.forward)
-        if 32 < width <= 64 and not (call.mask_shape or call.bias_shape or call.block):
+        if adding := _adding_queries(call):
+            tiles = tiles._replace(key_grad=adding)
+        elif 32 < width <= 64 and not (call.mask_shape or call.bias_shape or call.block):
             tiles = tiles._replace(key_grad=_LAGGING)
+        elif call.value_dim <= 128 < call.head_dim <= 192:
+            tiles = _NARROW_VALUES
     if call.bias_grad and tiles.query_grad.hopper:  # Triton's own layout makes wider atomic adds
         tiles = tiles._replace(query_grad=_tma(64, 64, 4, 3 if width <= 64 else 2))
     return Tiles(*(_shrink(tile, side) for tile in tiles))
+
+
+def _adding_queries(call: Call) -> Tile | None:
+    """Two products fewer, for two more passes over dQ. Its sums then come in any order."""
+    columns = columns_of(call.head_dim)
+    if not call.training or call.deterministic or call.layout_on_gpu:
+        return None
+    if columns not in _ADDING or call.value_dim > call.head_dim or call.features - _MAY_ADD:
+        return None
+    tile, least_keys = _ADDING[columns]
+    keys = roofline.live_pairs(call) / (call.batch * call.heads * call.q_len)
+    return tile._replace(adds_queries=True) if keys >= least_keys else None
 
 
 def _special_forward(call: Call, width: int) -> Tile | None:
@@ -168,17 +209,37 @@ def _special_forward(call: Call, width: int) -> Tile | None:
 
 def rivals(call: Call, forward: Tile) -> list[Tile]:
     """The forward tiles among which the lengths and the batch choose, if this is one of them."""
-    choices = [_HOPPER[64].forward, _THREE_GROUPS] if call.is_causal else list(_TIME_BY_ROW)
-    return choices if forward in choices and call.features <= _BARE else []
+    if call.features - _BARE - {Feature.PACKED}:
+        return []
+    if columns_of(max(call.head_dim, call.value_dim)) == 80:
+        choices = [_HOPPER[128].forward, _THREE_WIDE_GROUPS]
+    elif call.is_causal or call.seqlens:
+        choices = [_HOPPER[64].forward, _THREE_GROUPS]
+    else:
+        choices = list(_TIME_BY_ROW)
+    return choices if forward in choices else []
+
+
+def backward_rivals(
+    call: Call, machine: Machine, largest: int | None, chosen: Tiles
+) -> list[Tiles]:
+    """What other lengths may choose: to add up dQ beside dK and dV, or not to."""
+    if chosen.key_grad.adds_queries:
+        return [choose(call.but(deterministic=True), machine, largest)]
+    if not chosen.key_grad.hopper or _side(call, largest) <= SHORT:
+        return []
+    rival = choose(call.resized(q_len=2**20, kv_len=2**20), machine, largest)
+    return [rival] if rival.key_grad.adds_queries else []
 
 
 def _fastest(call: Call, machine: Machine, choices: list[Tile]) -> Tile:
-    if not call.is_causal:
+    if _OPEN in choices:
         return min(choices, key=lambda tile: _duration(call, machine, tile))
-    # Causal rows differ in length, so the short ones fill up the last wave.
     short, tall = choices
     fills = call.batch * call.heads * (call.q_len // tall.own) >= machine.multiprocessors
-    return tall if fills and min(call.q_len, call.kv_len) >= _THREE_GROUPS_CAUSAL else short
+    side = min(call.q_len, call.kv_len) // max(call.sequences, 1)
+    least = _THREE_GROUPS_CAUSAL if call.is_causal else _THREE_GROUPS_KEYS
+    return tall if fills and side >= least else short
 
 
 def _duration(call: Call, machine: Machine, tile: Tile) -> float:

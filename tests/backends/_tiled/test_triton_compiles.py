@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from tests.backends.triton_cases import CAUSAL, FUSED, SPARSE, TALL, Case, check, train_once
+from tests.backends.triton_cases import CAUSAL, FUSED, LONG, SPARSE, TALL, Case, check, train_once
 from tests.backends.triton_workers import SHARED_MEMORY, interpreted, shared_memory_used
 
 pytest.importorskip("triton")
@@ -33,6 +33,9 @@ LARGEST = {
     ),
     "sm90 d128 bias": (90, dense(128, **WIDE_BIAS)),
     "sm90 d128 float32": (90, dense(128, torch.float32)),
+    "sm90 d80": (90, TALL["3, wide and causal"]),
+    "sm90 d192 and d128": (90, dense(192, value_dim=128)),
+    "sm90 long rows": (90, LONG["a window"]),
     "sm90 d256": (90, dense(256)),
     "sm90 d512": (90, dense(512)),
 }
@@ -54,7 +57,7 @@ ON_EACH_TRITON = {"sm75 fused", "sm86 fused", *FLAGGED, *(x for x in CASES if CA
 def test_kernels_compile_within_shared_memory(name):
     sm, case = CASES[name]
     used = shared_memory_used(sm, train_once, replace(case, sm=sm))
-    assert {"attend", "query_gradient", "key_value_gradients"} <= dict(used).keys()
+    assert {"attend", "key_value_gradients"} <= dict(used).keys()
     assert max(size for _, size in used) <= SHARED_MEMORY[sm]
 
 

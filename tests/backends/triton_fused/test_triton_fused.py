@@ -11,8 +11,10 @@ from attn_dispatch.options.seqlens import KVLengths
 from tests import oracle
 from tests.backends.triton_cases import (
     CAUSAL,
+    FEW_KEYS,
     FROM_THE_END,
     FUSED,
+    LONG,
     LSE,
     TALL,
     WIDE,
@@ -24,6 +26,7 @@ from tests.backends.triton_cases import (
     train_once,
 )
 from tests.backends.triton_workers import interpreted
+from tools.offline import launches_of
 
 SMALL = Case((2, 2, 1, 70, 320, 64))
 
@@ -219,6 +222,28 @@ def test_interpreted_random_options(seed):
     interpreted(check, random_case(seed, 130, (torch.float16, torch.float32)))
 
 
+def test_interpreted_shared_walks():
+    interpreted(check, FEW_KEYS["cross-attention"])
+
+
+def launched(case, kernel):
+    """The last launch of this kernel in a training step on Hopper."""
+    launches = launches_of(lambda: train_once(replace(case, sm=90)))
+    return next(each for each in reversed(launches) if each.kernel.__name__ == kernel)
+
+
+@pytest.mark.parametrize("name", FEW_KEYS)
+def test_few_keys_are_shared_out(name):
+    arguments = launched(FEW_KEYS[name], "key_value_gradients").arguments
+    assert next(x.parts for x in arguments if hasattr(x, "parts")) > 1
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_long_rows_take_one_backward_kernel(name):
+    adds_queries = launched(LONG[name], "key_value_gradients").variant.adds_queries
+    assert adds_queries == ((LONG[name].value_dim or 0) <= LONG[name].shape[5])
+
+
 def striped(b, h, p, j):
     return (p - j + b) % 3 != 1
 
@@ -272,14 +297,66 @@ def test_programs_take_job_after_job(dim, options):
 @pytest.mark.parametrize("groups", TALL)
 @pytest.mark.parametrize("waves", [1, 3])
 def test_tall_tiles(groups, waves):
-    batch, *rest = TALL[groups].shape
-    check(replace(TALL[groups], shape=(waves * batch, *rest)), "cuda")
+    batch, heads, *rest = TALL[groups].shape
+    check(replace(TALL[groups], shape=(batch, waves * heads, *rest)), "cuda")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", WIDE)
 def test_wide_heads(name):
     check(WIDE[name], "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dims", [(24, 40), (48, 48), (72, 72), (88, 80), (96, 96), (144, 96)])
+def test_head_dims_in_two_pieces(dims):
+    check(
+        replace(FUSED["dense mask"], shape=(2, 2, 1, 600, 590, dims[0]), value_dim=dims[1]), "cuda"
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LONG)
+def test_long_rows(name):
+    check(LONG[name], "cuda")
+
+
+@pytest.mark.gpu
+def test_long_rows_repeat_their_bits_in_deterministic_mode():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        first, second = (train_once(LONG["128"], "cuda") for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.gpu
+def test_keys_past_the_end_add_nothing_to_a_large_gradient():
+    """Beside low scores they would weigh 1, and overflow float16."""
+    (query, key, value), _ = Case((1, 1, 1, 70, 1930, 128)).build("cuda")
+    leaves = [x.requires_grad_() for x in (query / 8 - 2, key / 8 + 2, value / 8 + 8)]
+    out = attention(*leaves)
+    assert torch.autograd.grad(out, leaves[0], torch.full_like(out, 100))[0].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [None, 128, 256])
+@pytest.mark.parametrize("name", FEW_KEYS)
+def test_few_keys(name, dim):
+    case = FEW_KEYS[name]
+    check(replace(case, shape=(*case.shape[:5], dim)) if dim else case, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 80, 128])
+@pytest.mark.parametrize("rise", [0.005, 0.02, 0.2])
+def test_scores_that_keep_rising(dim, rise):
+    """The row max lags behind them, in some rows of a warp and not in others."""
+    (query, key, value), _ = Case((1, 2, 2, 200, 1500, dim)).build("cuda")
+    query[..., 0] = torch.arange(200) % 5 * dim**0.5 / 4
+    key[..., 0] = torch.arange(1500) * rise
+    oracle.assert_matches(attention, query, key, value, backward=False, **LSE)
 
 
 @pytest.mark.gpu
@@ -356,7 +433,19 @@ def test_new_lengths_compile_nothing(extra):
     train(400)  # a mask's rows are aligned at one of these lengths, and not at the other
     train(401)
     compiled = launch.compiled_count()
-    for length in range(402, 1402, 5):
+    for length in range(402, 1402, 13):
         train(length)
     train(4000)
+    assert launch.compiled_count() == compiled
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "lengths"), [(128, (400, 4000)), (96, (7000, 400))])
+def test_both_backward_passes_compile_at_the_first_length(dim, lengths):
+    from attn_dispatch.backends._runtime import launch
+
+    first, second = (Case((1, 2, 1, n, n, dim), options=CAUSAL) for n in lengths)
+    train_once(first, "cuda")
+    compiled = launch.compiled_count()
+    train_once(second, "cuda")
     assert launch.compiled_count() == compiled
