@@ -107,6 +107,15 @@ _SCALE = Operand(
     "sequences kv_heads", Feature.SCALED, broadcasts=True, sample=lambda x: 0.25 + x.sigmoid()
 )
 SCALES = ("key_scale", "value_scale")
+
+
+def _decays(normal: torch.Tensor) -> torch.Tensor:
+    """Most remember for long. Once a feature forgets all, which kernels treat apart."""
+    decays = -(normal**4) / 128
+    decays[:, :, decays.shape[2] // 2 :, 1:2][:, :, :1] = -100
+    return decays
+
+
 OPERANDS = {
     "query": _ROWS._replace(dims="batch heads q_len head_dim"),
     "key": _ROWS._replace(dims="batch kv_heads kv_len head_dim"),
@@ -139,7 +148,7 @@ OPERANDS = {
     "decay": _GATE._replace(
         dims="batch value_heads kv_len decay_dim",
         argument="linear.decay",
-        sample=lambda x: -(x**4) / 128,  # most remember for long, and a few forget
+        sample=_decays,
     ),
     "beta": _GATE._replace(
         dims="batch value_heads kv_len beta_dim", argument="linear.beta", sample=torch.sigmoid

@@ -36,7 +36,7 @@ from attn_dispatch.contract.strides import ALIGNMENT, MAX_ROW_STRIDE
 from attn_dispatch.errors import logger
 from attn_dispatch.options.scaled import FLOAT8
 
-from . import background, driver, fences, replay
+from . import background, driver, mending, replay
 from .driver import Grid
 from .releases import GluonSource, gl
 from .replay import Parameter, Pointer, TensorMap
@@ -378,8 +378,7 @@ def compile_kernel(
     if registers := getattr(variant, "registers", None):
         options["maxnreg"] = registers
     compiled = triton.compile(source, target=target, options=options)
-    if not kernel.is_gluon():
-        fences.mend(compiled, options)
+    mending.mend(compiled, options, kernel.is_gluon())
     return compiled
 
 

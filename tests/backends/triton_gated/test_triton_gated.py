@@ -169,7 +169,7 @@ WIDTHS = {
     "gdn": (GDN, [(16, 16), (16, 64), (32, 32), (32, 128), (64, 64), (64, 128), (128, 32),
                   (128, 64)]),
     "mamba2": (MAMBA, [(16, 64), (32, 32), (64, 128), (128, 128), (256, 64)]),
-    "kda": (KDA, [(16, 128), (32, 32), (128, 64)]),
+    "kda": (KDA, [(16, 128), (32, 32), (96, 96), (128, 64), (256, 64)]),
 }  # fmt: skip
 
 
@@ -182,6 +182,7 @@ def test_narrow_and_uneven_tiles(name, key_dim, value_dim):
     """Tiles shrink with the head dims, and the compiler treats each shape differently."""
     layer = dataclasses.replace(WIDTHS[name][0], key_dim=key_dim, value_dim=value_dim)
     tensors, options = layer.arguments("cuda", (150,))
+    options["linear"].decay[:, 100, 0] = -100  # one chunk takes the path for strong decays
     assert_gated_matches(on("triton_gated"), *tensors, **options)
 
 
