@@ -52,7 +52,7 @@ def report_with_faults():
     subject, real = subject_of(SMALL), launch.launch
 
     def lazy(kernel, grid, variant, *arguments):
-        if variant.step != 32:
+        if getattr(variant, "step", 0) != 32:
             real(kernel, grid, variant, *arguments)
 
     with (
