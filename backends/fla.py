@@ -71,6 +71,7 @@ class Fla(KernelBackend):
     """flash-linear-attention: Gated DeltaNet, KDA and Mamba-2."""
 
     name = "fla"
+    compiles = True
     requires = (
         Needs(Feature.GATED),
         Sm(min=80),

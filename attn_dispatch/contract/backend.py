@@ -139,6 +139,7 @@ class Backend(abc.ABC):
     name: str
     requires: Sequence[Requirement] = ()
     features: Set[Feature] = frozenset()
+    compiles = False  # whether each new kind of call costs seconds
     plans_per_shape = False  # whether each new exact shape costs tens of milliseconds
     asserts_lengths = False  # whether its kernels check the values of `seqlens` and gates
     sdpa_kernel: str | None = None  # the `SDPBackend` that it runs, or "any" for torch's own choice
@@ -150,6 +151,10 @@ class Backend(abc.ABC):
     def reads_latent(self, call: Call) -> bool:
         """Whether other code runs if the value is `key[..., :value_dim]`. It is checked too."""
         return False
+
+    def further_checks(self, call: Call, machine: Machine) -> Sequence[Call]:
+        """Optional. Small calls that reach code which only a large one of this kind would."""
+        return ()
 
     def compile_ahead(self, call: Call, inputs: Inputs) -> Sequence[Future[Any]]:
         """Optional. Start to compile the call's forward kernels, and return what is under way."""

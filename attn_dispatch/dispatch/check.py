@@ -30,6 +30,8 @@ def check(backend: Backend, call: Call, machine: Machine, device: torch.device) 
     _check_plain(backend, plain, inputs)
     if backend.reads_latent(plain):  # calls of one kind may come in both forms
         _check_plain(backend, plain, inputs._replace(value=inputs.key[..., : plain.value_dim]))
+    for further in backend.further_checks(plain, machine):
+        _check_plain(backend, further, Problem(further, device).inputs())
     if not call.dropout_p:
         return
     usual = plain.but(dropout_p=DROPOUT, scale=call.head_dim**-0.5)

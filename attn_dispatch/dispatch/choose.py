@@ -113,6 +113,7 @@ class Choice:
         if self._hurried and (stopgap := self._contest.stopgap(candidates)):
             self.backend, self.stopgap, self._because = stopgap.backend, stopgap, "ready"
             self._note = "faster kernels are compiling"
+            self.ledger.stop_planning(self.kind, self._contest.bucket)
             return
         ranking = self._ranking = self._contest.ranking(candidates)
         best = next(iter(ranking.seconds), "")
@@ -145,9 +146,8 @@ class Choice:
         if self._settings.disable or self._passed_over or self.ledger.has_failures:
             eligible = [backend for backend in eligible if not self._bars(backend)]
         planners = [backend for backend in eligible if backend.plans_per_shape]
-        if 0 < len(planners) < len(eligible) and (
-            self._hurried
-            or not self.ledger.may_plan(self._judged, self.kind, self._contest.bucket, self._claim)
+        if 0 < len(planners) < len(eligible) and not self.ledger.may_plan(
+            self._judged, self.kind, self._contest.bucket, self._claim
         ):
             return tuple(backend for backend in eligible if not backend.plans_per_shape)
         return tuple(eligible)

@@ -56,6 +56,11 @@ class Ledger:
             message = "%s failed on [%s] and is set aside. %s Cause: %s. Fix: %s"
             logger.warning(message, backend.name, kind, cause, why, fix)
 
+    def stop_planning(self, kind: str, bucket: str) -> None:
+        """For calls whose lengths are known to keep changing."""
+        self._growing.add(kind)
+        self._planned.pop(bucket, None)
+
     def may_plan(self, call: Call, kind: str, bucket: str, claim: bool) -> bool:
         """Whether this exact shape may go to a backend that plans each one."""
         shapes = self._planned.get(bucket, set())

@@ -200,7 +200,7 @@ def plausible_among(estimates: dict[Backend, float], call: Call, machine: Machin
     best = min(estimates.values(), default=0)
     found = [b for b in estimates if estimates[b] <= PLAUSIBLE_FACTOR * best + PLAUSIBLE_SLACK]
     if call.q_len <= DECODE_QUERIES and best < SHORT_STEP:
-        compiling = [b for b in found if registry.is_built_in(type(b)) and packages(b.requires)]
+        compiling = [backend for backend in found if backend.compiles]
         spared = sorted(compiling, key=estimates.__getitem__)[1:]
         found = [backend for backend in found if backend not in spared]
     return [b for b in found if not call.dropout_p or b.serves(call.but(dropout_p=0.0), machine)]

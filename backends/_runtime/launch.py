@@ -235,13 +235,20 @@ def stepping_down(run_with: Callable[[_Tiles], Any], chosen: _Tiles, portable: _
         return found
 
 
-def compile_ahead(device: torch.device, body: Callable[[], object]) -> list[Future[Any]]:
-    """Start to compile what a body would launch. Returns every compile that is under way."""
-    if device.type != "cuda":  # the interpreter would run the kernels
+def compile_ahead(tensors: Tensors, body: replay.Body) -> list[Future[Any]]:
+    """Start to compile what `run` would launch. Returns every compile that is under way."""
+    assert tensors[0] is not None
+    if not tensors[0].is_cuda:  # the interpreter would run the kernels
         return []
-    with contextlib.suppress(CompileError), torch.no_grad(), replay.abandoned(device):
-        body()
+    with only_compiling(tensors[0].device), torch.no_grad():
+        body(*replay.stand_ins(tensors))  # a compile holds its arguments until it ends
     return [compiling for compiling in list(_compiled.values()) if not compiling.done()]
+
+
+@contextlib.contextmanager
+def only_compiling(device: torch.device) -> Iterator[None]:
+    with contextlib.suppress(CompileError), replay.abandoned(device):
+        yield
 
 
 def compiled_count() -> int:

@@ -158,6 +158,10 @@ class Recordings:
         return recording.replay(tensors[0], addresses)
 
 
+def stand_ins(tensors: Tensors) -> list[Tensor | None]:
+    return [None if x is None else _stand_in(x) for x in tensors]
+
+
 def _stand_in(tensor: Tensor) -> Tensor:
     """A meta tensor of the same layout, as far from a 16-byte boundary."""
     room = torch.empty(1 << 56, dtype=tensor.dtype, device="meta")
@@ -183,12 +187,12 @@ class _Recording:
             if torch_private.dispatch_modes()
             else contextlib.nullcontext(),
         ):
-            stand_ins = [None if x is None else _stand_in(x) for x in tensors]
-            results = body(*stand_ins)
+            given = stand_ins(tensors)
+            results = body(*given)
         self._results = [
             None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in results
         ]
-        named = [x for x in (*stand_ins, *results) if x is not None]
+        named = [x for x in (*given, *results) if x is not None]
         # For each meta storage: the number of an address, and the bytes from there to its start.
         self._places = {x.untyped_storage(): (i, -x.data_ptr()) for i, x in enumerate(named)}
         self._scratch, self._scratch_bytes = len(named), 0

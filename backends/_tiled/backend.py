@@ -20,7 +20,7 @@ from attn_dispatch.contract.requirements import BF16_NEEDS_SM80, DTypes, Install
 from .._shared.learned_slopes import slopes_as_function
 from .._shared.repairs import pad_head_dim
 from .functions.requirements import FUNCTIONS_FIT
-from .host.tiles import width_of
+from .host.tiles import MOST_ADDING_KEYS, choose, width_of
 
 if TYPE_CHECKING:
     from .host.passes import TiledPlan
@@ -69,11 +69,19 @@ class TiledBackend(KernelBackend):
     """The shared kernels, walking the tiles that a subclass names."""
 
     repairs: Sequence[Repair] = (slopes_as_function, pad_head_dim(8))
+    compiles = True
     asserts_lengths = True
 
     @abc.abstractmethod
     def plan(self, call: Call, inputs: Inputs) -> TiledPlan:
         """The kernels for this call."""
+
+    def further_checks(self, call: Call, machine: Machine) -> Sequence[Call]:
+        """With keys enough for one backward kernel. A band changes none of its code."""
+        long = call.but(is_causal=False, window=None, density=1.0).resized(
+            batch=1, heads=min(call.group, 2), kv_heads=1, q_len=130, kv_len=MOST_ADDING_KEYS + 70
+        )
+        return (long,) if choose(long, machine, call.block).key_grad.adds_queries else ()
 
     def compile_ahead(self, call: Call, inputs: Inputs) -> Sequence[Future[Any]]:
         return () if self.needs_repair(call) else self.plan(call, inputs).compile_ahead(inputs)

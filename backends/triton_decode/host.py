@@ -53,8 +53,7 @@ def runner_for(call: Call, device: torch.device) -> Runner:
 def compile_ahead(call: Call, x: Inputs) -> list[Future[Any]]:
     machine, is_latent = machine_of(x.query.device), may_be_latent(call) and picks.is_latent(x)
     body = _body(call, machine, x, is_latent, is_latent and serves(call, machine, rows_of(call)))
-    tensors = _tensors_of(_readable(call, x, is_latent))
-    return launch.compile_ahead(x.query.device, functools.partial(body, *tensors))
+    return launch.compile_ahead(_tensors_of(_readable(call, x, is_latent)), body)
 
 
 def _tensors_of(x: Inputs) -> flat.Tensors:

@@ -155,3 +155,12 @@ def test_a_fused_kernels_dropout_passes_and_the_stream_is_as_without_the_check(n
         output = ad.attention(*tensors, dropout_p=0.25, is_causal=True, backend=name)
         seen.append((output, torch.rand(4, device="cuda")))
     torch.testing.assert_close(*seen, atol=0, rtol=0)
+
+
+def test_a_backend_names_further_calls_to_check():
+    def wrong_when_long(call, outputs):
+        return outputs._replace(output=outputs.output + (call.kv_len > 500))
+
+    plugin("two_paths", effect=wrong_when_long, further_checks=lambda _, c, m: [c.but(kv_len=600)])
+    with pytest.raises(RuntimeError, match="its output disagrees"):
+        ad.attention(*qkv(), backend="two_paths")

@@ -1,7 +1,7 @@
 """Under `generate`, a kernel that is ready answers while faster ones compile."""
 
 import logging
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import pytest
 import torch
@@ -48,6 +48,15 @@ def test_the_same_call_waits_when_it_is_in_no_hurry(compiling):
     assert calls
 
 
+def test_a_backend_that_plans_each_shape_is_left_out_from_then_on(compiling):
+    planned = plugin("planner", plans_per_shape=True)
+    impatient(*qkv())
+    compiling[0].set_result(None)
+    impatient(*qkv())
+    assert not planned
+    assert ad.explain(*qkv()).rejected["planner"][0].code == "setup"
+
+
 def test_a_backend_that_has_run_before_is_not_awaited(compiling):
     _, calls = compiling
     ad.attention(*qkv(kv_len=12))
@@ -85,6 +94,25 @@ def test_generate_is_in_a_hurry_and_a_forward_pass_is_not(compiling):
     assert calls
     model.set_attn_implementation("eager")
     assert torch.equal(tokens, model.generate(**batch, max_new_tokens=3))
+
+
+@pytest.mark.gpu
+def test_our_kernels_take_over_from_torchs(empty_cache, tmp_path, monkeypatch, caplog):
+    from attn_dispatch.backends._runtime import launch
+    from tests.integrations.models import padded, small
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    monkeypatch.setattr(launch, "_compiled", {})
+    only("triton_fused", "triton_decode", "torch_efficient", "naive")
+    model, batch = small("llama", "cuda"), padded(device="cuda")
+    with caplog.at_level(logging.INFO, "attn_dispatch"):
+        first = model.generate(**batch, max_new_tokens=3)
+        assert "chose torch_efficient (ready" in caplog.text
+        wait(launch._compiled.values())
+        caplog.clear()
+        second = model.generate(**batch, max_new_tokens=3)
+    assert "(measured" in caplog.text and "(ready" not in caplog.text
+    assert torch.equal(first, second)
 
 
 @pytest.mark.parametrize(("q_len", "is_tried"), [(1, False), (64, True)])

@@ -18,7 +18,7 @@ from tools.imagined_card import call_of, launches_on, triton_backends
 from tools.offline import Footprint, Launch
 
 CASES = {x.name: x.spec for x in workloads.load() if isinstance(x.spec, workloads.CallSpec)}
-TILED = ["attend", "query_gradient", "key_value_gradients"]
+TILED = ["attend", "query_gradient", "key_value_gradients", "_add_parts", "_add_parts"]
 
 
 def launches(case, sm, training=False):

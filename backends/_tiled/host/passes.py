@@ -90,34 +90,35 @@ class TiledPlan(abc.ABC):
 
     def compile_ahead(self, inputs: Inputs) -> list[Future[Any]]:
         seed = inputs.query.new_empty(1, dtype=torch.int64) if self.call.dropout_p else None
-        tensors, extras = _tensors_of(inputs, (seed,)), self.extras(inputs)
-        x = readable(Operands(*tensors))[: len(tensors)]
-        return launch.compile_ahead(
-            inputs.query.device,
-            lambda: self._attend(self._tiles, self._operands(x, extras), inputs.sparse),
-        )
+        tensors, body = self._bound(self._attend, inputs, (seed,), self.extras(inputs))
+        return launch.compile_ahead(tensors, functools.partial(body, self._tiles))
 
     def _run(self, body: _Body, x: Inputs, rest: flat.Tensors) -> Any:
         tensors, extras = _tensors_of(x, rest), self.extras(x)
         if found := self._recordings.run((*tensors, *extras.values()) if extras else tensors):
             return found
-        count = len(tensors)
-        tensors = (*readable(Operands(*tensors))[:count], *extras.values())
+        tensors, bound = self._bound(body, x, rest, extras)
 
         def run_with(chosen: Tiles) -> Any:
-            def on(*given: Any) -> flat.Tensors:
-                named = dict(zip(extras, given[count:], strict=True))
-                return body(chosen, self._operands(given[:count], named), x.sparse)
-
-            return launch.run(self._recordings, tensors, on)
+            return launch.run(self._recordings, tensors, functools.partial(bound, chosen))
 
         portable = tiles.portable(self._like, self._machine, self.largest_side)
         return launch.stepping_down(run_with, self._tiles, portable)
 
-    def _operands(self, tensors: Sequence[Any], extras: Mapping[str, Tensor]) -> Operands:
-        x = Operands(*tensors)
-        padded = None if x.bias is None else bias.padded(x.bias, self.call.kv_len)
-        return x._replace(bias=padded, extras=extras)
+    def _bound(
+        self, body: _Body, x: Inputs, rest: flat.Tensors, extras: Mapping[str, Tensor]
+    ) -> tuple[flat.Tensors, replay.Body]:
+        """Tensors that the kernels can read, and the body as a function of its tiles and those."""
+        count = len(usual := _tensors_of(x, rest))
+
+        def bound(chosen: Tiles, *given: Any) -> flat.Tensors:
+            own = Operands(*given[:count])
+            padded = None if own.bias is None else bias.padded(own.bias, self.call.kv_len)
+            named = dict(zip(extras, given[count:], strict=True))
+            return body(chosen, own._replace(bias=padded, extras=named), x.sparse)
+
+        tensors: Any = readable(Operands(*usual))[:count]
+        return (*tensors, *extras.values()), bound
 
     def _attend(self, chosen: Tiles, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
         if self.call.seqlens:
@@ -126,8 +127,8 @@ class TiledPlan(abc.ABC):
         results = self._attend_by(chosen.forward, x, sparse)
         if launch.compiled_count() > count:  # compile its rivals too, so that no later length waits
             for tile in tiles.rivals(self.call, chosen.forward):
-                body = functools.partial(self._attend_by, tile, x, sparse)
-                launch.compile_ahead(replay.device(), body)
+                with launch.only_compiling(replay.device()):
+                    self._attend_by(tile, x, sparse)
         return results
 
     def _attend_by(self, tile: Tile, x: Operands, sparse: BlockSparse | None) -> flat.Tensors:
@@ -164,8 +165,8 @@ class TiledPlan(abc.ABC):
             for rival in tiles.backward_rivals(
                 self._like, self._machine, self.largest_side, chosen
             ):
-                body = functools.partial(self._differentiate_by, rival, x, sparse)
-                launch.compile_ahead(replay.device(), body)
+                with launch.only_compiling(replay.device()):
+                    self._differentiate_by(rival, x, sparse)
         return results
 
     def _differentiate_by(

@@ -25,6 +25,7 @@ from .tiles import width_of
 _PARTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 # In steps of a walk: to begin and end a job, the same if it writes sums, and to add those up.
 _JOB, _SHARED_JOB, _ADDING = 3, 12, 6
+_MOST_WAVES = 16  # which holds the sums to 280 MB on an H100, at head dim 128
 _WORTHWHILE = 0.9  # of the time without sharing
 
 
@@ -51,7 +52,7 @@ def parts_for(call: Call, machine: Machine, own: int, step: int) -> int:
             return max(slowest, even)  # short walks fill up the last wave
         return -(-tiles * parts // room) * slowest
 
-    best = min(_PARTS, key=duration)
+    best = min((n for n in _PARTS if n * tiles <= _MOST_WAVES * room), key=duration, default=1)
     return best if duration(best) + _ADDING < _WORTHWHILE * duration(1) else 1
 
 

@@ -95,6 +95,7 @@ _ADDING = {
     96: (_groups(128, 64, 2), 3000),
     128: (_groups(128, 64, 2), 1800),
 }
+MOST_ADDING_KEYS = max(keys for _, keys in _ADDING.values())
 ROW_BY_ROW = Tile(32, 32, 4, 1)  # for the kernels around one that adds up dQ
 
 

@@ -6,6 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+import attn_dispatch as ad
+from attn_dispatch.backends.triton_fused import TritonFused
+from attn_dispatch.contract.machine import imagined
 from attn_dispatch.options.scaled import Scaled
 from attn_dispatch.options.seqlens import KVLengths
 from tests import oracle
@@ -242,6 +245,24 @@ def test_few_keys_are_shared_out(name):
 def test_long_rows_take_one_backward_kernel(name):
     adds_queries = launched(LONG[name], "key_value_gradients").variant.adds_queries
     assert adds_queries == ((LONG[name].value_dim or 0) <= LONG[name].shape[5])
+
+
+@pytest.mark.parametrize("dim", [40, 64, 80, 128])
+def test_the_first_use_check_reaches_the_one_backward_kernel(dim):
+    x = torch.empty(2, 4, 300, dim, dtype=torch.half, device="meta", requires_grad=True)
+    decision = ad.explain(x, x, x, is_causal=True, gpu="sm90")
+    (further,) = TritonFused().further_checks(decision.call, decision.machine)
+    assert further.heads * further.q_len * further.kv_len < 2**21
+    assert not TritonFused().further_checks(decision.call, imagined("sm80"))
+
+
+def test_shared_walks_take_little_memory():
+    from attn_dispatch.backends._tiled.host.shared_walks import parts_for
+
+    query, key = (torch.empty(1, heads, 2**17, 128, device="meta") for heads in (64, 1))
+    mask = torch.empty(2**17, dtype=torch.bool, device="meta")
+    decision = ad.explain(query, key, key, mask, enable_gqa=True, gpu="sm90")
+    assert 2 * key.nbytes * parts_for(decision.call, decision.machine, 128, 64) < 280e6
 
 
 def striped(b, h, p, j):
