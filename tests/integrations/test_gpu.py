@@ -94,14 +94,15 @@ def test_generation(name, options):
 
 def test_a_second_process_measures_and_compiles_nothing(tmp_path):
     script = """
-        import pathlib, os, torch
+        import pathlib, os, attn_dispatch as ad
         from attn_dispatch.dispatch import measure
         from tests.integrations.models import padded, small
 
         races, race = [], measure.race
         measure.race = lambda *arguments: races.append(1) or race(*arguments)
         model = small("llama", "cuda", head_dim=64).bfloat16()
-        model.generate(**padded((200, 90), device="cuda"), max_new_tokens=8)
+        with ad.record():  # which waits for the compiler
+            model.generate(**padded((200, 90), device="cuda"), max_new_tokens=8)
         kernels = pathlib.Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin")
         print(len(races), sorted(file.stat().st_mtime_ns for file in kernels))
     """

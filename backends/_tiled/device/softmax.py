@@ -12,7 +12,7 @@ from ..arguments import Scoring
 from .scores import LOG2_E, NEG_INF, gain
 
 _COARSE = tl.constexpr(2.0**24)  # from here a float32 has no fraction
-_SLACK = tl.constexpr(4.0)  # of a lazy row max: a weight is then at most 55
+_SLACK = tl.constexpr(4.0)  # of a lazy row max: a weight is then at most 16
 _MANTISSA = tl.constexpr(2**23 - 1)
 
 
@@ -30,14 +30,15 @@ def online_softmax(
     Without a bias a weight is one multiply-add and an exp2. With one, scores may be so large that
     scaling them before the subtraction would round the difference away.
 
-    With `LAZY` the row max moves only when it is well behind, so `alpha` is nearly always 1.
+    With `LAZY` the row max moves only when it is well behind, so `alpha` is nearly always 1. The
+    largest weights are then rounded too, which a sum of a bias's gradients would show.
     """
     tile_max = tl.max(scores, 1)  # (rows,)
     if not C.natural:
         usual, exact = _gains_for_exp2(scoring)
         tile_max = tl.where(tl.abs(tile_max * usual) < _COARSE, tile_max * usual, tile_max * exact)
     new_max = tl.maximum(row_max, tile_max)
-    if LAZY:
+    if LAZY and not C.natural:
         new_max = tl.where(new_max > row_max + _SLACK, new_max, row_max)
     shift = _finite(new_max)
     if not C.natural:
