@@ -71,7 +71,7 @@ class Fla(KernelBackend):
     """flash-linear-attention: Gated DeltaNet, KDA and Mamba-2."""
 
     name = "fla"
-    compiles = True
+    starts_slowly = True
     requires = (
         Needs(Feature.GATED),
         Sm(min=80),

@@ -163,7 +163,7 @@ class FlashAttn4(KernelBackend):
     """flash-attn 4, on Hopper and data-centre Blackwell."""
 
     name = "flash_attn4"
-    compiles = True
+    starts_slowly = True
     requires = (
         # Its sm80 and sm120 kernels are FlashAttention 2's design, which torch ships compiled.
         Sm(min=90, max=110),

@@ -73,6 +73,7 @@ class Xformers(TorchKernel):
     """The xformers package."""
 
     name = "xformers"
+    starts_slowly = True
     empty_row_lse = math.inf
     features = torch_kernel.MASKED_FEATURES | {Feature.BIAS_GRAD}
     requires = (

@@ -139,7 +139,7 @@ class Backend(abc.ABC):
     name: str
     requires: Sequence[Requirement] = ()
     features: Set[Feature] = frozenset()
-    compiles = False  # whether each new kind of call costs seconds
+    starts_slowly = False  # whether a first call costs a second or more, to compile or import
     plans_per_shape = False  # whether each new exact shape costs tens of milliseconds
     asserts_lengths = False  # whether its kernels check the values of `seqlens` and gates
     sdpa_kernel: str | None = None  # the `SDPBackend` that it runs, or "any" for torch's own choice

@@ -15,7 +15,8 @@ ROUNDS = 5
 SAMPLE_SECONDS = 2e-3  # short calls are repeated back to back for about this long
 MOST_REPEATS = 20
 BUDGET_SECONDS = 0.5  # no further round starts after this
-FAR_BEHIND = 2.0  # times the best; such a candidate runs in two rounds only
+FAR_BEHIND = 2.0  # times the best; such a candidate sits out the later rounds
+LAST_CHANCE_SECONDS = 0.1  # a shorter step runs in the last round whatever came before
 
 Step = Callable[[], object]
 
@@ -42,10 +43,12 @@ def race(steps: Mapping[str, Step], device: torch.device) -> dict[str, float]:
     began = time.perf_counter()
     best = {name: sample(step, 1, device) for name, step in steps.items()}
     for round_ in range(ROUNDS):
-        if time.perf_counter() - began > BUDGET_SECONDS:
-            break
+        is_late = time.perf_counter() - began > BUDGET_SECONDS
         for name, step in steps.items():
-            if round_ == 0 or best[name] < FAR_BEHIND * min(best.values()):
+            is_close = round_ == 0 or best[name] < FAR_BEHIND * min(best.values())
+            # Other work on the device may have spoilt its early turns.
+            has_last_chance = round_ == ROUNDS - 1 and best[name] < LAST_CHANCE_SECONDS
+            if (is_close and not is_late) or has_last_chance:
                 repeats = min(math.ceil(SAMPLE_SECONDS / best[name]), MOST_REPEATS)
                 best[name] = min(best[name], sample(step, repeats, device))
     return best

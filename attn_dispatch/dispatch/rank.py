@@ -200,8 +200,8 @@ def plausible_among(estimates: dict[Backend, float], call: Call, machine: Machin
     best = min(estimates.values(), default=0)
     found = [b for b in estimates if estimates[b] <= PLAUSIBLE_FACTOR * best + PLAUSIBLE_SLACK]
     if call.q_len <= DECODE_QUERIES and best < SHORT_STEP:
-        compiling = [backend for backend in found if backend.compiles]
-        spared = sorted(compiling, key=estimates.__getitem__)[1:]
+        slow_starters = [backend for backend in found if backend.starts_slowly]
+        spared = sorted(slow_starters, key=estimates.__getitem__)[1:]
         found = [backend for backend in found if backend not in spared]
     return [b for b in found if not call.dropout_p or b.serves(call.but(dropout_p=0.0), machine)]
 

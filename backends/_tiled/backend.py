@@ -69,7 +69,7 @@ class TiledBackend(KernelBackend):
     """The shared kernels, walking the tiles that a subclass names."""
 
     repairs: Sequence[Repair] = (slopes_as_function, pad_head_dim(8))
-    compiles = True
+    starts_slowly = True
     asserts_lengths = True
 
     @abc.abstractmethod

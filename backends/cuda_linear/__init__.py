@@ -43,7 +43,7 @@ class CudaLinear(PlannedBackend):
     """Our CUDA C++ kernel for causal linear attention."""
 
     name = "cuda_linear"
-    compiles = True
+    starts_slowly = True
     requires = (
         Needs(Feature.LINEAR),
         Sm(min=75, max=121),

@@ -90,7 +90,7 @@ class TritonDecode(KernelBackend):
     """Our split-KV kernel for a few queries against a long or paged cache."""
 
     name = "triton_decode"
-    compiles = True
+    starts_slowly = True
     requires = (
         Sm(min=75, max=121),
         Installed("triton", min="3.6"),

@@ -43,7 +43,7 @@ class TritonGated(PlannedBackend):
     """Our kernels for gated linear attention: chunks, or steps for a few tokens."""
 
     name = "triton_gated"
-    compiles = True
+    starts_slowly = True
     requires = (
         Needs(Feature.GATED),
         Sm(min=75, max=121),

@@ -73,7 +73,7 @@ class TritonPicked(PlannedBackend):
     """Our kernels that gather a `TopK`'s keys for the heads that share them."""
 
     name = "triton_picked"
-    compiles = True
+    starts_slowly = True
     requires = (
         Needs(Feature.TOP_K),
         Sm(min=75, max=121),

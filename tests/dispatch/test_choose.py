@@ -222,3 +222,14 @@ def test_capture_in_a_cuda_graph(warm):
     torch.testing.assert_close(
         output.float(), formula(*(x.float() for x in tensors)), atol=0.02, rtol=0
     )
+
+
+def test_a_candidate_whose_early_turns_were_disturbed_can_still_win(monkeypatch):
+    turns = iter([0.03, 0.03, 0.03])  # and then the device is free
+
+    def sample(step, repeats, device):
+        return step() + next(turns, 0)
+
+    monkeypatch.setattr(measure, "sample", sample)
+    seconds = measure.race({"quick": lambda: 1e-4, "slow": lambda: 3e-4}, torch.device("cpu"))
+    assert seconds == {"quick": 1e-4, "slow": 3e-4}
