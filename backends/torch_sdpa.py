@@ -14,7 +14,7 @@ from attn_dispatch.contract.call import DECODE_QUERIES, Call, Feature, Shape
 from attn_dispatch.contract.machine import Machine
 from attn_dispatch.contract.requirements import Devices, Rule
 
-from ._shared import pieces, ready_masks, repairs, torch_kernel
+from ._shared import key_strips, pieces, ready_masks, repairs, torch_kernel
 from ._shared.ready_masks import causal_and_mask, skips_by_itself
 from ._shared.repairs import Inner
 from ._shared.torch_kernel import TorchKernel, aten
@@ -252,7 +252,8 @@ class TorchSdpa(TorchKernel):
 
         # The kernel's own default may differ from ours in a double's last bit.
         is_default = scale == call.head_dim**-0.5 and call.dtype != torch.float64
-        return run_bare if mask_of is None and is_default else run
+        runner = run_bare if mask_of is None and is_default else run
+        return key_strips.in_strips(runner) if key_strips.pays(call) else runner
 
     def forward(self, call: Call, inputs: Inputs) -> Outputs:
         return self.bind(call)(inputs)
