@@ -54,7 +54,7 @@ def begin_share(
 def hand_over(
     pipeline: Pipeline, count: tl.tensor, ds: tl.tensor, GROUP: tl.constexpr, C: tl.constexpr
 ) -> None:
-    """`add_share` tells the others."""
+    """`add_share` tells the others. TMA must have read the last share before that writes."""
     pipeline.handed.tiles.index((count & 1) * (C.own // ROWS) + GROUP).store(ds)
     tma.store_wait(0)
 
