@@ -57,7 +57,8 @@ ON_EACH_TRITON = {"sm75 fused", "sm86 fused", *FLAGGED, *(x for x in CASES if CA
 def test_kernels_compile_within_shared_memory(name):
     sm, case = CASES[name]
     used = shared_memory_used(sm, train_once, replace(case, sm=sm))
-    assert {"attend", "key_value_gradients"} <= dict(used).keys()
+    for_queries = "end_query_sums" if name == "sm90 long rows" else "query_gradient"
+    assert {"attend", for_queries, "key_value_gradients"} <= dict(used).keys()
     assert max(size for _, size in used) <= SHARED_MEMORY[sm]
 
 

@@ -454,7 +454,7 @@ def test_new_lengths_compile_nothing(extra):
     train(400)  # a mask's rows are aligned at one of these lengths, and not at the other
     train(401)
     compiled = launch.compiled_count()
-    for length in range(402, 1402, 13):
+    for length in range(402, 1402, 5):
         train(length)
     train(4000)
     assert launch.compiled_count() == compiled
