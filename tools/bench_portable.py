@@ -33,9 +33,9 @@ def compare(track: Track, case: Case, ceilings: Ceilings, seconds: float) -> Ite
             job = BenchJob(case, mode, choose_lineup(CONTENDERS, ()), seconds)
             result = time_call(track, job, ceilings)
         plan_for.cache_clear()
-        walls = [x.wall for x in result.timings if x.status == "ok" and x.wall]
-        if len(walls) == len(CONTENDERS):
-            verdict = f"{walls[0] * 1e3:.3f} ms, {walls[1] / walls[0]:.2f} times flash's speed"
+        ours, flash = (result.seconds(name, "wall") for name in CONTENDERS)
+        if ours and flash:
+            verdict = f"{ours * 1e3:.3f} ms, {flash / ours:.2f} times flash's speed"
         else:
             faults = (f"{x.contender}: {x.note}" for x in result.timings if x.status != "ok")
             verdict = result.note or "; ".join(faults)

@@ -118,7 +118,9 @@ class Contest:
         tune = "off" if self.call.deterministic else config.settings().tune
         # The reference is the last resort. Its cost follows the whole grid, so it is never timed.
         rivals = [backend for backend in candidates if backend.name != registry.REFERENCE]
-        plausible = plausible_among({b: estimates[b] for b in rivals}, self.call, self.machine)
+        plausible = plausible_among({b: estimates[b] for b in rivals}, self.call)
+        if self.call.dropout_p:
+            plausible = [b for b in plausible if b.serves(self._timed_call(), self.machine)]
         timings = {} if tune == "off" else self._stored(rivals)
         wanting = tune == "auto" and len(plausible) > 1 and not timings.keys() >= set(plausible)
         if self.inputs is None:
@@ -129,6 +131,8 @@ class Contest:
     def stopgap(self, candidates: tuple[Backend, ...]) -> Stopgap | None:
         """Start to compile the plausible backends. If that takes time, one that is ready."""
         assert self.inputs is not None
+        if (self.bucket, candidates) in self.ledger.rankings:  # each new length asks
+            return None
         rivals = [backend for backend in candidates if backend.name != registry.REFERENCE]
         estimates = {backend: self._estimate(backend, self.call) for backend in rivals}
         ready = (b for b in rivals if _needs_only_torch(b) and not b.plans_per_shape)
@@ -136,7 +140,7 @@ class Contest:
         if backend is None or estimates[backend] > STOPGAP_SECONDS:
             return None
         awaited: list[Future[Any]] = []
-        for rival in plausible_among(estimates, self.call, self.machine):
+        for rival in plausible_among(estimates, self.call):
             if not self._has_passed(rival):
                 with trial.shielded(training=False), _blaming(rival):
                     awaited += rival.compile_ahead(self.call, self.inputs)
@@ -195,7 +199,7 @@ class Contest:
         return _blaming(backend)(step)
 
 
-def plausible_among(estimates: dict[Backend, float], call: Call, machine: Machine) -> list[Backend]:
+def plausible_among(estimates: dict[Backend, float], call: Call) -> list[Backend]:
     """The backends that are worth compiling and timing."""
     best = min(estimates.values(), default=0)
     found = [b for b in estimates if estimates[b] <= PLAUSIBLE_FACTOR * best + PLAUSIBLE_SLACK]
@@ -203,7 +207,7 @@ def plausible_among(estimates: dict[Backend, float], call: Call, machine: Machin
         slow_starters = [backend for backend in found if backend.starts_slowly]
         spared = sorted(slow_starters, key=estimates.__getitem__)[1:]
         found = [backend for backend in found if backend not in spared]
-    return [b for b in found if not call.dropout_p or b.serves(call.but(dropout_p=0.0), machine)]
+    return found
 
 
 def _ranked(estimates: dict[Backend, float], timings: dict[Backend, float]) -> Ranking:

@@ -11,6 +11,7 @@ from attn_dispatch.contract import flat, picks
 from attn_dispatch.contract.backend import Inputs, Outputs, Runner
 from attn_dispatch.contract.call import SCALES, Call
 from attn_dispatch.contract.machine import Machine, machine_of
+from attn_dispatch.contract.program import is_operand
 from attn_dispatch.contract.strides import rows_like
 
 from .._runtime import launch
@@ -36,9 +37,9 @@ def runner_for(call: Call, device: torch.device) -> Runner:
     def run(x: Inputs) -> Outputs:
         is_latent = looks and picks.is_latent(x)
         recordings = shared if is_latent else apart
-        found = recordings.run(_tensors_of(x))
+        found = recordings.run(given := _tensors_of(x))
         if found is None:
-            tensors = _tensors_of(_readable(call, x, is_latent))
+            tensors = _readable(call, given, is_latent)
 
             def run_with(gluon: bool) -> Any:
                 return launch.run(recordings, tensors, _body(call, machine, x, is_latent, gluon))
@@ -53,7 +54,7 @@ def runner_for(call: Call, device: torch.device) -> Runner:
 def compile_ahead(call: Call, x: Inputs) -> list[Future[Any]]:
     machine, is_latent = machine_of(x.query.device), may_be_latent(call) and picks.is_latent(x)
     body = _body(call, machine, x, is_latent, is_latent and serves(call, machine, rows_of(call)))
-    return launch.compile_ahead(_tensors_of(_readable(call, x, is_latent)), body)
+    return launch.compile_ahead(_readable(call, _tensors_of(x), is_latent), body)
 
 
 def _tensors_of(x: Inputs) -> flat.Tensors:
@@ -64,15 +65,16 @@ def _tensors_of(x: Inputs) -> flat.Tensors:
     return *usual, *map(extras.get, SCALES), *captured.operands_of(extras).values()
 
 
-def _readable(call: Call, x: Inputs, is_latent: bool) -> Inputs:
-    key = with_plain_rows(x.key)
-    value = key[..., : call.value_dim] if is_latent else with_plain_rows(x.value)
-    return x._replace(query=with_plain_rows(x.query), key=key, value=value)
+def _readable(call: Call, tensors: Any, is_latent: bool) -> flat.Tensors:
+    query, key, value, *rest = tensors
+    key = with_plain_rows(key)
+    value = key[..., : call.value_dim] if is_latent else with_plain_rows(value)
+    return with_plain_rows(query), key, value, *rest
 
 
 def _body(call: Call, machine: Machine, x: Inputs, is_latent: bool, gluon: bool) -> Body:
     plan = plan_for(call, machine, is_latent, gluon)
-    return functools.partial(_attend, call, plan, gluon, [*captured.operands_of(x.extras)])
+    return functools.partial(_attend, call, plan, gluon, [*filter(is_operand, x.extras)])
 
 
 def _attend(

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch.contract.machine import imagined
 from attn_dispatch.dispatch import hurry, rank
 from tests import oracle
 from tests.plugins import only, plugin
@@ -121,6 +120,6 @@ def test_a_short_decoding_step_compiles_one_backend(q_len, is_tried):
     query, cache = (torch.empty(1, 8, n, 64, dtype=torch.half, device="meta") for n in (q_len, 500))
     decision = ad.explain(query, cache, cache, gpu="sm90")
     estimates = {rank.registry.backends()[name]: x for name, x in decision.eligible.items()}
-    tried = {x.name for x in rank.plausible_among(estimates, decision.call, imagined("sm90"))}
+    tried = {x.name for x in rank.plausible_among(estimates, decision.call)}
     assert "cudnn" in tried
     assert ({"triton_decode", "triton_fused"} <= tried) == is_tried

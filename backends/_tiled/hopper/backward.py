@@ -61,9 +61,8 @@ def query_gradient(
 ) -> None:
     arguments = (statistics, query_grad, bias_grad, out if C.lean else None)
     owned = (query, out_grad) if C.lean else (query, out_grad, out)
-    targets = (target,) if C.tma_store else ()
     run(
-        _query_gradient, arguments, owned, targets, key, value, None, bias, counter,
+        _query_gradient, arguments, owned, target, key, value, None, bias, counter,
         problem, walk, C,
     )  # fmt: skip
 
@@ -87,8 +86,7 @@ def key_value_gradients(
     grads = (key_grad, value_grad)
     work: tl.constexpr = _key_gradients if C.only == "" else _one_gradient
     owned = (key,) if C.only == "values" else (key, value)
-    targets = (target,) if C.adds_queries else ()
-    run(work, grads, owned, targets, query, out_grad, prepared, bias, counter, problem, walk, C)
+    run(work, grads, owned, target, query, out_grad, prepared, bias, counter, problem, walk, C)
 
 
 @gluon.jit

@@ -54,8 +54,7 @@ def attend(
     counter: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    targets = (target,) if C.tma_store else ()
-    run(_attend, results, (query,), targets, key, value, None, bias, counter, problem, walk, C)
+    run(_attend, results, (query,), target, key, value, None, bias, counter, problem, walk, C)
 
 
 @gluon.jit

@@ -67,7 +67,7 @@ def run(
     work: tl.constexpr,
     arguments: tl.tuple,
     owned: tl.tuple,
-    targets: tl.tuple,
+    target: Source,
     first: Source,
     second: Source,
     prepared: View,
@@ -90,7 +90,7 @@ def run(
         _ring(second, C.second_stages, groups),
         gl.allocate_shared_memory(gl.float32, [2 * C.stages, C.step], plain),
         new_buffer(bias, C.stages * groups) if C.bias_tiles else None,
-        (targets[0], new_buffer(targets[0], groups)) if len(targets) > 0 else (),
+        (target, new_buffer(target, groups)) if target is not None else (),
         _handed(first, groups, C) if C.adds_queries else (),
     )
     hopper.fence_async_shared()

@@ -90,14 +90,15 @@ class TiledPlan(abc.ABC):
 
     def compile_ahead(self, inputs: Inputs) -> list[Future[Any]]:
         seed = inputs.query.new_empty(1, dtype=torch.int64) if self.call.dropout_p else None
-        tensors, body = self._bound(self._attend, inputs, (seed,), self.extras(inputs))
+        usual = _tensors_of(inputs, (seed,))
+        tensors, body = self._bound(self._attend, usual, self.extras(inputs), inputs.sparse)
         return launch.compile_ahead(tensors, functools.partial(body, self._tiles))
 
     def _run(self, body: _Body, x: Inputs, rest: flat.Tensors) -> Any:
         tensors, extras = _tensors_of(x, rest), self.extras(x)
         if found := self._recordings.run((*tensors, *extras.values()) if extras else tensors):
             return found
-        tensors, bound = self._bound(body, x, rest, extras)
+        tensors, bound = self._bound(body, tensors, extras, x.sparse)
 
         def run_with(chosen: Tiles) -> Any:
             return launch.run(self._recordings, tensors, functools.partial(bound, chosen))
@@ -106,16 +107,16 @@ class TiledPlan(abc.ABC):
         return launch.stepping_down(run_with, self._tiles, portable)
 
     def _bound(
-        self, body: _Body, x: Inputs, rest: flat.Tensors, extras: Mapping[str, Tensor]
+        self, body: _Body, usual: Any, extras: Mapping[str, Tensor], sparse: BlockSparse | None
     ) -> tuple[flat.Tensors, replay.Body]:
         """Tensors that the kernels can read, and the body as a function of its tiles and those."""
-        count = len(usual := _tensors_of(x, rest))
+        count = len(usual)
 
         def bound(chosen: Tiles, *given: Any) -> flat.Tensors:
             own = Operands(*given[:count])
             padded = None if own.bias is None else bias.padded(own.bias, self.call.kv_len)
             named = dict(zip(extras, given[count:], strict=True))
-            return body(chosen, own._replace(bias=padded, extras=named), x.sparse)
+            return body(chosen, own._replace(bias=padded, extras=named), sparse)
 
         tensors: Any = readable(Operands(*usual))[:count]
         return (*tensors, *extras.values()), bound
@@ -186,13 +187,13 @@ class TiledPlan(abc.ABC):
             by_rows.sweep(
                 begin_query_sums, problem, view(x.out), view(x.out_grad), statistics, view(sums)
             )
-            dk, dv = self._key_gradients(for_keys, by_key, x, statistics, sums)
+            dk, dv = self._key_gradients(for_keys, problem, by_key, x, statistics, sums)
             by_rows.sweep(end_query_sums, problem, view(sums), view(dq))
         else:
             for_queries = self.kernel("query_grad", chosen.query_grad, x)
             by_query, by_key = self.routes(x, sparse, (for_queries, for_keys))
-            self._query_gradient(for_queries, by_query, x, statistics, dq, bias_grad)
-            dk, dv = self._key_gradients(for_keys, by_key, x, statistics, None)
+            self._query_gradient(for_queries, problem, by_query, x, statistics, dq, bias_grad)
+            dk, dv = self._key_gradients(for_keys, problem, by_key, x, statistics, None)
 
         if bias_grad is not None:
             bias_grad = bias.rounded_gradient(call, bias_grad)
@@ -204,6 +205,7 @@ class TiledPlan(abc.ABC):
     def _query_gradient(
         self,
         kernel: Kernel,
+        problem: Problem,
         route: Route,
         x: Operands,
         statistics: Statistics,
@@ -213,7 +215,7 @@ class TiledPlan(abc.ABC):
         variant = kernel.variant
         results = _results(dq, route.splits, variant)
         kernel.run(
-            *(self._problem(x), route.walk, dq),
+            *(problem, route.walk, dq),
             kernel.owned(x.query, variant.head_width),
             kernel.walked(x.key, variant.head_width),
             kernel.walked(x.value, variant.value_width),
@@ -226,6 +228,7 @@ class TiledPlan(abc.ABC):
     def _key_gradients(
         self,
         kernel: Kernel,
+        problem: Problem,
         route: Route,
         x: Operands,
         statistics: Statistics,
@@ -239,7 +242,7 @@ class TiledPlan(abc.ABC):
             walk = walk._replace(programs=parts * walk.programs, parts=parts)
             results = [shared_walks.with_room(each, parts) for each in results]
         kernel.run(
-            *(self._problem(x), walk, query_sums),
+            *(problem, walk, query_sums),
             kernel.walked(x.query, variant.head_width),
             kernel.owned(x.key, variant.head_width),
             kernel.owned(x.value, variant.value_width),
